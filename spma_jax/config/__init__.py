@@ -1,0 +1,1 @@
+"""Configs: found, overridden and checked once, then frozen into typed settings."""

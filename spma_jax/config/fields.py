@@ -1,0 +1,108 @@
+"""Turns nested config values into frozen dataclasses, checking each name, type and range."""
+
+import dataclasses
+import math
+import numbers
+import os
+import typing
+from collections.abc import Callable, Mapping
+from typing import Annotated, Any, NamedTuple, TypeVar
+
+from spma_jax.errors import UsageError, unknown
+
+Section = TypeVar("Section")
+
+
+class Rule(NamedTuple):
+    """A condition on a field's value, attached to its type by `Annotated`."""
+
+    holds: Callable[[Any], bool]
+    wording: str
+
+
+def one_of(*choices: str) -> Rule:
+    return Rule(lambda value: value in choices, f"one of {', '.join(choices)}")
+
+
+DISTINCT = Rule(
+    lambda values: 0 < len(values) == len(set(values)), "one or more values with no repeats"
+)
+Count = Annotated[int, Rule(lambda value: value >= 1, "at least 1")]
+CountOrZero = Annotated[int, Rule(lambda value: value >= 0, "at least 0")]
+Positive = Annotated[float, Rule(lambda value: value > 0, "above 0")]
+NonNegative = Annotated[float, Rule(lambda value: value >= 0, "at least 0")]
+Fraction = Annotated[float, Rule(lambda value: 0 <= value < 1, "at least 0 and below 1")]
+Seed = Annotated[int, Rule(lambda value: 0 <= value < 2**31, "between 0 and 2147483647")]
+
+# For each field type: the types that it accepts, and its name in messages.
+_SCALARS: dict[type, tuple[Any, str]] = {
+    bool: (bool, "True or False"),
+    int: (numbers.Integral, "a whole number"),
+    float: (numbers.Real, "a finite number"),
+    str: ((str, os.PathLike), "text"),
+}
+
+
+def field_types(section: Any) -> dict[str, Any]:
+    return typing.get_type_hints(type(section), include_extras=True)
+
+
+def freeze(defaults: Section, values: Any, prefix: str = "") -> Section:
+    """Returns the dataclass `defaults` with the nested mapping `values` laid over it."""
+    if not isinstance(values, Mapping):
+        raise UsageError(f"config field {prefix[:-1]!r} is a section, but was set to {values!r}")
+    types = field_types(defaults)
+    changes = {}
+    for name, value in values.items():
+        if name not in types:
+            raise unknown("config field", prefix + name, (prefix + known for known in types))
+        if dataclasses.is_dataclass(types[name]):
+            changes[name] = freeze(getattr(defaults, name), value, f"{prefix}{name}.")
+        else:
+            changes[name] = checked(prefix + name, value, types[name])
+    return dataclasses.replace(typing.cast(Any, defaults), **changes)
+
+
+def checked(path: str, value: Any, kind: Any, *, from_text: bool = False) -> Any:
+    """Returns `value` as the type `kind`. With `from_text`, it is parsed from a flag."""
+    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
+    if origin is Annotated:
+        value = checked(path, value, arguments[0], from_text=from_text)
+        if not arguments[1].holds(value):
+            raise UsageError(f"{path} must be {arguments[1].wording}, got {value!r}")
+        return value
+    if origin is tuple:
+        if from_text:
+            value = [item.strip(" '\"") for item in value.strip("()[] ").split(",") if item.strip()]
+        if not isinstance(value, tuple | list):
+            raise UsageError(f"{path} must be a tuple, got {value!r}")
+        return tuple(checked(path, item, arguments[0], from_text=from_text) for item in value)
+    if from_text:
+        value = _parse(value, kind)
+    accepted, wording = _SCALARS[kind]
+    fits = isinstance(value, accepted) and isinstance(value, bool) == (kind is bool)
+    if not fits or (kind is float and not math.isfinite(value)):
+        raise UsageError(f"{path} must be {wording}, got {value!r}")
+    return kind(value)
+
+
+def _parse(text: str, kind: type) -> Any:
+    """Text that does not parse is returned as it is, for the type check to name."""
+    if kind is bool:
+        return {"true": True, "false": False}.get(text.lower(), text)
+    try:
+        return kind(text)
+    except ValueError:
+        return text
+
+
+def flatten(section: Any, prefix: str = "") -> dict[str, tuple[Any, Any]]:
+    """Maps the dotted path of every field under a dataclass to its value and its type."""
+    flat = {}
+    for name, kind in field_types(section).items():
+        value = getattr(section, name)
+        if dataclasses.is_dataclass(kind):
+            flat.update(flatten(value, f"{prefix}{name}."))
+        else:
+            flat[prefix + name] = (value, kind)
+    return flat

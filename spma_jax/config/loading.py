@@ -1,0 +1,92 @@
+"""Finds config files, completes them with the defaults, and applies overrides."""
+
+import dataclasses
+import inspect
+import runpy
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from spma_jax.config import fields
+from spma_jax.config.settings import Settings
+from spma_jax.config.shift import ShiftSettings
+from spma_jax.errors import UsageError, unknown
+
+DEFAULTS: dict[str, Settings] = {"shift": ShiftSettings()}
+
+
+def get_config(name: str) -> ConfigDict:
+    """Returns a config with every field present, locked against typos.
+
+    Args:
+      name: a built-in config such as "cifar10_shift", or the path of a .py file that defines
+        `get_config`. A suffix such as ":small" is passed to that function.
+    """
+    head, extension, tail = name.rpartition(".py")
+    rest, _, variant = tail.partition(":")
+    path = Path(head + extension + rest) if extension else _built_in(rest)
+    if not path.is_file():
+        raise UsageError(f"config file {str(path)!r} does not exist")
+    config = _execute(path, variant)
+    resolved = dataclasses.asdict(to_settings(config))
+    with config.unlocked():
+        _complete(config, resolved)
+    return config.lock()
+
+
+def to_settings(config: ConfigDict) -> Settings:
+    """Checks a config and freezes it. Fields that it leaves out take their defaults."""
+    if not isinstance(config, ConfigDict):
+        raise UsageError(f"a config must be an ml_collections.ConfigDict, got {config!r}")
+    return fields.freeze(_defaults(config), config.to_dict())
+
+
+def override(config: ConfigDict, path: str, text: str) -> None:
+    """Sets the field at a dotted `path` from the text of a command-line flag."""
+    known = fields.flatten(_defaults(config))
+    if path not in known:
+        raise unknown("config field", path, known)
+    config[path] = fields.checked(path, text, known[path][1], from_text=True)
+
+
+def _defaults(config: ConfigDict) -> Settings:
+    protocol = str(config.get("protocol", ""))
+    if protocol not in DEFAULTS:
+        raise unknown("`protocol`", protocol, DEFAULTS)
+    return DEFAULTS[protocol]
+
+
+def _built_in(name: str) -> Path:
+    # A wheel holds the configs inside the package, and a checkout beside it.
+    package = Path(__file__).parents[1]
+    folder = package / "configs" if (package / "configs").is_dir() else package.parent / "configs"
+    paths = {path.stem: path for path in folder.glob("*.py")}
+    if name not in paths:
+        raise unknown("config", name, paths)
+    return paths[name]
+
+
+def _execute(path: Path, variant: str) -> ConfigDict:
+    try:
+        make = runpy.run_path(str(path)).get("get_config")
+        if make is None:
+            raise ValueError("it defines no get_config()")
+        if variant and not inspect.signature(make).parameters:
+            raise ValueError(f"it has no variants, but {variant!r} was asked for")
+        return make(variant) if variant else make()
+    except Exception as error:
+        raise UsageError(f"cannot load {path}: {type(error).__name__}: {error}") from error
+
+
+def _complete(config: ConfigDict, resolved: Mapping[str, Any]) -> None:
+    """Fills `config` in place, so that its references between fields stay live."""
+    for name, value in resolved.items():
+        if isinstance(value, Mapping) and name in config:
+            _complete(config[name], value)
+        elif type(config.get(name)) is not type(value):
+            # Also retypes a field: `weight_decay = 0` would refuse a later 0.1.
+            if name in config:
+                del config[name]
+            config[name] = value

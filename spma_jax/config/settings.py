@@ -1,0 +1,42 @@
+"""The settings that every protocol has. docs/config.md describes each field.
+
+A default is part of the stored format: a workdir that predates a field is taken to have used
+that field's default.
+"""
+
+from dataclasses import dataclass
+from typing import Annotated
+
+from spma_jax.config.fields import DISTINCT, Count, CountOrZero, NonNegative, Positive, Seed, one_of
+
+
+@dataclass(frozen=True)
+class DataSettings:
+    source: str = "tfds:cifar10"
+    train_per_class: CountOrZero = 0
+    test_per_class: CountOrZero = 0
+    crop_padding: CountOrZero = 0
+    flip: bool = False
+    mean: tuple[float, ...] = (0.0,)
+    std: tuple[Positive, ...] = (1.0,)
+
+
+@dataclass(frozen=True)
+class ModelSettings:
+    backbone: Annotated[str, one_of("resnet18", "mlp")] = "resnet18"
+    stem: Annotated[str, one_of("cifar", "imagenet")] = "cifar"
+    width: Count = 64
+    feature_dim: Count = 128
+
+
+@dataclass(frozen=True)
+class Settings:
+    protocol: str
+    methods: Annotated[tuple[str, ...], DISTINCT]
+    seeds: Annotated[tuple[Seed, ...], DISTINCT]
+    epochs: Count
+    batch_size: Count = 256
+    checkpoint_seconds: NonNegative = 300.0
+    log_every: Count = 10
+    data: DataSettings = DataSettings()
+    model: ModelSettings = ModelSettings()

@@ -1,0 +1,57 @@
+"""Labelled arrays on the host, as every source delivers them."""
+
+import hashlib
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+
+@dataclass(frozen=True)
+class Split:
+    inputs: np.ndarray  # uint8 NHWC images, or float32 feature rows
+    labels: np.ndarray  # int32 indices into the class names
+
+    def take(self, rows: np.ndarray) -> "Split":
+        return Split(self.inputs[rows], self.labels[rows])
+
+    def capped(self, per_class: int) -> "Split":
+        """The first `per_class` rows of each class; 0 keeps all."""
+        return self.take(first_per_class(self.labels, per_class)) if per_class else self
+
+
+@dataclass(frozen=True)
+class Domain:
+    """The training and test data of one input distribution."""
+
+    train: Split
+    test: Split
+    class_names: tuple[str, ...]
+
+    def capped(self, train_per_class: int, test_per_class: int) -> "Domain":
+        train, test = self.train.capped(train_per_class), self.test.capped(test_per_class)
+        return replace(self, train=train, test=test)
+
+
+def first_per_class(
+    labels: np.ndarray, count: int | np.ndarray, rng: np.random.RandomState | None = None
+) -> np.ndarray:
+    """Sorted indices of the first `count` rows of each class, after a shuffle if `rng` is given.
+
+    An array `count` holds one number for each label value.
+    """
+    order = np.arange(len(labels)) if rng is None else rng.permutation(len(labels))
+    order = order[np.argsort(labels[order], kind="stable")]
+    grouped = labels[order]
+    place_in_class = np.arange(len(labels)) - np.searchsorted(grouped, grouped)
+    limit = count[grouped] if isinstance(count, np.ndarray) else count
+    return np.sort(order[place_in_class < limit])
+
+
+def fingerprint(*domains: Domain) -> str:
+    """A digest of the inputs and labels, whatever file or format they came from."""
+    digest = hashlib.sha256()
+    for split in (split for domain in domains for split in (domain.train, domain.test)):
+        digest.update(repr(split.inputs.shape).encode())
+        digest.update(np.ascontiguousarray(split.inputs).data)
+        digest.update(np.ascontiguousarray(split.labels).data)
+    return f"sha256:{digest.hexdigest()}"

@@ -1,0 +1,58 @@
+"""A split on the device, and the view that turns its stored rows into network inputs."""
+
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+
+from spma_jax.config.shift import ImageShift
+from spma_jax.data import image_ops
+
+
+@dataclass(frozen=True)
+class View:
+    """What happens to a uint8 image on its way to the network, in this order."""
+
+    shift: ImageShift | None = None
+    crop_padding: int = 0
+    flip: bool = False
+    mean: tuple[float, ...] = (0.0,)
+    std: tuple[float, ...] = (1.0,)
+
+    def __call__(self, image: jax.Array, own_key: jax.Array, step_key: jax.Array) -> jax.Array:
+        """`own_key` is the same whenever this image is loaded; `step_key` is new each time."""
+        image = image.astype(jnp.float32) / 255
+        if self.shift is not None:
+            # A shifted image is a fixed example of the new domain, its augmentation included.
+            noise_key, step_key = jax.random.split(own_key)
+            image = image_ops.shift_image(noise_key, image, self.shift)
+        crop_key, flip_key = jax.random.split(step_key)
+        if self.crop_padding:
+            image = image_ops.random_crop(crop_key, image, self.crop_padding)
+        if self.flip:
+            image = image_ops.random_flip(flip_key, image)
+        return (image - jnp.array(self.mean, image.dtype)) / jnp.array(self.std, image.dtype)
+
+
+class Dataset(struct.PyTreeNode):
+    """A pytree, so that compiled functions take it as an argument and not as a constant."""
+
+    inputs: jax.Array
+    labels: jax.Array
+    seed: jax.Array  # of the randomness that is fixed for each image
+    view: View | None = struct.field(pytree_node=False)  # None for feature rows
+
+    def take(self, rows: np.ndarray) -> "Dataset":
+        """A copy of some rows. They are renumbered, so a shifted view draws other noise."""
+        return self.replace(inputs=self.inputs[rows], labels=self.labels[rows])
+
+    def load(self, rows: jax.Array, key: jax.Array | None = None) -> jax.Array:
+        """The network inputs of `rows`. Each depends on its own index, not on its batch."""
+        if self.view is None:
+            return self.inputs[rows]
+        fold_rows = jax.vmap(jax.random.fold_in, in_axes=(None, 0))
+        own_keys = fold_rows(jax.random.key(self.seed), rows)
+        step_keys = own_keys if key is None else fold_rows(key, rows)
+        return jax.vmap(self.view)(self.inputs[rows], own_keys, step_keys)

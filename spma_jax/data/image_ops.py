@@ -1,0 +1,55 @@
+"""Jittable operations on one float (height, width, channels) image in [0, 1]."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.scipy.ndimage import map_coordinates
+
+from spma_jax.config.shift import ImageShift
+
+
+def shift_image(key: jax.Array, image: jax.Array, shift: ImageShift) -> jax.Array:
+    """SPMA's synthetic shift: warp, blur, add noise, clamp."""
+    blurred = blur(warp(image, shift), shift.blur_sigma)
+    return jnp.clip(blurred + shift.noise * jax.random.normal(key, image.shape, image.dtype), 0, 1)
+
+
+def warp(image: jax.Array, shift: ImageShift) -> jax.Array:
+    """Rotates, scales and moves the image about its centre. Bilinear, and black outside."""
+    height, width, _ = image.shape
+    centre_row, centre_column = (height - 1) / 2, (width - 1) / 2
+    rows, columns = np.mgrid[:height, :width]
+    u, v = columns - centre_column - shift.right, rows - centre_row - shift.down
+    angle = math.radians(shift.degrees)
+    cos, sin = math.cos(angle) / shift.scale, math.sin(angle) / shift.scale
+    source = [centre_row + v * cos - u * sin, centre_column + u * cos + v * sin]
+
+    def sample(plane: jax.Array) -> jax.Array:
+        return map_coordinates(plane, source, order=1)
+
+    # The paper's images were warped with a fill mask, which fades their edges a second time.
+    coverage = sample(jnp.ones((height, width), image.dtype))
+    return jax.vmap(sample, in_axes=2, out_axes=2)(image) * coverage[..., None]
+
+
+def blur(image: jax.Array, sigma: float) -> jax.Array:
+    """A 3x3 Gaussian blur with mirrored edges. A sigma of 0 changes nothing."""
+    if sigma == 0:
+        return image
+    side = math.exp(-0.5 / sigma**2)
+    padded = jnp.pad(image, ((1, 1), (1, 1), (0, 0)), mode="reflect")
+    rows = padded[1:-1] + side * (padded[:-2] + padded[2:])
+    return (rows[:, 1:-1] + side * (rows[:, :-2] + rows[:, 2:])) / (1 + 2 * side) ** 2
+
+
+def random_crop(key: jax.Array, image: jax.Array, padding: int) -> jax.Array:
+    """A window of the image's own size, from the image padded with black."""
+    padded = jnp.pad(image, ((padding, padding), (padding, padding), (0, 0)))
+    top, left = jax.random.randint(key, (2,), 0, 2 * padding + 1)
+    return jax.lax.dynamic_slice(padded, (top, left, 0), image.shape)
+
+
+def random_flip(key: jax.Array, image: jax.Array) -> jax.Array:
+    return jnp.where(jax.random.bernoulli(key), image[:, ::-1], image)

@@ -1,0 +1,51 @@
+"""The embedded shift benchmark: one warped ribbon in 3-D, seen through two input maps.
+
+The paper gives no construction, so this one is ours. The classes are wavy bands along the
+ribbon. Each map is a noisy random tanh layer; the new one sees the ribbon turned, through
+weights that partly differ.
+"""
+
+import numpy as np
+
+from spma_jax.data.arrays import Domain, Split
+
+_CLASSES = 6
+_TRAIN_PER_CLASS = 600
+_TEST_PER_CLASS = 300
+_INPUT_DIM = 24
+_NOISE = 0.1
+_TURN = np.radians(25)
+_WEIGHT_CHANGE = np.radians(20)
+
+
+def ribbon_domains() -> tuple[Domain, Domain]:
+    """The old and the new domain. They are the same for every run seed."""
+    # RandomState's stream is frozen across NumPy versions, and a workdir checks its data.
+    rng = np.random.RandomState(0)
+    weights, other_weights = rng.normal(scale=0.6, size=(2, 3, _INPUT_DIM))
+    bias = rng.normal(scale=0.3, size=_INPUT_DIM)
+    cos, sin = np.cos(_TURN), np.sin(_TURN)
+    turn = np.array([[cos, sin, 0], [-sin, cos, 0], [0, 0, 1]])
+    new_weights = turn @ (np.cos(_WEIGHT_CHANGE) * weights + np.sin(_WEIGHT_CHANGE) * other_weights)
+
+    def observe(input_map: np.ndarray, per_class: int) -> Split:
+        labels = np.tile(np.arange(_CLASSES, dtype=np.int32), per_class)
+        clean = np.tanh(_surface_points(labels, rng) @ input_map + bias)
+        return Split((clean + rng.normal(scale=_NOISE, size=clean.shape)).astype("float32"), labels)
+
+    names = tuple(f"band {label}" for label in range(_CLASSES))
+    old, new = (
+        Domain(observe(input_map, _TRAIN_PER_CLASS), observe(input_map, _TEST_PER_CLASS), names)
+        for input_map in (weights, new_weights)
+    )
+    return old, new
+
+
+def _surface_points(labels: np.ndarray, rng: np.random.RandomState) -> np.ndarray:
+    """A random point in each label's band of a rippled, twisting three-quarter ring."""
+    across = rng.uniform(-1, 1, len(labels))
+    along = (labels + rng.uniform(size=len(labels)) + 0.25 * np.sin(np.pi * across)) / _CLASSES
+    angle, twist = 1.5 * np.pi * along, np.pi * along
+    radius = 1 + 0.35 * across * np.cos(twist)
+    height = 0.35 * across * np.sin(twist) + 0.3 * np.sin(2 * angle)
+    return np.stack([radius * np.cos(angle), radius * np.sin(angle), height], axis=1)

@@ -1,0 +1,62 @@
+"""The backbones: ResNet-18 for images and an MLP for feature rows."""
+
+import flax.linen as nn
+import jax
+
+from spma_jax.config.settings import ModelSettings
+from spma_jax.errors import UsageError
+from spma_jax.models.layers import UNIFORM_FAN_IN, ConvNorm, Dense, Training
+
+
+class BasicBlock(nn.Module):
+    features: int
+    stride: int
+
+    @nn.compact
+    def __call__(self, images: jax.Array, training: Training | None) -> jax.Array:
+        branch = ConvNorm(self.features, stride=self.stride, name="first")(images, training)
+        branch = ConvNorm(self.features, name="second")(nn.relu(branch), training)
+        if self.stride != 1:
+            images = ConvNorm(self.features, 1, self.stride, name="shortcut")(images, training)
+        return nn.relu(branch + images)
+
+
+class ResNet18(nn.Module):
+    """Maps NHWC images to 8 * `width` pooled features."""
+
+    width: int = 64
+    stem: str = "cifar"
+
+    @nn.compact
+    def __call__(self, images: jax.Array, training: Training | None = None) -> jax.Array:
+        if self.stem == "cifar":
+            stem = ConvNorm(self.width, kernel_init=UNIFORM_FAN_IN, name="stem")
+            maps = nn.relu(stem(images, training))
+        else:
+            maps = nn.relu(ConvNorm(self.width, 7, 2, name="stem")(images, training))
+            maps = nn.max_pool(maps, (3, 3), (2, 2), padding=((1, 1), (1, 1)))
+        for stage in range(4):
+            for block in range(2):
+                stride = 2 if stage > 0 and block == 0 else 1
+                name = f"stage{stage + 1}_block{block + 1}"
+                maps = BasicBlock(self.width * 2**stage, stride, name=name)(maps, training)
+        return maps.mean((1, 2))
+
+
+class MLP(nn.Module):
+    """Two ReLU layers on the flattened input."""
+
+    width: int
+
+    @nn.compact
+    def __call__(self, inputs: jax.Array, training: Training | None = None) -> jax.Array:
+        hidden = nn.relu(Dense(self.width, name="first")(inputs.reshape(len(inputs), -1)))
+        return nn.relu(Dense(self.width, name="second")(hidden))
+
+
+def build_backbone(settings: ModelSettings, input_shape: tuple[int, ...]) -> nn.Module:
+    if settings.backbone == "mlp":
+        return MLP(settings.width)
+    if len(input_shape) != 3:
+        raise UsageError("model.backbone 'resnet18' needs images; use 'mlp' for feature rows")
+    return ResNet18(settings.width, settings.stem)
