@@ -1,0 +1,73 @@
+"""The `spma-jax` command."""
+
+import argparse
+import logging
+import sys
+from collections.abc import Iterator, Sequence
+
+import spma_jax
+from spma_jax.config.loading import get_config, override
+from spma_jax.errors import DivergedError, UsageError
+from spma_jax.report.tables import results_table
+from spma_jax.training.allocator import keep_freed_memory
+
+EXIT_DIVERGED = 1
+EXIT_USAGE = 2
+EXIT_INTERRUPTED = 75  # EX_TEMPFAIL: a scheduler may run the command again
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments, other_flags = _parser().parse_known_args(argv)
+    try:
+        _train(arguments.config, arguments.workdir, other_flags)
+    except (UsageError, DivergedError) as error:
+        print(f"spma-jax: error: {error}", file=sys.stderr)
+        return EXIT_USAGE if isinstance(error, UsageError) else EXIT_DIVERGED
+    except KeyboardInterrupt:
+        print("spma-jax: interrupted. Repeat the command to resume.", file=sys.stderr)
+        return EXIT_INTERRUPTED
+    return 0
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("spma-jax", description=spma_jax.__doc__, allow_abbrev=False)
+    parser.add_argument("--version", action="version", version=spma_jax.__version__)
+    commands = parser.add_subparsers(dest="command", required=True)
+    train = commands.add_parser(
+        "train",
+        help="train or resume a config, and print its table",
+        epilog="Override any field with --config.FIELD=VALUE, as in --config.seeds=7,8,9.",
+        allow_abbrev=False,
+    )
+    train.add_argument(
+        "--config",
+        required=True,
+        help="ribbon_shift, cifar10_shift or a .py file, with a variant such as :small if any",
+    )
+    train.add_argument("--workdir", required=True, help="the folder for checkpoints and results")
+    return parser
+
+
+def _train(config_name: str, workdir: str, flags: Sequence[str]) -> None:
+    keep_freed_memory()
+    # Orbax warns, through this logger, of things that are routine here.
+    logging.getLogger("absl").setLevel(logging.ERROR)
+    if not workdir:
+        raise UsageError("--workdir is empty")
+    config = get_config(config_name)
+    for path, text in _overrides(flags):
+        override(config, path, text)
+    print(results_table(spma_jax.run(config, workdir)["runs"]))
+
+
+def _overrides(flags: Sequence[str]) -> Iterator[tuple[str, str]]:
+    """Reads `--config.FIELD=VALUE` and `--config.FIELD VALUE`."""
+    words = iter(flags)
+    for word in words:
+        if not word.startswith("--config."):
+            raise UsageError(f"unknown argument {word!r}. Set a field with --config.FIELD=VALUE.")
+        path, equals, text = word.removeprefix("--config.").partition("=")
+        value = text if equals else next(words, None)
+        if value is None or (not equals and value.startswith("--")):
+            raise UsageError(f"{word} needs a value")
+        yield path, value

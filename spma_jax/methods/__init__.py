@@ -1,0 +1,1 @@
+"""The methods, each a set of pure functions that the one loop calls."""

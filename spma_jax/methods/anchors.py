@@ -1,0 +1,63 @@
+"""The old examples that SPMA keeps, with the teacher's outputs and charts, and their replay."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+
+from spma_jax.charts import ChartMemory, build_chart_memory, select_anchors
+from spma_jax.config.shift import AnchorSettings
+from spma_jax.data.dataset import Dataset, View
+from spma_jax.models.classifier import Outputs
+
+
+class Anchors(struct.PyTreeNode):
+    """Stored old examples. The teacher has seen them once, and is not needed again."""
+
+    data: Dataset
+    teacher: Outputs
+    charts: ChartMemory
+
+    @classmethod
+    def build(
+        cls, data: Dataset, teacher: Outputs, settings: AnchorSettings, seed: int
+    ) -> "Anchors":
+        charts = build_chart_memory(
+            teacher.features, num_charts=settings.num_charts, rank=settings.chart_rank, seed=seed
+        )
+        return cls(data, teacher, charts)
+
+    @classmethod
+    def structure(cls, view: View | None) -> "Anchors":
+        """The pytree without its arrays, to restore a checkpoint into."""
+        leaf: Any = 0
+        charts = ChartMemory(*(leaf for _ in dataclasses.fields(ChartMemory)))
+        return cls(Dataset(leaf, leaf, leaf, view), Outputs(leaf, leaf), charts)
+
+
+class Replay(struct.PyTreeNode):
+    """The anchors that a method replays, in a cycle that is reshuffled on each pass."""
+
+    data: Dataset
+    teacher: Outputs
+    # The selection can fall short of its budget. Padding keeps one shape for every seed.
+    count: Any
+
+    @classmethod
+    def select(cls, anchors: Anchors, budget: int) -> "Replay":
+        chosen = select_anchors(anchors.teacher.features, anchors.charts, budget=budget)
+        rows = np.resize(chosen, min(budget, len(anchors.data.labels)))
+        teacher = jax.tree.map(lambda array: array[rows], anchors.teacher)
+        return cls(anchors.data.take(rows), teacher, np.array(len(chosen), np.int32))
+
+    def batch(self, key: jax.Array, step: jax.Array, size: int) -> tuple[jax.Array, jax.Array]:
+        """The rows and mask of the batch at `step`. The last batch of a pass may be short."""
+        cycle, position = jnp.divmod(step, -(-self.count // size))
+        capacity = len(self.data.labels)
+        shuffled = jax.random.permutation(jax.random.fold_in(key, cycle), capacity)
+        order = shuffled[jnp.argsort(shuffled >= self.count, stable=True)]
+        slots = position * size + jnp.arange(size)
+        return order[slots % capacity], slots < self.count

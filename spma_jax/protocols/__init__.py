@@ -1,0 +1,1 @@
+"""The protocols: which tasks, in what order, measured how."""

@@ -1,0 +1,1 @@
+"""Turns results.json into something to read."""

@@ -1,0 +1,1 @@
+"""The one training loop, and what it gives every method: devices, checkpoints and logs."""

@@ -1,0 +1,20 @@
+"""Tunes the C allocator for XLA's CPU back end."""
+
+import ctypes
+import platform
+
+_M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
+
+
+def keep_freed_memory() -> None:
+    """Makes glibc reuse freed memory. It affects the whole process, so only the CLI calls it.
+
+    XLA allocates each step's scratch space anew. By default glibc maps and unmaps so large a
+    block every time, and each step pays again to fault its pages in. Call this before JAX
+    starts its threads, since only the main arena can grow without mapping.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_ARENA_MAX, 1)
+        mallopt(_M_MMAP_MAX, 0)
+        mallopt(_M_TRIM_THRESHOLD, -1)

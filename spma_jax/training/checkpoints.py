@@ -1,0 +1,67 @@
+"""Orbax checkpoints of one phase. They hold NumPy arrays, and so are tied to no device."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+import jax
+import orbax.checkpoint as ocp
+
+from spma_jax.errors import UsageError
+from spma_jax.training.storage import FORMAT_VERSION, require_known_format
+
+Tree = TypeVar("Tree")
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    step: int
+    seconds: float  # spent on the phase so far, over all launches
+    arrays: dict[str, Any]  # by their path in the saved pytree
+
+    def as_tree(self, like: Tree) -> Tree:
+        """The saved arrays in the structure of `like`, whose own leaves are ignored."""
+        return jax.tree.map_with_path(lambda path, _: self.arrays[_name(path)], like)
+
+
+def save(folder: Path, step: int, tree: Any, seconds: float = 0.0) -> None:
+    """Writes a checkpoint atomically, and only then deletes the one before it."""
+    arrays = {_name(path): leaf for path, leaf in jax.tree.leaves_with_path(jax.device_get(tree))}
+    position = {"format_version": FORMAT_VERSION, "step": step, "seconds": seconds}
+    with _manager(folder) as manager:
+        items = ocp.args.Composite(
+            arrays=ocp.args.StandardSave(arrays), position=ocp.args.JsonSave(position)
+        )
+        manager.save(step, args=items)
+
+
+def latest(folder: Path) -> Checkpoint | None:
+    """The newest whole checkpoint, if there is one."""
+    if not folder.exists():
+        return None
+    try:
+        with _manager(folder) as manager:
+            if (step := manager.latest_step()) is None:
+                return None
+            items = ocp.args.Composite(
+                arrays=ocp.args.StandardRestore(), position=ocp.args.JsonRestore()
+            )
+            restored = manager.restore(step, args=items)
+    except Exception as error:  # Orbax and TensorStore raise many kinds for a damaged file.
+        raise UsageError(
+            f"the checkpoint in {folder} is damaged ({type(error).__name__}: {str(error)[:200]}). "
+            "Put back a copy, or delete that folder to redo its phase."
+        ) from error
+    require_known_format(restored["position"], folder)
+    return Checkpoint(step, restored["position"]["seconds"], restored["arrays"])
+
+
+def _manager(folder: Path) -> ocp.CheckpointManager:
+    options = ocp.CheckpointManagerOptions(
+        max_to_keep=1, cleanup_tmp_directories=True, enable_async_checkpointing=False
+    )
+    return ocp.CheckpointManager(folder.absolute(), options=options)
+
+
+def _name(path: jax.tree_util.KeyPath) -> str:
+    return jax.tree_util.keystr(path, simple=True, separator=".")

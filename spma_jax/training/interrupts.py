@@ -1,0 +1,45 @@
+"""Turns SIGTERM and Ctrl-C into `Interrupted`, at a moment when no work is lost."""
+
+import contextlib
+import signal
+import threading
+from collections.abc import Iterator
+from types import FrameType
+
+from spma_jax.errors import Interrupted
+
+
+class Interrupts:
+    """Raises at once, except inside `deferred`, whose owner saves and then calls `check`."""
+
+    def __init__(self) -> None:
+        self.requested = False
+        self._deferring = False
+
+    @contextlib.contextmanager
+    def installed(self) -> Iterator[None]:
+        with contextlib.ExitStack() as restore:
+            # Python lets only the main thread handle signals.
+            if threading.current_thread() is threading.main_thread():
+                for number in (signal.SIGINT, signal.SIGTERM):
+                    previous = signal.signal(number, self._handle)
+                    restore.callback(signal.signal, number, previous or signal.SIG_DFL)
+            yield
+
+    @contextlib.contextmanager
+    def deferred(self) -> Iterator[None]:
+        self._deferring = True
+        try:
+            yield
+        finally:
+            self._deferring = False
+        self.check()
+
+    def check(self) -> None:
+        if self.requested:
+            raise Interrupted
+
+    def _handle(self, number: int, frame: FrameType | None) -> None:
+        self.requested = True
+        if not self._deferring:
+            raise Interrupted

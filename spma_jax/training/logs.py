@@ -1,0 +1,68 @@
+"""Checks each step's loss terms, and writes them to JSONL and TensorBoard."""
+
+import collections
+import json
+import math
+from pathlib import Path
+from typing import Any
+
+import jax
+from tensorboardX import SummaryWriter
+
+from spma_jax.errors import DivergedError
+from spma_jax.training.storage import FORMAT_VERSION
+
+# Terms are read this many steps late, so the device always has its next step queued.
+_STEPS_IN_FLIGHT = 2
+
+
+class TermLog:
+    """The log of one phase. Opening it drops what was logged after `resumed_step`."""
+
+    def __init__(self, folder: Path, resumed_step: int, last_step: int, log_every: int) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        self._file = (folder / "terms.jsonl").open("a+b")
+        self._file.seek(0)
+        kept = 0
+        for line in self._file:
+            # Only a line written after the checkpoint can have been cut off.
+            if not line.endswith(b"\n") or json.loads(line)["step"] > resumed_step:
+                break
+            kept += len(line)
+        self._file.truncate(kept)
+        # The suffix keeps a launch within the same second from overwriting the last one's file.
+        self._board = SummaryWriter(
+            str(folder), purge_step=resumed_step + 1, filename_suffix=f".{resumed_step}"
+        )
+        self._last_step, self._log_every = last_step, log_every
+        self._pending: collections.deque[tuple[int, int, Any]] = collections.deque()
+
+    def add(self, step: int, epoch: int, terms: Any) -> None:
+        """Queues the terms of a step that may still be running. Both numbers count from 1."""
+        self._pending.append((step, epoch, terms))
+        if len(self._pending) > _STEPS_IN_FLIGHT:
+            self._record(*self._pending.popleft())
+
+    def flush(self) -> None:
+        """Waits for every queued step. Raises `DivergedError` if one was not finite."""
+        while self._pending:
+            self._record(*self._pending.popleft())
+        self._board.flush()
+
+    def close(self) -> None:
+        self._file.close()
+        self._board.close()
+
+    def _record(self, step: int, epoch: int, terms: Any) -> None:
+        # Under pmap, a term has one equal entry for each device.
+        values = {name: float(value.flat[0]) for name, value in jax.device_get(terms).items()}
+        if broken := {name: value for name, value in values.items() if not math.isfinite(value)}:
+            causes = broken.keys() - {"total", "gradient_norm"} or broken.keys()
+            found = ", ".join(f"{name} is {broken[name]}" for name in sorted(causes))
+            raise DivergedError(f"{found} at step {step}")
+        if step % self._log_every == 0 or step in (1, self._last_step):
+            record = {"format_version": FORMAT_VERSION, "step": step, "epoch": epoch, **values}
+            self._file.write(json.dumps(record).encode() + b"\n")
+            self._file.flush()
+            for name, value in values.items():
+                self._board.add_scalar(name, value, step)

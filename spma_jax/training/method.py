@@ -1,0 +1,116 @@
+"""What the loop asks of a method."""
+
+import abc
+import zlib
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+import optax
+from flax import struct
+
+from spma_jax._rows import all_rows
+from spma_jax.data.dataset import Dataset
+
+
+class Learner(struct.PyTreeNode):
+    """All that a method carries through a task, and on to the next."""
+
+    params: Any  # trained by the optimiser
+    batch_stats: Any  # replaced by each step
+    memory: Any = None  # read by the steps, and changed only by the hooks
+
+    @property
+    def variables(self) -> dict[str, Any]:
+        return {"params": self.params, "batch_stats": self.batch_stats}
+
+
+def derive_seed(seed: int, purpose: str) -> np.uint32:
+    """An independent seed for each purpose, so that no draw depends on what ran before it."""
+    return np.random.SeedSequence([seed, zlib.crc32(purpose.encode())]).generate_state(1)[0]
+
+
+@dataclass(frozen=True)
+class Task:
+    """One stretch of training on one data set."""
+
+    train: Dataset
+    rows: np.ndarray  # the rows of `train` to learn from
+    epochs: int
+    batch_size: int
+    seed: np.uint32
+    held_out: Dataset | None = None  # training images kept aside, to choose by
+
+    @property
+    def steps_per_epoch(self) -> int:
+        return -(-len(self.rows) // self.batch_size)
+
+    @property
+    def steps(self) -> int:
+        return self.epochs * self.steps_per_epoch
+
+
+@dataclass(frozen=True)
+class Step:
+    """One batch, as a method's loss sees it under jit or pmap."""
+
+    inputs: jax.Array  # this device's share
+    labels: jax.Array  # of the whole batch
+    mask: jax.Array  # of the whole batch; False for padding
+    index: jax.Array  # counts from 0 through the task
+    epoch: jax.Array
+    task_key: jax.Array  # the same in every step and on every device
+    axis_name: str | None
+
+    def share(self, whole: jax.Array) -> jax.Array:
+        """This device's rows of a whole batch."""
+        return device_share(whole, self.axis_name)
+
+    def gather(self, shares: Any) -> Any:
+        """The whole batch, from a pytree of each device's rows."""
+        return jax.tree.map(lambda share: all_rows(share, self.axis_name), shares)
+
+
+def device_share(whole: jax.Array, axis_name: str | None) -> jax.Array:
+    if axis_name is None:
+        return whole
+    shares = whole.reshape(jax.lax.axis_size(axis_name), -1, *whole.shape[1:])
+    return shares[jax.lax.axis_index(axis_name)]
+
+
+class Report(NamedTuple):
+    """What a loss returns beside its total."""
+
+    terms: dict[str, jax.Array]  # scalars to log and to check
+    batch_stats: Any
+
+
+class Method(abc.ABC):
+    """A way to learn a task, as pure functions of a `Learner`.
+
+    Subclasses are frozen dataclasses of settings, with no arrays: equal methods share one
+    compiled step. The hooks run on the host and must keep the learner's structure and shapes.
+    """
+
+    @abc.abstractmethod
+    def start_task(self, previous: Any, task: Task) -> Learner:
+        """The learner to train, made from whatever the protocol hands over."""
+
+    @abc.abstractmethod
+    def optimizer(self) -> optax.GradientTransformation:
+        """The optimiser, which starts afresh in each task."""
+
+    @abc.abstractmethod
+    def loss(self, learner: Learner, step: Step) -> tuple[jax.Array, Report]:
+        """The loss of the whole batch, equal on all devices. It is differentiated in `params`."""
+
+    @abc.abstractmethod
+    def predict(self, learner: Learner, inputs: jax.Array) -> Any:
+        """A pytree of outputs with one row for each input."""
+
+    def start_epoch(self, learner: Learner, task: Task, epoch: int) -> Learner:
+        return learner
+
+    def end_task(self, learner: Learner, task: Task) -> Learner:
+        return learner

@@ -1,0 +1,101 @@
+"""The one training step, compiled by jit for one device and by pmap for several."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+import optax
+from flax import jax_utils
+
+from spma_jax.data.dataset import Dataset
+from spma_jax.errors import UsageError
+from spma_jax.training.method import Learner, Method, Report, Step, device_share
+
+Tree = TypeVar("Tree")
+
+_AXIS_NAME = "devices"
+
+
+class Carry(NamedTuple):
+    """What a step changes. Its buffers are donated to the next step."""
+
+    params: Any
+    batch_stats: Any
+    optimizer: optax.OptState
+    step: Any
+
+
+class Epoch(NamedTuple):
+    """What the steps of an epoch read, all of it on the device beforehand."""
+
+    memory: Any
+    batches: Any  # (steps, batch size) rows of the data; -1 pads the last batch
+    index: Any
+    first_step: Any
+    task_seed: Any
+
+
+def train_step(
+    method: Method, axis_name: str | None, carry: Carry, epoch: Epoch, data: Dataset
+) -> tuple[Carry, dict[str, jax.Array]]:
+    batch = epoch.batches[carry.step - epoch.first_step]
+    rows = jnp.where(batch >= 0, batch, batch[0])
+    view_key, task_key = jax.random.split(jax.random.key(epoch.task_seed))
+    step = Step(
+        inputs=data.load(device_share(rows, axis_name), jax.random.fold_in(view_key, carry.step)),
+        labels=data.labels[rows],
+        mask=batch >= 0,
+        index=carry.step,
+        epoch=epoch.index,
+        task_key=task_key,
+        axis_name=axis_name,
+    )
+
+    def loss(params: Any) -> tuple[jax.Array, Report]:
+        return method.loss(Learner(params, carry.batch_stats, epoch.memory), step)
+
+    (total, report), gradients = jax.value_and_grad(loss, has_aux=True)(carry.params)
+    if axis_name is not None:
+        gradients = jax.lax.pmean(gradients, axis_name)
+    updates, optimizer = method.optimizer().update(gradients, carry.optimizer, carry.params)
+    params = optax.apply_updates(carry.params, updates)
+    terms = {**report.terms, "total": total, "gradient_norm": optax.tree.norm(gradients)}
+    return Carry(params, report.batch_stats, optimizer, carry.step + 1), terms
+
+
+@functools.cache
+def _compiled_step(method: Method, device_count: int) -> Callable[..., Any]:
+    # One step to a dispatch: on a CPU, convolutions inside lax.scan run many times slower.
+    if device_count == 1:
+        return jax.jit(functools.partial(train_step, method, None), donate_argnums=0)
+    return jax.pmap(functools.partial(train_step, method, _AXIS_NAME), _AXIS_NAME, donate_argnums=0)
+
+
+class Devices(NamedTuple):
+    """The first `size` local devices. Each holds a copy of the state and of the data."""
+
+    size: int
+
+    def compile(self, method: Method) -> Callable[[Carry, Epoch, Dataset], tuple[Carry, Any]]:
+        return _compiled_step(method, self.size)
+
+    def place(self, tree: Tree) -> Tree:
+        """Lays a pytree out as the compiled step takes it."""
+        if self.size == 1:
+            return jax.device_put(tree)
+        return jax_utils.replicate(tree, jax.local_devices()[: self.size])
+
+    def single_copy(self, tree: Tree) -> Tree:
+        """Undoes `place`."""
+        if self.size == 1:
+            return tree
+        # Through the host, which leaves the arrays free to be placed again.
+        return jax.tree.map(lambda leaf: jax.device_get(leaf.addressable_data(0))[0], tree)
+
+    def require_shareable(self, field: str, batch_size: int) -> None:
+        if batch_size % self.size:
+            raise UsageError(
+                f"{field} is {batch_size}, which {self.size} devices cannot share evenly"
+            )

@@ -1,0 +1,41 @@
+"""Versioned JSON files that a crash cannot leave half written."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from spma_jax.errors import UsageError
+
+# Of config.json, results.json, the logs and the checkpoints alike.
+FORMAT_VERSION = 1
+
+
+def require_known_format(record: Any, origin: Path) -> None:
+    version = record.get("format_version") if isinstance(record, dict) else None
+    if not isinstance(version, int):
+        raise UsageError(f"{origin} was not written by spma_jax. Choose another --workdir.")
+    if version > FORMAT_VERSION:
+        raise UsageError(
+            f"{origin} has format version {version}, and this spma_jax reads up to "
+            f"{FORMAT_VERSION}. Upgrade spma_jax."
+        )
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        record = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise UsageError(f"cannot read {path}: {error}") from error
+    require_known_format(record, path)
+    return record
+
+
+def write_json(path: Path, record: dict[str, Any]) -> None:
+    text = json.dumps({"format_version": FORMAT_VERSION, **record}, indent=2, allow_nan=False)
+    draft = path.with_name(f".{path.name}.tmp")
+    with draft.open("w", encoding="utf-8") as file:
+        file.write(text + "\n")
+        file.flush()
+        os.fsync(file.fileno())
+    draft.replace(path)

@@ -1,0 +1,93 @@
+"""A workdir: its lock, the identity of the experiment that it holds, and its results."""
+
+import contextlib
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import filelock
+
+from spma_jax.errors import UsageError
+from spma_jax.training.environment import describe_environment
+from spma_jax.training.storage import FORMAT_VERSION, read_json, write_json
+
+# Settings by their dotted name, in groups: those that all methods share, and each one's own.
+Identity = dict[str, dict[str, Any]]
+
+
+class Workdir:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._config_path = path / "config.json"
+        self._results_path = path / "results.json"
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        """Keeps other processes out. The system frees the lock even if this one is killed."""
+        lock = filelock.FileLock(self.path / ".lock")
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock.acquire(blocking=False)
+        except filelock.Timeout:
+            raise UsageError(f"workdir {self.path} is in use by another process") from None
+        except OSError as error:
+            raise UsageError(f"cannot use {self.path} as a workdir: {error}") from error
+        try:
+            yield
+        finally:
+            lock.release()
+
+    def claim(self, config: dict[str, Any], identity: Identity, defaults: Identity) -> None:
+        """Records this launch, unless it would mix two experiments.
+
+        Args:
+          config: the resolved config, for the record.
+          identity: every value that alters this launch's results. A group that the workdir
+            has not seen, such as an added method's, is simply recorded.
+          defaults: what each field stood for in a workdir that is older than the field.
+        """
+        identity, defaults = json.loads(json.dumps([identity, defaults]))
+        stored: dict[str, Any] = {"identity": {}, "environments": []}
+        if self._config_path.exists():
+            stored = read_json(self._config_path)
+            self._require_same(stored["identity"], identity, defaults)
+        else:
+            for name in ("results.json", "checkpoints"):
+                if (self.path / name).exists():
+                    raise UsageError(
+                        f"workdir {self.path} has {name} but no config.json to say what made "
+                        "it. Choose another --workdir."
+                    )
+        self.results()  # A damaged file is better found before training than after.
+        environments = stored["environments"]
+        if (environment := describe_environment()) not in environments:
+            environments.append(environment)
+        identity = stored["identity"] | identity
+        write_json(
+            self._config_path,
+            {"config": config, "identity": identity, "environments": environments},
+        )
+
+    def results(self) -> dict[str, Any]:
+        if not self._results_path.exists():
+            return {"format_version": FORMAT_VERSION, "runs": []}
+        return read_json(self._results_path)
+
+    def add_run(self, run: dict[str, Any]) -> None:
+        write_json(self._results_path, {"runs": [*self.results()["runs"], run]})
+
+    def _require_same(self, stored: Identity, identity: Identity, defaults: Identity) -> None:
+        changes = []
+        for group in sorted(identity.keys() & stored.keys()):
+            before = defaults[group] | stored[group]
+            changes += [
+                f"{name} was {before.get(name)!r} and is now {value!r}"
+                for name, value in identity[group].items()
+                if before.get(name) != value
+            ]
+        if changes:
+            raise UsageError(
+                f"workdir {self.path} holds another experiment: {'; '.join(changes)}. "
+                "Undo the change, or choose another --workdir."
+            )
