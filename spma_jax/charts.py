@@ -145,10 +145,13 @@ def select_anchors(
     if budget >= len(candidates):
         return candidates
     to_means = np.where(memory.counts > 0, distances(rows[candidates], memory.means), np.inf)
-    _, charts, sizes = np.unique(to_means.argmin(1), return_inverse=True, return_counts=True)
+    used, charts, sizes = np.unique(to_means.argmin(1), return_inverse=True, return_counts=True)
+    # Clusters given to `fit_charts` need not be by nearest mean, so prefer their own sizes.
+    fitted_sizes = np.asarray(memory.counts)[used]
+    slots = _share_slots(fitted_sizes if fitted_sizes.sum() == len(charts) else sizes, budget)
     order = np.lexsort((to_means.min(1), charts))
     place_in_chart = np.arange(len(order)) - np.repeat(np.cumsum(sizes) - sizes, sizes)
-    chosen = order[place_in_chart < np.repeat(_share_slots(sizes, budget), sizes)]
+    chosen = order[place_in_chart < np.repeat(slots, sizes)]
     return candidates[np.sort(chosen)]
 
 

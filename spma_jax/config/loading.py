@@ -48,7 +48,8 @@ def override(config: ConfigDict, path: str, text: str) -> None:
     known = fields.flatten(_defaults(config))
     if path not in known:
         raise unknown("config field", path, known)
-    config[path] = fields.checked(path, text, known[path][1], from_text=True)
+    value = fields.checked(path, text, known[path][1], from_text=True)
+    config.update_from_flattened_dict({path: value})
 
 
 def _defaults(config: ConfigDict) -> Settings:
