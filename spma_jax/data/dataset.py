@@ -1,6 +1,7 @@
 """A split on the device, and the view that turns its stored rows into network inputs."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -39,9 +40,9 @@ class View:
 class Dataset(struct.PyTreeNode):
     """A pytree, so that compiled functions take it as an argument and not as a constant."""
 
-    inputs: jax.Array
-    labels: jax.Array
-    seed: jax.Array  # of the randomness that is fixed for each image
+    inputs: Any
+    labels: Any
+    seed: Any  # of the randomness that is fixed for each image
     view: View | None = struct.field(pytree_node=False)  # None for feature rows
 
     def take(self, rows: np.ndarray) -> "Dataset":

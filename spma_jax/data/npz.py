@@ -17,7 +17,7 @@ def read_npz(path: Path) -> Domain:
     if not path.is_file():
         raise UsageError(f"data.source {str(path)!r} does not exist")
     try:
-        with np.lib.npyio.NpzFile(path, allow_pickle=False) as archive:
+        with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
             arrays = {
                 name: archive[name] for name in archive if name in (*_REQUIRED, "class_names")
             }

@@ -51,8 +51,9 @@ class Spma(ClassifierMethod):
 
     def loss(self, learner: Learner, step: Step) -> tuple[jax.Array, Report]:
         memory: Memory = learner.memory
+        lazy_terms: LazyTerms = {}
         if memory.replay is None:
-            new, lazy_terms = step.gather(self.predict(learner, step.inputs)), {}
+            new = step.gather(self.predict(learner, step.inputs))
         else:
             new, lazy_terms = self._with_replay(learner, step, memory.replay)
         lazy_terms |= {

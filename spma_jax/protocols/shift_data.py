@@ -58,6 +58,6 @@ def load_shift_data(settings: ShiftSettings) -> ShiftData:
 
 def _on_device(domain: Domain) -> tuple[Dataset, Dataset]:
     def place(split: Split) -> Dataset:
-        return Dataset(*jax.device_put((split.inputs, split.labels, np.uint32(0))), view=None)
+        return jax.device_put(Dataset(split.inputs, split.labels, np.uint32(0), view=None))
 
     return place(domain.train), place(domain.test)

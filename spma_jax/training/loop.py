@@ -69,29 +69,21 @@ class Trainer:
                 raise DivergedError(f"{phase} diverged: {error}. {outcome}") from None
 
 
+@dataclass
 class _Fitting:
     """One launch's work on one phase."""
 
-    def __init__(
-        self,
-        trainer: Trainer,
-        phase: str,
-        method: Method,
-        task: Task,
-        log: TermLog,
-        step: int,
-        seconds: float,
-    ) -> None:
-        self.trainer, self.phase, self.method, self.task, self.log = (
-            trainer,
-            phase,
-            method,
-            task,
-            log,
-        )
-        self.step = self.saved_step = step
-        self.saved_at = time.monotonic()
-        self.began_at = self.saved_at - seconds
+    trainer: Trainer
+    phase: str
+    method: Method
+    task: Task
+    log: TermLog
+    step: int
+    earlier_seconds: float
+
+    def __post_init__(self) -> None:
+        self.saved_step, self.saved_at = self.step, time.monotonic()
+        self.began_at = self.saved_at - self.earlier_seconds
 
     def run(self, state: State) -> Trained:
         task = self.task
@@ -149,7 +141,7 @@ class _Fitting:
 
 def epoch_batches(task: Task, epoch: int) -> np.ndarray:
     """The task's rows, shuffled for this epoch, as (steps, batch size); -1 pads the last."""
-    order = np.random.RandomState([task.seed, epoch]).permutation(task.rows)
+    order = np.random.RandomState([int(task.seed), epoch]).permutation(task.rows)
     padded = np.pad(order, (0, -len(order) % task.batch_size), constant_values=-1)
     return padded.astype(np.int32).reshape(-1, task.batch_size)
 

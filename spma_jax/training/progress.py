@@ -34,6 +34,11 @@ class Progress:
     def advance(self, *, ends_phase: bool) -> None:
         self._done += 1
         now = time.monotonic()
+        if self._done == 1:
+            # The first step compiles, which would inflate the time left for long after.
+            self._started = self._last_line = now
+            if self._bar is not None:
+                self._bar.reset()
         if self._bar is not None:
             self._bar.update()
         elif ends_phase or now - self._last_line >= _SECONDS_BETWEEN_LINES:

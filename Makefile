@@ -1,0 +1,40 @@
+# make install [PYTHON=python3.12] [EXTRAS=cuda]   builds .venv, with the dev and tfds extras too
+# make demo | test | lint                          builds .venv if need be, and runs in it
+# make demo | test | lint USE=/path/to/python      runs in that interpreter, and installs nothing
+
+PYTHON ?= python3
+EXTRAS ?=
+USE ?=
+RUNS ?= runs
+
+comma := ,
+installed := .venv/.installed
+python := $(or $(USE),.venv/bin/python)
+environment := $(if $(USE),,$(installed))
+
+# An existing .venv is kept, unless PYTHON= asks for a particular interpreter.
+define install
+$(if $(filter command,$(origin PYTHON)),,test -x .venv/bin/pip ||) $(PYTHON) -m venv --clear .venv
+.venv/bin/python -m pip install --quiet --editable ".[dev,tfds$(if $(EXTRAS),$(comma)$(EXTRAS))]"
+@touch $(installed)
+endef
+
+.PHONY: demo test lint install
+
+demo: $(environment)
+	$(python) launch.py --config=configs/ribbon_shift.py --workdir=$(RUNS)/ribbon
+
+test: $(environment)
+	$(python) -m pytest --numprocesses=2 --dist=loadfile
+
+lint: $(environment)
+	$(python) -m ruff check
+	$(python) -m ruff format --check
+	$(python) -m mypy
+	$(python) -c "from importlinter.cli import lint_imports_command as lint; lint()"
+
+install:
+	$(install)
+
+$(installed): pyproject.toml
+	$(install)
