@@ -53,7 +53,8 @@ class Trainer:
         step, seconds = 0, 0.0
         if saved := checkpoints.latest(self.checkpoint_folder(phase)):
             state, step, seconds = saved.as_tree(state), saved.step, saved.seconds
-            self.progress.say(f"{phase}: resuming after step {step} of {task.steps}")
+            position = f"resuming after step {step} of {task.steps}"
+            self.progress.say(f"{phase}: {position if step < task.steps else 'trained already'}")
         self.progress.start_phase(phase, step)
         if step == task.steps:
             return Trained(state.learner, seconds)

@@ -13,7 +13,7 @@ class Progress:
     """Counts the steps that this launch has to train. Writes to standard error."""
 
     def __init__(self, total_steps: int) -> None:
-        self._total, self._done, self._label = total_steps, 0, ""
+        self._total, self._done, self.phase = total_steps, 0, ""
         self._started = self._last_line = time.monotonic()
         self._bar = None
         if sys.stderr.isatty() and total_steps:
@@ -23,13 +23,13 @@ class Progress:
     def say(self, message: str) -> None:
         tqdm.write(message, file=sys.stderr)
 
-    def start_phase(self, label: str, restored_steps: int) -> None:
+    def start_phase(self, phase: str, restored_steps: int) -> None:
         """Restored steps leave the total, since they say nothing about the speed."""
-        self._label = label
+        self.phase = phase
         self._total -= restored_steps
         if self._bar is not None:
             self._bar.total = self._total
-            self._bar.set_description_str(label)
+            self._bar.set_description_str(phase)
 
     def advance(self, *, ends_phase: bool) -> None:
         self._done += 1
@@ -46,7 +46,7 @@ class Progress:
             counts = tqdm.format_meter(
                 self._done, self._total, now - self._started, bar_format=_COUNTS
             )
-            self.say(f"{self._label}: {counts}")
+            self.say(f"{self.phase}: {counts}")
 
     def close(self) -> None:
         if self._bar is not None:

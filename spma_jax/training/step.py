@@ -85,7 +85,8 @@ class Devices(NamedTuple):
         """Lays a pytree out as the compiled step takes it."""
         if self.size == 1:
             return jax.device_put(tree)
-        return jax_utils.replicate(tree, jax.local_devices()[: self.size])
+        # Under another axis name than the step's outputs have, the step would be traced twice.
+        return jax_utils.replicate(tree, jax.local_devices()[: self.size], _AXIS_NAME)
 
     def single_copy(self, tree: Tree) -> Tree:
         """Undoes `place`."""

@@ -1,0 +1,97 @@
+"""TFDS's stock CIFAR-10 builder, on a small fabricated archive served from this machine."""
+
+import functools
+import hashlib
+import http.server
+import subprocess
+import sys
+import tarfile
+import threading
+
+import numpy as np
+import pytest
+
+from spma_jax.config.settings import DataSettings
+from spma_jax.data.sources import read_images
+from tests import tiny
+
+NAMES = tuple(f"class {label}" for label in range(10))
+IMAGES = np.random.RandomState(0).randint(0, 256, (60, 32, 32, 3), np.uint8)
+LABELS = np.arange(60, dtype=np.uint8) % 10
+
+
+def write_archive(folder):
+    batches = folder / "cifar-10-batches-bin"
+    batches.mkdir()
+    (batches / "batches.meta.txt").write_text("\n".join(NAMES) + "\n\n")
+    records = np.column_stack([LABELS, IMAGES.transpose(0, 3, 1, 2).reshape(60, -1)])
+    files = [f"data_batch_{number}.bin" for number in range(1, 6)] + ["test_batch.bin"]
+    for name, rows in zip(files, np.split(records, 6), strict=True):
+        (batches / name).write_bytes(rows.tobytes())
+    with tarfile.open(folder / "cifar-10-binary.tar.gz", "w:gz") as archive:
+        archive.add(batches, batches.name)
+    return folder / "cifar-10-binary.tar.gz"
+
+
+@pytest.fixture
+def archive(tmp_path, monkeypatch):
+    """Points the builder at a loopback server, and away from every other host."""
+    tfds = pytest.importorskip("tensorflow_datasets")
+    pytest.importorskip("tensorflow")
+    from tensorflow_datasets.core.utils import gcs_utils
+    from tensorflow_datasets.image_classification.cifar import Cifar10
+
+    monkeypatch.setattr(gcs_utils, "_is_gcs_disabled", True)
+    # TFDS reads TFDS_DATA_DIR only at import, and the user's own folder must stay untouched.
+    monkeypatch.setattr(tfds.core.constants, "DATA_DIR", str(tmp_path / "tfds"))
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    path = write_archive(tmp_path)
+    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=tmp_path)
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        url = f"http://127.0.0.1:{server.server_port}/{path.name}"
+        stock, checksum = Cifar10._cifar_info.fget, hashlib.sha256(path.read_bytes()).hexdigest()
+        known = tfds.download.checksums.UrlInfo(path.stat().st_size, checksum, path.name)
+        monkeypatch.setattr(Cifar10, "_cifar_info", property(lambda b: stock(b)._replace(url=url)))
+        monkeypatch.setattr(Cifar10, "url_infos", {url: known})
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield path
+        server.shutdown()
+
+
+def test_downloads_once_and_keeps_the_original_order(archive):
+    for _ in range(2):
+        domain = read_images(DataSettings(source="tfds:cifar10"))
+        assert domain.class_names == NAMES
+        np.testing.assert_array_equal(domain.train.inputs, IMAGES[:50])
+        np.testing.assert_array_equal(domain.train.labels, LABELS[:50])
+        np.testing.assert_array_equal(domain.test.inputs, IMAGES[50:])
+        archive.unlink(missing_ok=True)
+    assert (archive.parent / "tfds/cifar10").is_dir()
+
+
+def test_a_failed_download_says_how_to_use_local_data(archive):
+    archive.unlink()
+    with pytest.raises(ValueError, match=r"(?s)cannot download.*TFDS_DATA_DIR.*FILE\.npz"):
+        read_images(DataSettings(source="tfds:cifar10"))
+
+
+def test_a_mistyped_name_is_refused_and_tensorflow_gets_no_gpu(archive, monkeypatch):
+    calls = []
+    monkeypatch.setattr("tensorflow.config.set_visible_devices", lambda *call: calls.append(call))
+    with pytest.raises(ValueError, match="Did you mean 'cifar10'"):
+        read_images(DataSettings(source="tfds:cifar-10"))
+    assert calls == [([], "GPU")]
+
+
+def test_a_missing_extra_is_named(monkeypatch):
+    monkeypatch.setitem(sys.modules, "tensorflow", None)
+    with pytest.raises(ValueError, match="need the tfds extra"):
+        read_images(DataSettings(source="tfds:cifar10"))
+
+
+def test_a_run_on_other_data_never_imports_tensorflow(tmp_path):
+    code = "import sys; from spma_jax import cli; cli.main(sys.argv[1:]); print(*sys.modules)"
+    command = [sys.executable, "-c", code, "train", *tiny.flags(tmp_path, {"methods": "plain_ft"})]
+    loaded = set(subprocess.check_output(command, text=True).split())
+    assert tiny.metrics(tmp_path)
+    assert not loaded & {"tensorflow", "tensorflow_datasets"}

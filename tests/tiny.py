@@ -1,0 +1,71 @@
+"""Experiments small enough to run many times, and ways to look into their workdirs."""
+
+import json
+
+import numpy as np
+
+import spma_jax
+from spma_jax.config.loading import override
+from spma_jax.training import checkpoints
+
+# 6 classes of 15 rows in batches of 16: 6 steps an epoch, the last one short.
+RIBBON = {
+    "seeds": "7",
+    "methods": "spma",
+    "teacher_epochs": "3",
+    "epochs": "3",
+    "batch_size": "16",
+    "log_every": "1",
+    "data.train_per_class": "15",
+    "data.test_per_class": "10",
+    "model.width": "16",
+    "model.feature_dim": "8",
+    "anchors.per_class": "5",
+    "anchors.batch_size": "8",
+    "anchors.num_charts": "3",
+    "anchors.chart_rank": "2",
+    "presets.spma.replay": "20",
+}
+STEPS = 18
+
+
+def config(changes=None):
+    result = spma_jax.get_config("ribbon_shift")
+    for path, value in (RIBBON | (changes or {})).items():
+        override(result, path, str(value))
+    return result
+
+
+def flags(workdir, changes=None):
+    overrides = [f"--config.{path}={value}" for path, value in (RIBBON | (changes or {})).items()]
+    return ["--config=ribbon_shift", f"--workdir={workdir}", *overrides]
+
+
+def image_arrays(size=8, per_class=6):
+    """Three classes of noise, each with one bright channel."""
+    rng, arrays = np.random.RandomState(0), {}
+    for split in ("train", "test"):
+        labels = np.tile(np.arange(3), per_class)
+        noise = rng.randint(0, 128, (len(labels), size, size, 3))
+        arrays[f"x_{split}"] = (noise + 127 * np.eye(3)[labels, None, None]).astype(np.uint8)
+        arrays[f"y_{split}"] = labels
+    return arrays
+
+
+def metrics(workdir):
+    runs = json.loads((workdir / "results.json").read_text())["runs"]
+    return {(run["seed"], run["method"]): run["metrics"] for run in runs}
+
+
+def logged(workdir, phase):
+    lines = (workdir / "logs" / phase / "terms.jsonl").read_text().splitlines()
+    return [json.loads(line) for line in lines]
+
+
+def saved(workdir, phase):
+    return checkpoints.latest(workdir / "checkpoints" / phase)
+
+
+def contents(folder):
+    files = (path for path in folder.rglob("*") if path.is_file() and path.name != ".lock")
+    return {path: path.read_bytes() for path in files}

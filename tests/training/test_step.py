@@ -1,0 +1,72 @@
+"""The compiled path: what is traced, what waits, and what the device count changes."""
+
+import chex
+import jax
+import numpy as np
+import pytest
+
+import spma_jax
+from spma_jax.training import loop, step
+from spma_jax.training.method import Task
+from tests import tiny
+
+
+def test_a_new_epoch_a_last_batch_or_a_new_seed_adds_no_trace(tmp_path, monkeypatch):
+    traced, train_step = [], step.train_step
+
+    def counting_step(method, axis_name, *arguments):
+        traced.append((type(method).__name__, axis_name))
+        return train_step(method, axis_name, *arguments)
+
+    monkeypatch.setattr(step, "train_step", counting_step)
+    step._compiled_step.cache_clear()
+    for devices in (2, 1):
+        monkeypatch.setattr(jax, "local_device_count", lambda devices=devices: devices)
+        spma_jax.run(tiny.config({"seeds": "7,8"}), tmp_path / str(devices))
+    assert traced == [
+        ("Teacher", "devices"),
+        ("Spma", "devices"),
+        ("Teacher", None),
+        ("Spma", None),
+    ]
+
+    for phase in ("seed7/teacher", "seed8/spma"):
+        one, two = (tiny.saved(tmp_path / devices, phase).arrays for devices in "12")
+        chex.assert_trees_all_close(one, two, atol=1e-4, rtol=1e-4)
+
+
+def test_a_further_seed_compiles_nothing_at_all(tmp_path, one_device, caplog):
+    spma_jax.run(tiny.config(), tmp_path)
+    with jax.log_compiles():
+        spma_jax.run(tiny.config({"seeds": 8}), tmp_path)
+        jax.jit(lambda x: x + 1)(0)
+    compiled = [record.message for record in caplog.records if "Compiling" in record.message]
+    assert len(compiled) == 1, compiled
+
+
+@pytest.mark.parametrize("devices", [1, 2])
+def test_steps_take_nothing_from_the_host_and_donate_their_state(devices, tmp_path, monkeypatch):
+    compile_step, donated = step.Devices.compile, []
+
+    def guarded(self, method):
+        def call(carry, *arguments):
+            with jax.transfer_guard("disallow"):
+                result = compile_step(self, method)(carry, *arguments)
+            donated.append(all(leaf.is_deleted() for leaf in jax.tree.leaves(carry.params)))
+            return result
+
+        return call
+
+    monkeypatch.setattr(step.Devices, "compile", guarded)
+    monkeypatch.setattr(jax, "local_device_count", lambda: devices)
+    spma_jax.run(tiny.config(), tmp_path)
+    assert donated == [True] * 2 * tiny.STEPS
+
+
+def test_an_epoch_takes_each_row_once_in_a_new_order():
+    task = Task(None, np.arange(10, 21), epochs=2, batch_size=4, seed=np.uint32(1))
+    first, second = (loop.epoch_batches(task, epoch) for epoch in (0, 1))
+    assert first.shape == (3, 4)
+    assert first[-1, -1] == -1
+    assert sorted(first.flat) == sorted(second.flat) == [-1, *range(10, 21)]
+    assert (first != second).any()
