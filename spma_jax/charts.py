@@ -136,7 +136,8 @@ def select_anchors(
     Each of the (n, d) rows belongs to the chart with the nearest mean. A chart gets one slot
     plus a share of the rest by its size, and fills them with the rows nearest its mean.
     Rounding is made up in one pass that skips full charts, so when several charts are tiny
-    the set can fall a few rows short of `budget`. A budget of n or more gives every row.
+    the set can fall short of `budget`. So it can if the clusters given to `fit_charts` were not
+    by nearest mean. A budget of n or more gives every row.
     """
     rows = as_rows("features", features, columns=memory.means.shape[1])
     if budget < 0:

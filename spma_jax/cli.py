@@ -10,6 +10,7 @@ from spma_jax.config.loading import get_config, override
 from spma_jax.errors import DivergedError, UsageError
 from spma_jax.report.tables import results_table
 from spma_jax.training.allocator import keep_freed_memory
+from spma_jax.training.interrupts import Interrupts
 
 EXIT_DIVERGED = 1
 EXIT_USAGE = 2
@@ -20,9 +21,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments, other_flags = _parser().parse_known_args(argv)
     try:
         _train(arguments.config, arguments.workdir, other_flags)
-    except (UsageError, DivergedError) as error:
+    except (UsageError, DivergedError, OSError) as error:
         print(f"spma-jax: error: {error}", file=sys.stderr)
-        return EXIT_USAGE if isinstance(error, UsageError) else EXIT_DIVERGED
+        return EXIT_DIVERGED if isinstance(error, DivergedError) else EXIT_USAGE
     except KeyboardInterrupt:
         print("spma-jax: interrupted. Repeat the command to resume.", file=sys.stderr)
         return EXIT_INTERRUPTED
@@ -57,7 +58,11 @@ def _train(config_name: str, workdir: str, flags: Sequence[str]) -> None:
     config = get_config(config_name)
     for path, text in _overrides(flags):
         override(config, path, text)
-    print(results_table(spma_jax.run(config, workdir)["runs"]))
+    # An interrupt that is raised while JAX loads can be swallowed, so it waits.
+    interrupts = Interrupts()
+    with interrupts.installed(), interrupts.deferred():
+        run = spma_jax.run
+    print(results_table(run(config, workdir)["runs"]))
 
 
 def _overrides(flags: Sequence[str]) -> Iterator[tuple[str, str]]:

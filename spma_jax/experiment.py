@@ -2,8 +2,8 @@
 
 import contextlib
 import dataclasses
+import math
 import os
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -12,6 +12,7 @@ from ml_collections import ConfigDict
 from spma_jax.config.fields import flatten
 from spma_jax.config.loading import DEFAULTS, to_settings
 from spma_jax.config.settings import Settings
+from spma_jax.errors import DivergedError
 from spma_jax.protocols.shift import ShiftProtocol
 from spma_jax.training.interrupts import Interrupts
 from spma_jax.training.loop import Trainer
@@ -35,7 +36,7 @@ def run(config: ConfigDict, workdir: str | os.PathLike[str]) -> dict[str, Any]:
     """
     settings = to_settings(config)
     devices, interrupts = Devices(jax.local_device_count()), Interrupts()
-    folder = Workdir(Path(workdir).expanduser())
+    folder = Workdir(workdir)
     with interrupts.installed():
         protocol = _PROTOCOLS[settings.protocol](settings, devices)
         identity = _identity(settings, settings.methods)
@@ -66,6 +67,8 @@ def _train_missing(
             progress.say(f"{folder.path}: {len(finished)} finished, {left or 'nothing'} to train")
         for seed, methods in missing.items():
             for entry in protocol.run(trainer, seed, methods):
+                if not all(map(math.isfinite, entry["metrics"].values())):
+                    raise DivergedError(f"seed{seed}/{entry['method']} has non-finite metrics")
                 head = {"method": entry["method"], "variant": "", "seed": seed}
                 folder.add_run({**head, "devices": devices.size, **entry})
 

@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import pytest
 
 import spma_jax
@@ -33,6 +36,9 @@ from tests import tiny
         ("--config=cifar10_shift:smal", "unknown variant 'smal'"),
         ("--config=ribbon_shift:small", "it has no variants"),
         ("--workdir=README.md", "cannot use README.md as a workdir"),
+        ("--workdir=README.md/seeds=[7,8]", "must hold no [ or backslash"),
+        ("--workdir=README.md://run", "must be a local or mounted folder"),
+        ("--config.data.source=~nobody-here/a.npz", "does not exist"),
         ("--epochs=3", "unknown argument '--epochs=3'"),
     ],
 )
@@ -52,6 +58,27 @@ def test_prints_the_table_of_a_run(tmp_path, capsys):
     first, second = (scores["cka"] for scores in tiny.metrics(tmp_path).values())
     assert (cells["Method"], cells["Seeds"]) == ("spma", "2")
     assert cells["CKA"] == f"{(first + second) / 2:.3f} ± {abs(first - second) / 2**0.5:.3f}"
+
+
+INTERRUPTED_WHILE_JAX_LOADS = """
+import os, signal, sys
+
+def interrupt(event, arguments):
+    if event == "import" and arguments[0] == "jax":
+        try:
+            os.kill(os.getpid(), signal.SIGINT)
+        except KeyboardInterrupt:
+            pass  # as JAX's garbage-collection callback does
+
+sys.addaudithook(interrupt)
+from spma_jax import cli
+sys.exit(cli.main(sys.argv[1:]))
+"""
+
+
+def test_ctrl_c_during_start_up_stops_the_command(tmp_path):
+    command = [sys.executable, "-c", INTERRUPTED_WHILE_JAX_LOADS, "train", *tiny.flags(tmp_path)]
+    assert subprocess.run(command).returncode == 75
 
 
 def test_one_seed_has_no_spread():

@@ -6,10 +6,13 @@ import numpy as np
 import pytest
 
 import spma_jax
+from spma_jax import losses, metrics
+from spma_jax.config.loading import to_settings
+from spma_jax.data import image_ops
 from spma_jax.data.dataset import Dataset
 from spma_jax.methods.anchors import Replay
 from spma_jax.methods.teacher import Teacher
-from spma_jax.protocols import shift_data
+from spma_jax.protocols import shift, shift_data
 from tests import tiny
 
 pytestmark = pytest.mark.usefixtures("one_device")
@@ -51,6 +54,76 @@ def test_on_the_ribbon_replay_keeps_what_plain_fine_tuning_forgets(tmp_path):
     assert min(plain["new_after"], spma_og["new_after"]) > 0.85
     assert plain["forgetting"] > 0.2
     assert spma_og["forgetting"] < 0.05
+
+
+def test_only_new_images_are_shifted_and_only_training_images_augmented(tmp_path):
+    arrays, config = tiny.image_arrays(), spma_jax.get_config("cifar10_shift")
+    np.savez(tmp_path / "images.npz", **arrays)
+    config.data.source, config.data.flip = str(tmp_path / "images.npz"), True
+    config.shift.noise = 0.0
+    settings = to_settings(config)
+    data = shift_data.load_shift_data(settings)
+    shift_all = jax.vmap(lambda x: image_ops.shift_image(jax.random.key(0), x, settings.shift))
+
+    def flips(dataset, expected):
+        """How many images are mirrored. All the others must be as expected."""
+        loaded = dataset.load(np.arange(18), jax.random.key(0))
+        same, mirrored = (
+            np.abs(loaded - images).max((1, 2, 3)) < 1e-5
+            for images in (expected, expected[:, :, ::-1])
+        )
+        assert (same | mirrored).all()
+        return mirrored.sum()
+
+    train, test = arrays["x_train"] / 255, arrays["x_test"] / 255
+    assert flips(data.old_train, train) > 0 == flips(data.old_train_unaugmented, train)
+    assert flips(data.old_test, test) == flips(data.new_test, shift_all(test)) == 0
+    assert flips(data.new_train, shift_all(train)) > 0
+
+
+def test_loss_settings_reach_the_losses(tmp_path, monkeypatch):
+    expected = {
+        "distillation_loss": {"temperature": 3},
+        "smoothness_loss": {"num_neighbors": 2, "temperature": 0.5},
+        "chart_loss": {"temperature": 4},
+        "support_loss": {"strict": True},
+    }
+    seen = {}
+    for name in expected:
+
+        def record(*_, where, name=name, **options):
+            seen[name] = options
+            return 0.0
+
+        monkeypatch.setattr(losses, name, record)
+    config = tiny.config({"losses.num_neighbors": 2, "losses.strict_support": True})
+    config.losses.distillation_temperature, config.losses.chart_temperature = 3.0, 4.0
+    config.losses.smoothness_temperature = 0.5
+    spma_jax.run(config, tmp_path)
+    assert seen == expected
+
+
+def test_each_metric_is_measured_on_its_own_data(tmp_path, monkeypatch):
+    calls, score = [], shift.score_student
+    monkeypatch.setattr(shift, "score_student", lambda *call: calls.append(call) or score(*call))
+    (run,) = spma_jax.run(tiny.config(), tmp_path)["runs"]
+    ((student, teacher, anchors, data),) = calls
+    old, new, kept = (student(d) for d in (data.old_test, data.new_test, anchors.data))
+    expected = {
+        "old_after": np.mean(old.logits.argmax(1) == data.old_test.labels),
+        "new_after": np.mean(new.logits.argmax(1) == data.new_test.labels),
+        "support_inclusion": metrics.support_inclusion(new.features, anchors.charts),
+    }
+    pairs = {"": (teacher, old), "anchor_": (anchors.teacher, kept)}
+    for prefix, (x, y) in pairs.items():
+        expected[f"{prefix}cka"] = metrics.linear_cka(x.features, y.features)
+        correlation = metrics.pairwise_distance_correlation(x.features, y.features)
+        expected[f"{prefix}distance_correlation"] = correlation
+    chex.assert_trees_all_close(
+        {name: run["metrics"][name] for name in expected}, expected, atol=1e-5
+    )
+    on_old = metrics.support_inclusion(old.features, anchors.charts)
+    assert on_old != expected["support_inclusion"]
 
 
 def test_replay_cycles_through_every_anchor_and_reshuffles():

@@ -18,12 +18,19 @@ def read_npz(path: Path) -> Domain:
         raise UsageError(f"data.source {str(path)!r} does not exist")
     try:
         with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
-            arrays = {
-                name: archive[name] for name in archive if name in (*_REQUIRED, "class_names")
-            }
+            arrays = {n: _array(archive, n) for n in archive if n in (*_REQUIRED, "class_names")}
         return _domain(arrays)
     except (OSError, EOFError, ValueError, zipfile.BadZipFile, zlib.error) as error:
         raise UsageError(f"cannot use {path}: {error}") from error
+
+
+def _array(archive: np.lib.npyio.NpzFile, name: str) -> np.ndarray:
+    try:
+        return archive[name]
+    except ValueError as error:
+        raise ValueError(
+            f"{name} must be saved as numbers or text, as by np.array(list(values)) ({error})"
+        ) from error
 
 
 def _domain(arrays: dict[str, np.ndarray]) -> Domain:
@@ -44,7 +51,7 @@ def _domain(arrays: dict[str, np.ndarray]) -> Domain:
     return Domain(
         Split(x_train, np.searchsorted(classes, y_train).astype(np.int32)),
         Split(x_test, np.searchsorted(classes, y_test).astype(np.int32)),
-        tuple(names.astype(str).tolist()),
+        tuple(n.decode() if isinstance(n, bytes) else str(n) for n in names.tolist()),
     )
 
 
@@ -52,6 +59,7 @@ def _images_and_labels(arrays: dict[str, np.ndarray], split: str) -> tuple[np.nd
     images, labels = arrays[f"x_{split}"], arrays[f"y_{split}"]
     if images.dtype != np.uint8:
         raise ValueError(f"x_{split} must hold uint8 pixels, not {images.dtype}")
+    images = images[..., None] if images.ndim == 3 else images
     if images.ndim != 4 or images.shape[-1] not in (1, 3) or not images.size:
         raise ValueError(f"x_{split} must be (images, height, width, 1 or 3), not {images.shape}")
     if labels.shape not in ((len(images),), (len(images), 1)):

@@ -1,5 +1,6 @@
 """Resolves `data.source` to labelled images."""
 
+import os
 from pathlib import Path
 
 from spma_jax.config.settings import DataSettings
@@ -15,7 +16,7 @@ def read_images(settings: DataSettings) -> Domain:
     if source.startswith("tfds:"):
         domain = read_tfds(source.removeprefix("tfds:"))
     elif source.lower().endswith(".npz"):
-        domain = read_npz(Path(source).expanduser())
+        domain = read_npz(Path(os.path.expanduser(source)))
     else:
         raise UsageError(f"data.source must be tfds:NAME, an .npz file or ribbon, got {source!r}")
     if len(domain.class_names) < 2:

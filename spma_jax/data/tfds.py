@@ -55,6 +55,8 @@ def _import_tfds() -> Any:
     # program has already started it.
     with contextlib.suppress(RuntimeError):
         tf.config.set_visible_devices([], "GPU")
+    # Otherwise each builder first asks a cloud bucket for metadata, and stalls a host offline.
+    tfds.core.utils.gcs_utils._is_gcs_disabled = True
     return tfds
 
 

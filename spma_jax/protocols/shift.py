@@ -9,7 +9,7 @@ import numpy as np
 from spma_jax.config.fields import field_types
 from spma_jax.config.shift import ShiftSettings
 from spma_jax.data.arrays import first_per_class
-from spma_jax.errors import UsageError, unknown
+from spma_jax.errors import DivergedError, UsageError, unknown
 from spma_jax.methods.anchors import Anchors
 from spma_jax.methods.spma import REPLAY_TERMS, Inheritance, Spma
 from spma_jax.methods.teacher import Teacher
@@ -103,7 +103,10 @@ class ShiftProtocol:
             return saved.as_tree(Anchors.structure(source.view))
         drawn = first_per_class(self._labels[rows], settings.per_class, _rng(seed, "anchors"))
         data = source.take(rows[drawn])
-        anchors = Anchors.build(data, predict_rows(self._teacher, teacher, data), settings, seed)
+        outputs = predict_rows(self._teacher, teacher, data)
+        if not np.isfinite(outputs.features).all():
+            raise DivergedError(f"seed{seed}/teacher has non-finite features")
+        anchors = Anchors.build(data, outputs, settings, seed)
         checkpoints.save(folder, 0, anchors)
         return anchors
 

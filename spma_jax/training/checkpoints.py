@@ -28,11 +28,14 @@ def save(folder: Path, step: int, tree: Any, seconds: float = 0.0) -> None:
     """Writes a checkpoint atomically, and only then deletes the one before it."""
     arrays = {_name(path): leaf for path, leaf in jax.tree.leaves_with_path(jax.device_get(tree))}
     position = {"format_version": FORMAT_VERSION, "step": step, "seconds": seconds}
-    with _manager(folder) as manager:
-        items = ocp.args.Composite(
-            arrays=ocp.args.StandardSave(arrays), position=ocp.args.JsonSave(position)
-        )
-        manager.save(step, args=items)
+    items = ocp.args.Composite(
+        arrays=ocp.args.StandardSave(arrays), position=ocp.args.JsonSave(position)
+    )
+    try:
+        with _manager(folder) as manager:
+            manager.save(step, args=items)
+    except (OSError, ValueError) as error:  # TensorStore reports a full disk as a ValueError.
+        raise OSError(f"cannot save a checkpoint in {folder}: {str(error)[:200]}") from error
 
 
 def latest(folder: Path) -> Checkpoint | None:
@@ -50,7 +53,7 @@ def latest(folder: Path) -> Checkpoint | None:
     except Exception as error:  # Orbax and TensorStore raise many kinds for a damaged file.
         raise UsageError(
             f"the checkpoint in {folder} is damaged ({type(error).__name__}: {str(error)[:200]}). "
-            "Put back a copy, or delete that folder to redo its phase."
+            "Put back a copy, or delete its seed's whole folder, since later phases build on it."
         ) from error
     require_known_format(restored["position"], folder)
     return Checkpoint(step, restored["position"]["seconds"], restored["arrays"])

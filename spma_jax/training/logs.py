@@ -32,7 +32,7 @@ class TermLog:
         self._file.truncate(kept)
         # The suffix keeps a launch within the same second from overwriting the last one's file.
         self._board = SummaryWriter(
-            str(folder), purge_step=resumed_step + 1, filename_suffix=f".{resumed_step}"
+            str(folder.absolute()), purge_step=resumed_step + 1, filename_suffix=f".{resumed_step}"
         )
         self._last_step, self._log_every = last_step, log_every
         self._pending: collections.deque[tuple[int, int, Any]] = collections.deque()

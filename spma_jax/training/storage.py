@@ -22,12 +22,14 @@ def require_known_format(record: Any, origin: Path) -> None:
         )
 
 
-def read_json(path: Path) -> dict[str, Any]:
+def read_json(path: Path, keys: tuple[str, ...]) -> dict[str, Any]:
     try:
         record = json.loads(path.read_bytes())
     except (OSError, ValueError) as error:
         raise UsageError(f"cannot read {path}: {error}") from error
     require_known_format(record, path)
+    if missing := [key for key in keys if key not in record]:
+        raise UsageError(f"cannot read {path}: it has no {missing[0]!r}")
     return record
 
 

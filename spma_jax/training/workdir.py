@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -17,8 +18,13 @@ Identity = dict[str, dict[str, Any]]
 
 
 class Workdir:
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, location: str | os.PathLike[str]) -> None:
+        if "://" in str(location):
+            raise UsageError(f"workdir {location} must be a local or mounted folder")
+        self.path = path = Path(os.path.expanduser(location))
+        # Orbax reads its path as a pattern, and would silently save what it cannot restore.
+        if set(path.absolute().as_posix()) & set("[\\"):
+            raise UsageError(f"the path of workdir {path.absolute()} must hold no [ or backslash")
         self._config_path = path / "config.json"
         self._results_path = path / "results.json"
 
@@ -43,14 +49,14 @@ class Workdir:
 
         Args:
           config: the resolved config, for the record.
-          identity: every value that alters this launch's results. A group that the workdir
-            has not seen, such as an added method's, is simply recorded.
+          identity: every value that alters this launch's results. The group of a method that
+            has left no checkpoint or result here is simply recorded.
           defaults: what each field stood for in a workdir that is older than the field.
         """
         identity, defaults = json.loads(json.dumps([identity, defaults]))
         stored: dict[str, Any] = {"identity": {}, "environments": []}
         if self._config_path.exists():
-            stored = read_json(self._config_path)
+            stored = read_json(self._config_path, keys=("identity", "environments"))
             self._require_same(stored["identity"], identity, defaults)
         else:
             for name in ("results.json", "checkpoints"):
@@ -72,14 +78,16 @@ class Workdir:
     def results(self) -> dict[str, Any]:
         if not self._results_path.exists():
             return {"format_version": FORMAT_VERSION, "runs": []}
-        return read_json(self._results_path)
+        return read_json(self._results_path, keys=("runs",))
 
     def add_run(self, run: dict[str, Any]) -> None:
         write_json(self._results_path, {"runs": [*self.results()["runs"], run]})
 
     def _require_same(self, stored: Identity, identity: Identity, defaults: Identity) -> None:
+        started = {run["method"] for run in self.results()["runs"]}
+        started |= {folder.name for folder in self.path.glob("checkpoints/*/*")}
         changes = []
-        for group in sorted(identity.keys() & stored.keys()):
+        for group in sorted(identity.keys() & stored.keys() & {"shared", *started}):
             before = defaults[group] | stored[group]
             changes += [
                 f"{name} was {before.get(name)!r} and is now {value!r}"

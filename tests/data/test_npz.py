@@ -35,6 +35,13 @@ def test_labels_as_people_save_them(path, relabel):
     assert fingerprint(read(path, changes)) == fingerprint(read(path))
 
 
+def test_grey_images_need_no_channel_axis_and_names_may_be_bytes(path):
+    grey = {name: CLEAN[name][..., 0] for name in ("x_train", "x_test")}
+    domain = read(path, grey | {"class_names": [b"red", "grün".encode(), b"blue"]})
+    np.testing.assert_array_equal(domain.train.inputs, CLEAN["x_train"][..., :1])
+    assert domain.class_names == ("red", "grün", "blue")
+
+
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
@@ -44,7 +51,10 @@ def test_labels_as_people_save_them(path, relabel):
         ({"x_test": CLEAN["x_test"][:, :4]}, r"x_test \(4, 8, 3\)"),
         ({"x_train": CLEAN["x_train"] * 1.0}, "x_train must hold uint8"),
         ({"class_names": ["red"]}, "class_names has shape"),
-        ({"class_names": np.array(["a", "b", None])}, "allow_pickle"),
+        (
+            {"class_names": np.array(["a", "b", None])},
+            "class_names must be saved as numbers or text",
+        ),
         ({"y_train": 0 * CLEAN["y_train"], "y_test": 0 * CLEAN["y_test"]}, "only one class"),
     ],
 )

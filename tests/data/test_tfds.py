@@ -83,6 +83,18 @@ def test_a_mistyped_name_is_refused_and_tensorflow_gets_no_gpu(archive, monkeypa
     assert calls == [([], "GPU")]
 
 
+def test_the_cloud_bucket_is_switched_off_before_a_builder_exists(archive, monkeypatch):
+    from tensorflow_datasets.core.utils import gcs_utils
+
+    def builder(name):
+        raise RuntimeError(f"bucket off: {gcs_utils._is_gcs_disabled}")
+
+    monkeypatch.setattr("tensorflow_datasets.builder", builder)
+    monkeypatch.setattr(gcs_utils, "_is_gcs_disabled", False)
+    with pytest.raises(ValueError, match="bucket off: True"):
+        read_images(DataSettings(source="tfds:cifar10"))
+
+
 def test_a_missing_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "tensorflow", None)
     with pytest.raises(ValueError, match="need the tfds extra"):

@@ -141,6 +141,13 @@ def test_divergence_names_the_term_and_keeps_the_last_good_checkpoint(
     chex.assert_tree_all_finite(tiny.saved(tmp_path, "seed7/spma").arrays)
 
 
+@pytest.mark.parametrize("prefix", ["", "teacher_"])
+def test_divergence_in_a_phases_last_update_is_named(prefix, tmp_path, capsys):
+    changes = {"batch_size": 128, f"{prefix}epochs": 1, f"{prefix}learning_rate": 1e30}
+    assert train(tmp_path, changes | {"methods": "plain_ft"}) == 1
+    assert f"{'teacher' if prefix else 'plain_ft'} has non-finite" in capsys.readouterr().err
+
+
 def test_a_damaged_or_newer_checkpoint_is_named(tmp_path):
     checkpoints.save(tmp_path, 4, {"weights": jax.numpy.ones(3)})
     position = tmp_path / "4/position/metadata"

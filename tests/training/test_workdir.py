@@ -79,6 +79,21 @@ def test_changes_that_alter_no_result_are_allowed(workdir, finished):
     assert spma_jax.run(tiny.config(changes), workdir) == finished[1]
 
 
+def test_a_method_that_saved_nothing_can_be_retuned(workdir):
+    with pytest.raises(FloatingPointError, match="It saved nothing"):
+        spma_jax.run(tiny.config({"methods": "er", "presets.er.anchor": 3e38}), workdir)
+    assert len(spma_jax.run(tiny.config({"methods": "er"}), workdir)["runs"]) == 2
+
+
+def test_a_failed_save_names_its_folder(workdir, monkeypatch):
+    def full_disk(*_, **__):
+        raise ValueError("No space left on device")
+
+    monkeypatch.setattr("orbax.checkpoint.CheckpointManager.save", full_disk)
+    with pytest.raises(OSError, match=r"cannot save .*seed8/teacher: No space left"):
+        spma_jax.run(tiny.config({"seeds": 8}), workdir)
+
+
 def test_a_field_newer_than_the_workdir_counts_as_its_default(workdir, finished):
     edit_json(workdir / "config.json", lambda record: record["identity"]["shared"].pop("data.flip"))
     with pytest.raises(ValueError, match=r"data\.flip was False"):
@@ -91,9 +106,10 @@ def test_a_newer_or_damaged_file_is_named(workdir, name):
     edit_json(workdir / name, lambda record: record.update(format_version=2))
     with pytest.raises(ValueError, match=f"{name} has format version 2"):
         spma_jax.run(tiny.config(), workdir)
-    (workdir / name).write_text('{"format_ver')
-    with pytest.raises(ValueError, match=f"cannot read .*{name}"):
-        spma_jax.run(tiny.config(), workdir)
+    for text in ('{"format_ver', '{"format_version": 1}'):
+        (workdir / name).write_text(text)
+        with pytest.raises(ValueError, match=f"cannot read .*{name}"):
+            spma_jax.run(tiny.config(), workdir)
 
 
 def test_checkpoints_of_unknown_origin_are_not_adopted(workdir):
