@@ -23,6 +23,7 @@ endef
 
 demo: $(environment)
 	$(python) launch.py --config=configs/ribbon_shift.py --workdir=$(RUNS)/ribbon
+	$(python) launch.py --config=configs/digits_incremental.py --workdir=$(RUNS)/digits
 
 test: $(environment)
 	$(python) -m pytest --numprocesses=2 --dist=loadfile

@@ -4,12 +4,12 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from spma_jax import charts, losses, metrics
+    from spma_jax import charts, gaussians, losses, metrics, transport
     from spma_jax.config.loading import get_config
     from spma_jax.experiment import run
 
 __version__ = "0.1.0"
-__all__ = ["charts", "get_config", "losses", "metrics", "run"]
+__all__ = ["charts", "gaussians", "get_config", "losses", "metrics", "run", "transport"]
 
 # All is loaded on first use: the maths needs no training stack, and the command starts before JAX.
 _LAZY = {"get_config": "spma_jax.config.loading", "run": "spma_jax.experiment"}

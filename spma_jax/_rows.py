@@ -67,3 +67,36 @@ def distances(points: jax.Array, others: jax.Array) -> jax.Array:
 def all_rows(local: jax.Array, axis_name: str | None) -> jax.Array:
     """Joins the rows held by each device along `axis_name`, in device order."""
     return local if axis_name is None else jax.lax.all_gather(local, axis_name, tiled=True)
+
+
+def paired_rows(
+    name: str,
+    student: ArrayLike,
+    teacher: ArrayLike,
+    where: ArrayLike | None,
+    axis_name: str | None = None,
+    *,
+    same_width: bool = False,
+    teacher_name: str | None = None,
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """Checks a student and teacher argument, and returns the whole batch of each and its mask."""
+    student = as_rows(name, student)
+    rows, width = student.shape
+    columns = width if same_width else None
+    teacher = as_rows(teacher_name or f"teacher_{name}", teacher, rows=rows, columns=columns)
+    mask = as_mask(where, rows)
+    return (
+        all_rows(clear_rows(student, mask), axis_name),
+        all_rows(clear_rows(jax.lax.stop_gradient(teacher), mask), axis_name),
+        all_rows(mask, axis_name),
+    )
+
+
+def unit_rows(matrix: jax.Array) -> jax.Array:
+    """Scales each row to length 1. A zero row stays zero, and has no gradient."""
+    lengths = safe_sqrt(jnp.sum(jnp.square(matrix), axis=-1, keepdims=True))
+    return jnp.where(lengths == 0, 0, matrix / jnp.maximum(lengths, 1e-12))
+
+
+def product(left: jax.Array, right: jax.Array) -> jax.Array:
+    return jnp.matmul(left, right, precision=HIGHEST)

@@ -43,7 +43,7 @@ def _parser() -> argparse.ArgumentParser:
     train.add_argument(
         "--config",
         required=True,
-        help="ribbon_shift, cifar10_shift or a .py file, with a variant such as :small if any",
+        help="a built-in name such as cifar10_shift or a .py file, with any variant, as in :small",
     )
     train.add_argument("--workdir", required=True, help="the folder for checkpoints and results")
     return parser

@@ -11,8 +11,9 @@ from ml_collections import ConfigDict
 
 from spma_jax.config.fields import flatten
 from spma_jax.config.loading import DEFAULTS, to_settings
-from spma_jax.config.settings import Settings
+from spma_jax.config.settings import Settings, join_variant, split_variant
 from spma_jax.errors import DivergedError
+from spma_jax.protocols.incremental import IncrementalProtocol
 from spma_jax.protocols.shift import ShiftProtocol
 from spma_jax.training.interrupts import Interrupts
 from spma_jax.training.loop import Trainer
@@ -20,10 +21,17 @@ from spma_jax.training.progress import Progress
 from spma_jax.training.step import Devices
 from spma_jax.training.workdir import Identity, Workdir
 
-_PROTOCOLS: dict[str, Any] = {"shift": ShiftProtocol}
+_PROTOCOLS: dict[str, Any] = {"shift": ShiftProtocol, "incremental": IncrementalProtocol}
 
 # These change no result. The source's path is replaced by a digest of its content.
-_FREE_TO_CHANGE = {"seeds", "methods", "checkpoint_seconds", "log_every", "data.source"}
+_FREE_TO_CHANGE = {
+    "seeds",
+    "methods",
+    "checkpoint_seconds",
+    "log_every",
+    "diagnostics",
+    "data.source",
+}
 
 
 def run(config: ConfigDict, workdir: str | os.PathLike[str]) -> dict[str, Any]:
@@ -38,8 +46,8 @@ def run(config: ConfigDict, workdir: str | os.PathLike[str]) -> dict[str, Any]:
     devices, interrupts = Devices(jax.local_device_count()), Interrupts()
     folder = Workdir(workdir)
     with interrupts.installed():
-        protocol = _PROTOCOLS[settings.protocol](settings, devices)
         identity = _identity(settings, settings.methods)
+        protocol = _PROTOCOLS[settings.protocol](settings, devices)
         identity["shared"]["the content of data.source"] = protocol.fingerprint
         defaults = _identity(DEFAULTS[settings.protocol], settings.methods)
         with folder.locked():
@@ -51,7 +59,10 @@ def run(config: ConfigDict, workdir: str | os.PathLike[str]) -> dict[str, Any]:
 def _train_missing(
     settings: Settings, protocol: Any, folder: Workdir, devices: Devices, interrupts: Interrupts
 ) -> None:
-    finished = {(run["seed"], run["method"]) for run in folder.results()["runs"]}
+    finished = {
+        (run["seed"], join_variant(run["method"], run["variant"]))
+        for run in folder.results()["runs"]
+    }
     missing = {
         seed: methods
         for seed in settings.seeds
@@ -69,15 +80,20 @@ def _train_missing(
             for entry in protocol.run(trainer, seed, methods):
                 if not all(map(math.isfinite, entry["metrics"].values())):
                     raise DivergedError(f"seed{seed}/{entry['method']} has non-finite metrics")
-                head = {"method": entry["method"], "variant": "", "seed": seed}
+                method, variant = split_variant(entry.pop("method"))
+                head = {"method": method, "variant": variant, "seed": seed}
                 folder.add_run({**head, "devices": devices.size, **entry})
 
 
 def _identity(settings: Settings, methods: tuple[str, ...]) -> Identity:
     """The settings that alter results. A preset binds only once its method is asked for."""
-    groups: Identity = {"shared": {}, **{method: {} for method in methods}}
-    for path, (value, _) in flatten(settings).items():
-        group = path.split(".")[1] if path.startswith("presets.") else "shared"
-        if group in groups and path not in _FREE_TO_CHANGE:
-            groups[group][path] = value
+    shared = {
+        path: value
+        for path, (value, _) in flatten(settings).items()
+        if path not in _FREE_TO_CHANGE and not path.startswith("presets.")
+    }
+    groups: Identity = {"shared": shared}
+    for name in methods:
+        fields = flatten(settings.preset(name), f"presets.{name}.")
+        groups[name] = {path: value for path, (value, _) in fields.items()}
     return groups

@@ -11,13 +11,13 @@ from jax.typing import ArrayLike
 
 from spma_jax._chart_geometry import ChartMemory, measure
 from spma_jax._rows import (
-    HIGHEST,
     as_mask,
     as_rows,
     centre_rows,
     clear_rows,
     distances,
     masked_mean,
+    product,
     safe_sqrt,
 )
 
@@ -31,7 +31,7 @@ def linear_cka(x: ArrayLike, y: ArrayLike, *, where: ArrayLike | None = None) ->
     x, y, _ = _standardised(x, y, where)
 
     def energy(a: jax.Array, b: jax.Array) -> jax.Array:
-        return jnp.sum(jnp.square(jnp.matmul(a.T, b, precision=HIGHEST)))
+        return jnp.sum(jnp.square(product(a.T, b)))
 
     return energy(x, y) / jnp.maximum(safe_sqrt(energy(x, x)) * safe_sqrt(energy(y, y)), 1e-12)
 
@@ -49,11 +49,11 @@ def pairwise_distance_correlation(
     def moments(row: jax.Array) -> tuple[jax.Array, jax.Array]:
         both = jnp.stack([distances(x[row], x), distances(y[row], y)], axis=1)
         centred, mean = centre_rows(both, mask & mask[row] & (rows != row))
-        return jnp.matmul(centred.T, centred, precision=HIGHEST), mean
+        return product(centred.T, centred), mean
 
     within, means = jax.lax.map(moments, rows, batch_size=_ROWS_PER_BLOCK)
     offsets, _ = centre_rows(means, mask)
-    between = (mask.sum() - 1) * jnp.matmul(offsets.T, offsets, precision=HIGHEST)
+    between = (mask.sum() - 1) * product(offsets.T, offsets)
     scatter = within.sum(0) + between
     return scatter[0, 1] / jnp.maximum(safe_sqrt(scatter[0, 0]) * safe_sqrt(scatter[1, 1]), 1e-12)
 

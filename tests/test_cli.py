@@ -82,7 +82,7 @@ def test_ctrl_c_during_start_up_stops_the_command(tmp_path):
 
 
 def test_one_seed_has_no_spread():
-    table = results_table([{"method": "er", "metrics": {"cka": 0.5}}])
+    table = results_table([{"method": "er", "variant": "", "metrics": {"cka": 0.5}}])
     assert table.splitlines()[-1] == "| er     | 1     | 0.500 |"
 
 

@@ -1,12 +1,15 @@
 """Experiments small enough to run many times, and ways to look into their workdirs."""
 
 import json
+import os
+import signal
 
 import numpy as np
 
 import spma_jax
 from spma_jax.config.loading import override
 from spma_jax.training import checkpoints
+from spma_jax.training.progress import Progress
 
 # 6 classes of 15 rows in batches of 16: 6 steps an epoch, the last one short.
 RIBBON = {
@@ -27,18 +30,52 @@ RIBBON = {
     "presets.spma.replay": "20",
 }
 STEPS = 18
+# 3 tasks of 2 classes, each with 36 images to learn from: 2 steps an epoch.
+DIGITS = {
+    "seeds": "1",
+    "methods": "gatf",
+    "num_tasks": "3",
+    "epochs": "4",
+    "batch_size": "16",
+    "log_every": "1",
+    "data.num_classes": "6",
+    "data.train_per_class": "20",
+    "data.test_per_class": "10",
+    "model.width": "16",
+    "model.feature_dim": "4",
+    "transport.expansion": "4",
+    "transport.num_samples": "100",
+    "transport.refreshes": "2",
+}
+_FIELDS = {"ribbon_shift": RIBBON, "digits_incremental": DIGITS}
 
 
-def config(changes=None):
-    result = spma_jax.get_config("ribbon_shift")
-    for path, value in (RIBBON | (changes or {})).items():
+def config(changes=None, name="ribbon_shift"):
+    result = spma_jax.get_config(name)
+    for path, value in (_FIELDS[name] | (changes or {})).items():
         override(result, path, str(value))
     return result
 
 
-def flags(workdir, changes=None):
-    overrides = [f"--config.{path}={value}" for path, value in (RIBBON | (changes or {})).items()]
-    return ["--config=ribbon_shift", f"--workdir={workdir}", *overrides]
+def digits(changes=None):
+    return config(changes, "digits_incremental")
+
+
+def flags(workdir, changes=None, name="ribbon_shift"):
+    fields = _FIELDS[name] | (changes or {})
+    overrides = [f"--config.{path}={value}" for path, value in fields.items()]
+    return [f"--config={name}", f"--workdir={workdir}", *overrides]
+
+
+def signal_after(monkeypatch, steps, number=signal.SIGTERM):
+    advance, counter = Progress.advance, iter(range(1, 1000))
+
+    def advance_and_signal(progress, **options):
+        advance(progress, **options)
+        if next(counter) == steps:
+            os.kill(os.getpid(), number)
+
+    monkeypatch.setattr(Progress, "advance", advance_and_signal)
 
 
 def image_arrays(size=8, per_class=6):

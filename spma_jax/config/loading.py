@@ -10,11 +10,12 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from spma_jax.config import fields
+from spma_jax.config.incremental import IncrementalSettings
 from spma_jax.config.settings import Settings
 from spma_jax.config.shift import ShiftSettings
 from spma_jax.errors import UsageError, unknown
 
-DEFAULTS: dict[str, Settings] = {"shift": ShiftSettings()}
+DEFAULTS: dict[str, Settings] = {"shift": ShiftSettings(), "incremental": IncrementalSettings()}
 
 
 def get_config(name: str) -> ConfigDict:

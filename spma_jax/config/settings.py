@@ -5,9 +5,10 @@ that field's default.
 """
 
 from dataclasses import dataclass
-from typing import Annotated
+from typing import Annotated, Any
 
 from spma_jax.config.fields import DISTINCT, Count, CountOrZero, NonNegative, Positive, Seed, one_of
+from spma_jax.errors import unknown
 
 
 @dataclass(frozen=True)
@@ -40,3 +41,20 @@ class Settings:
     log_every: Count = 10
     data: DataSettings = DataSettings()
     model: ModelSettings = ModelSettings()
+    presets: Any = None  # each protocol's dataclass, with a field for each method
+
+    def preset(self, name: str) -> Any:
+        """The settings that only the method `name` has."""
+        if name not in vars(self.presets):
+            raise unknown("method", name, vars(self.presets))
+        return getattr(self.presets, name)
+
+
+def split_variant(name: str) -> tuple[str, str]:
+    """The method and the variant of an entry in `methods`, such as gatf@no_anchor."""
+    method, _, variant = name.partition("@")
+    return method, variant
+
+
+def join_variant(method: str, variant: str) -> str:
+    return f"{method}@{variant}" if variant else method

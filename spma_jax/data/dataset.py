@@ -1,6 +1,6 @@
 """A split on the device, and the view that turns its stored rows into network inputs."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -10,6 +10,7 @@ from flax import struct
 
 from spma_jax.config.shift import ImageShift
 from spma_jax.data import image_ops
+from spma_jax.data.trivial_augment import trivial_augment
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,7 @@ class View:
     shift: ImageShift | None = None
     crop_padding: int = 0
     flip: bool = False
+    trivial_augment: bool = False
     mean: tuple[float, ...] = (0.0,)
     std: tuple[float, ...] = (1.0,)
 
@@ -34,6 +36,8 @@ class View:
             image = image_ops.random_crop(crop_key, image, self.crop_padding)
         if self.flip:
             image = image_ops.random_flip(flip_key, image)
+        if self.trivial_augment:
+            image = trivial_augment(jax.random.fold_in(step_key, 2), image)
         return (image - jnp.array(self.mean, image.dtype)) / jnp.array(self.std, image.dtype)
 
 
@@ -48,6 +52,10 @@ class Dataset(struct.PyTreeNode):
     def take(self, rows: np.ndarray) -> "Dataset":
         """A copy of some rows. They are renumbered, so a shifted view draws other noise."""
         return self.replace(inputs=self.inputs[rows], labels=self.labels[rows])
+
+    def unaugmented(self) -> "Dataset":
+        plain = self.view and replace(self.view, crop_padding=0, flip=False, trivial_augment=False)
+        return self.replace(view=plain)
 
     def load(self, rows: jax.Array, key: jax.Array | None = None) -> jax.Array:
         """The network inputs of `rows`. Each depends on its own index, not on its batch."""

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from spma_jax.config.settings import DataSettings
 from spma_jax.data.arrays import Domain
+from spma_jax.data.digits import read_digits
 from spma_jax.data.npz import read_npz
 from spma_jax.data.tfds import read_tfds
 from spma_jax.errors import UsageError
@@ -15,10 +16,15 @@ def read_images(settings: DataSettings) -> Domain:
     source = settings.source
     if source.startswith("tfds:"):
         domain = read_tfds(source.removeprefix("tfds:"))
+    elif source == "digits":
+        domain = read_digits()
     elif source.lower().endswith(".npz"):
         domain = read_npz(Path(os.path.expanduser(source)))
     else:
-        raise UsageError(f"data.source must be tfds:NAME, an .npz file or ribbon, got {source!r}")
+        raise UsageError(
+            "data.source must be tfds:NAME, an .npz file, digits or (in the shift protocol) "
+            f"ribbon, got {source!r}"
+        )
     if len(domain.class_names) < 2:
         raise UsageError(f"{source} has only one class")
     channels = domain.train.inputs.shape[-1]

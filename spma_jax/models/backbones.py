@@ -2,6 +2,7 @@
 
 import flax.linen as nn
 import jax
+from flax.typing import Initializer
 
 from spma_jax.config.settings import ModelSettings
 from spma_jax.errors import UsageError
@@ -26,11 +27,12 @@ class ResNet18(nn.Module):
 
     width: int = 64
     stem: str = "cifar"
+    cifar_stem_init: Initializer = UNIFORM_FAN_IN  # the two papers differ here
 
     @nn.compact
     def __call__(self, images: jax.Array, training: Training | None = None) -> jax.Array:
         if self.stem == "cifar":
-            stem = ConvNorm(self.width, kernel_init=UNIFORM_FAN_IN, name="stem")
+            stem = ConvNorm(self.width, kernel_init=self.cifar_stem_init, name="stem")
             maps = nn.relu(stem(images, training))
         else:
             maps = nn.relu(ConvNorm(self.width, 7, 2, name="stem")(images, training))
@@ -54,9 +56,13 @@ class MLP(nn.Module):
         return nn.relu(Dense(self.width, name="second")(hidden))
 
 
-def build_backbone(settings: ModelSettings, input_shape: tuple[int, ...]) -> nn.Module:
+def build_backbone(
+    settings: ModelSettings,
+    input_shape: tuple[int, ...],
+    cifar_stem_init: Initializer = UNIFORM_FAN_IN,
+) -> nn.Module:
     if settings.backbone == "mlp":
         return MLP(settings.width)
     if len(input_shape) != 3:
         raise UsageError("model.backbone 'resnet18' needs images; use 'mlp' for feature rows")
-    return ResNet18(settings.width, settings.stem)
+    return ResNet18(settings.width, settings.stem, cifar_stem_init)

@@ -24,14 +24,15 @@ class Training(NamedTuple):
 
 
 class Dense(nn.Module):
-    """A dense layer with weights and biases uniform in +-1/sqrt(fan_in)."""
+    """A dense layer with biases, and by default weights, uniform in +-1/sqrt(fan_in)."""
 
     features: int
+    kernel_init: Initializer = UNIFORM_FAN_IN
 
     @nn.compact
     def __call__(self, rows: jax.Array) -> jax.Array:
         bound = rows.shape[-1] ** -0.5
-        kernel = self.param("kernel", UNIFORM_FAN_IN, (rows.shape[-1], self.features))
+        kernel = self.param("kernel", self.kernel_init, (rows.shape[-1], self.features))
         bias = self.param(
             "bias", lambda key: jax.random.uniform(key, (self.features,), "float32", -bound, bound)
         )

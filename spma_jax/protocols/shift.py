@@ -6,10 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from spma_jax.config.fields import field_types
 from spma_jax.config.shift import ShiftSettings
 from spma_jax.data.arrays import first_per_class
-from spma_jax.errors import DivergedError, UsageError, unknown
+from spma_jax.errors import DivergedError, UsageError
 from spma_jax.methods.anchors import Anchors
 from spma_jax.methods.spma import REPLAY_TERMS, Inheritance, Spma
 from spma_jax.methods.teacher import Teacher
@@ -20,7 +19,7 @@ from spma_jax.protocols.shift_scores import score_student
 from spma_jax.training import checkpoints
 from spma_jax.training.inference import predict_rows
 from spma_jax.training.loop import Trainer
-from spma_jax.training.method import Learner, Task, derive_seed
+from spma_jax.training.method import Learner, Task, derive_rng, derive_seed
 from spma_jax.training.step import Devices
 
 
@@ -67,7 +66,7 @@ class ShiftProtocol:
 
     def _teacher_task(self, seed: int) -> Task:
         settings, data = self._settings, self._data
-        held = first_per_class(self._labels, self._held_out_counts, _rng(seed, "held out"))
+        held = first_per_class(self._labels, self._held_out_counts, derive_rng(seed, "held out"))
         return Task(
             data.old_train,
             np.setdiff1d(np.arange(len(self._labels)), held),
@@ -89,7 +88,7 @@ class ShiftProtocol:
             self._model,
             settings.learning_rate,
             settings.weight_decay,
-            getattr(settings.presets, name),
+            settings.preset(name),
             settings.losses,
             settings.anchors.batch_size,
             settings.epochs,
@@ -101,7 +100,7 @@ class ShiftProtocol:
         folder = trainer.checkpoint_folder(f"seed{seed}/anchors")
         if saved := checkpoints.latest(folder):
             return saved.as_tree(Anchors.structure(source.view))
-        drawn = first_per_class(self._labels[rows], settings.per_class, _rng(seed, "anchors"))
+        drawn = first_per_class(self._labels[rows], settings.per_class, derive_rng(seed, "anchors"))
         data = source.take(rows[drawn])
         outputs = predict_rows(self._teacher, teacher, data)
         if not np.isfinite(outputs.features).all():
@@ -111,16 +110,10 @@ class ShiftProtocol:
         return anchors
 
 
-def _rng(seed: int, purpose: str) -> np.random.RandomState:
-    return np.random.RandomState(derive_seed(seed, purpose))
-
-
 def _check(settings: ShiftSettings, devices: Devices) -> None:
     devices.require_shareable("batch_size", settings.batch_size)
     for name in settings.methods:
-        if name not in field_types(settings.presets):
-            raise unknown("method", name, field_types(settings.presets))
-        preset = getattr(settings.presets, name)
+        preset = settings.preset(name)
         if preset.replay:
             devices.require_shareable("anchors.batch_size", settings.anchors.batch_size)
         elif weighted := [term for term in REPLAY_TERMS if getattr(preset, term)]:

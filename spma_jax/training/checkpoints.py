@@ -18,16 +18,20 @@ class Checkpoint:
     step: int
     seconds: float  # spent on the phase so far, over all launches
     arrays: dict[str, Any]  # by their path in the saved pytree
+    notes: dict[str, Any]  # JSON that must be saved together with the arrays
 
     def as_tree(self, like: Tree) -> Tree:
         """The saved arrays in the structure of `like`, whose own leaves are ignored."""
         return jax.tree.map_with_path(lambda path, _: self.arrays[_name(path)], like)
 
 
-def save(folder: Path, step: int, tree: Any, seconds: float = 0.0) -> None:
+def save(
+    folder: Path, step: int, tree: Any, seconds: float = 0.0, notes: dict[str, Any] | None = None
+) -> None:
     """Writes a checkpoint atomically, and only then deletes the one before it."""
     arrays = {_name(path): leaf for path, leaf in jax.tree.leaves_with_path(jax.device_get(tree))}
-    position = {"format_version": FORMAT_VERSION, "step": step, "seconds": seconds}
+    position: dict[str, Any] = {"format_version": FORMAT_VERSION, "step": step, "seconds": seconds}
+    position["notes"] = notes or {}
     items = ocp.args.Composite(
         arrays=ocp.args.StandardSave(arrays), position=ocp.args.JsonSave(position)
     )
@@ -55,8 +59,9 @@ def latest(folder: Path) -> Checkpoint | None:
             f"the checkpoint in {folder} is damaged ({type(error).__name__}: {str(error)[:200]}). "
             "Put back a copy, or delete its seed's whole folder, since later phases build on it."
         ) from error
-    require_known_format(restored["position"], folder)
-    return Checkpoint(step, restored["position"]["seconds"], restored["arrays"])
+    position = restored["position"]
+    require_known_format(position, folder)
+    return Checkpoint(step, position["seconds"], restored["arrays"], position.get("notes", {}))
 
 
 def _manager(folder: Path) -> ocp.CheckpointManager:

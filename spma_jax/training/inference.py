@@ -1,6 +1,7 @@
-"""Runs a method's `predict` over a data set, in chunks of one fixed size."""
+"""Runs a network over a data set, in chunks of one fixed size."""
 
 import functools
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import jax
@@ -11,22 +12,42 @@ from spma_jax.training.method import Learner, Method
 
 _CHUNK_SIZE = 128
 
+# Takes a hashable owner, a learner and a batch of inputs; returns a pytree of rows.
+RowFunction = Callable[[Any, Learner, jax.Array], Any]
 
-def predict_rows(
-    method: Method, learner: Learner, data: Dataset, rows: np.ndarray | None = None
+
+def predict_rows(method: Method, learner: Learner, data: Dataset) -> Any:
+    """The method's outputs for all of the data, as NumPy arrays."""
+    return map_rows(type(method).predict, method, learner, data, np.arange(len(data.labels)))
+
+
+def map_rows(
+    function: RowFunction,
+    owner: Hashable,
+    learner: Learner,
+    data: Dataset,
+    rows: np.ndarray,
+    seed: np.uint32 | None = None,
 ) -> Any:
-    """The outputs for `rows` of the data (by default all), as NumPy arrays."""
-    rows = np.arange(len(data.labels)) if rows is None else rows
-    chunks = np.pad(rows, (0, -len(rows) % _CHUNK_SIZE)).astype(np.int32).reshape(-1, _CHUNK_SIZE)
+    """`function`'s outputs for `rows` of the data, as NumPy arrays. `seed` draws the view anew."""
+    padded = np.pad(rows, (0, -len(rows) % _CHUNK_SIZE), mode="edge")
+    chunks = padded.astype(np.int32).reshape(-1, _CHUNK_SIZE)
     learner = jax.device_put(learner)
-    outputs = jax.device_get([_predict_chunk(method, learner, data, chunk) for chunk in chunks])
-    return jax.tree.map(lambda *parts: np.concatenate(parts)[: len(rows)], *outputs)
+    outputs = [_map_chunk(function, owner, learner, data, chunk, seed) for chunk in chunks]
+    return jax.tree.map(lambda *parts: np.concatenate(parts)[: len(rows)], *jax.device_get(outputs))
 
 
 def accuracy(scores: np.ndarray, labels: np.ndarray | jax.Array) -> float:
     return float(np.mean(scores.argmax(1) == np.asarray(labels)))
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def _predict_chunk(method: Method, learner: Learner, data: Dataset, rows: jax.Array) -> Any:
-    return method.predict(learner, data.load(rows))
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _map_chunk(
+    function: RowFunction,
+    owner: Hashable,
+    learner: Learner,
+    data: Dataset,
+    rows: jax.Array,
+    seed: jax.Array | None,
+) -> Any:
+    return function(owner, learner, data.load(rows, None if seed is None else jax.random.key(seed)))

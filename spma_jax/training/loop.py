@@ -141,9 +141,13 @@ class _Fitting:
 
 
 def epoch_batches(task: Task, epoch: int) -> np.ndarray:
-    """The task's rows, shuffled for this epoch, as (steps, batch size); -1 pads the last."""
+    """The task's rows, shuffled for this epoch, as (steps, batch size).
+
+    -1 pads them to the length of the data, so that the shape does not depend on the rows.
+    """
     order = np.random.RandomState([int(task.seed), epoch]).permutation(task.rows)
-    padded = np.pad(order, (0, -len(order) % task.batch_size), constant_values=-1)
+    size = len(task.train.labels)
+    padded = np.pad(order, (0, size + -size % task.batch_size - len(order)), constant_values=-1)
     return padded.astype(np.int32).reshape(-1, task.batch_size)
 
 

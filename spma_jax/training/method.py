@@ -31,6 +31,10 @@ def derive_seed(seed: int, purpose: str) -> np.uint32:
     return np.random.SeedSequence([seed, zlib.crc32(purpose.encode())]).generate_state(1)[0]
 
 
+def derive_rng(seed: int, purpose: str) -> np.random.RandomState:
+    return np.random.RandomState(derive_seed(seed, purpose))
+
+
 @dataclass(frozen=True)
 class Task:
     """One stretch of training on one data set."""
@@ -41,10 +45,12 @@ class Task:
     batch_size: int
     seed: np.uint32
     held_out: Dataset | None = None  # training images kept aside, to choose by
+    drop_last: bool = False  # skip a short last batch, unless it is the only one
 
     @property
     def steps_per_epoch(self) -> int:
-        return -(-len(self.rows) // self.batch_size)
+        full, rest = divmod(len(self.rows), self.batch_size)
+        return max(full, 1) if self.drop_last else full + bool(rest)
 
     @property
     def steps(self) -> int:
@@ -99,7 +105,7 @@ class Method(abc.ABC):
 
     @abc.abstractmethod
     def optimizer(self) -> optax.GradientTransformation:
-        """The optimiser, which starts afresh in each task."""
+        """The optimiser, which starts afresh in each task. Its `update` may take `epoch=`."""
 
     @abc.abstractmethod
     def loss(self, learner: Learner, step: Step) -> tuple[jax.Array, Report]:

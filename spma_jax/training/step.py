@@ -31,7 +31,7 @@ class Epoch(NamedTuple):
     """What the steps of an epoch read, all of it on the device beforehand."""
 
     memory: Any
-    batches: Any  # (steps, batch size) rows of the data; -1 pads the last batch
+    batches: Any  # (steps, batch size) rows of the data; -1 pads
     index: Any
     first_step: Any
     task_seed: Any
@@ -59,7 +59,8 @@ def train_step(
     (total, report), gradients = jax.value_and_grad(loss, has_aux=True)(carry.params)
     if axis_name is not None:
         gradients = jax.lax.pmean(gradients, axis_name)
-    updates, optimizer = method.optimizer().update(gradients, carry.optimizer, carry.params)
+    update = optax.with_extra_args_support(method.optimizer()).update
+    updates, optimizer = update(gradients, carry.optimizer, carry.params, epoch=epoch.index)
     params = optax.apply_updates(carry.params, updates)
     terms = {**report.terms, "total": total, "gradient_norm": optax.tree.norm(gradients)}
     return Carry(params, report.batch_stats, optimizer, carry.step + 1), terms

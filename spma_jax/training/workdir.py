@@ -9,6 +9,7 @@ from typing import Any
 
 import filelock
 
+from spma_jax.config.settings import join_variant
 from spma_jax.errors import UsageError
 from spma_jax.training.environment import describe_environment
 from spma_jax.training.storage import FORMAT_VERSION, read_json, write_json
@@ -84,7 +85,7 @@ class Workdir:
         write_json(self._results_path, {"runs": [*self.results()["runs"], run]})
 
     def _require_same(self, stored: Identity, identity: Identity, defaults: Identity) -> None:
-        started = {run["method"] for run in self.results()["runs"]}
+        started = {join_variant(run["method"], run["variant"]) for run in self.results()["runs"]}
         started |= {folder.name for folder in self.path.glob("checkpoints/*/*")}
         changes = []
         for group in sorted(identity.keys() & stored.keys() & {"shared", *started}):

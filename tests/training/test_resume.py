@@ -13,8 +13,8 @@ import pytest
 import spma_jax
 from spma_jax import cli
 from spma_jax.training import checkpoints
-from spma_jax.training.progress import Progress
 from tests import tiny
+from tests.tiny import signal_after
 
 PHASES = ("seed7/teacher", "seed7/spma")
 # Keeping the best epoch gives the teacher state that changes between epochs.
@@ -38,17 +38,6 @@ def assert_same_outcome(workdir, other):
     for phase in PHASES:
         chex.assert_trees_all_equal(*(tiny.saved(w, phase).arrays for w in (workdir, other)))
         assert tiny.logged(workdir, phase) == tiny.logged(other, phase)
-
-
-def signal_after(monkeypatch, steps, number=signal.SIGTERM):
-    advance, counter = Progress.advance, iter(range(1, 1000))
-
-    def advance_and_signal(progress, **options):
-        advance(progress, **options)
-        if next(counter) == steps:
-            os.kill(os.getpid(), number)
-
-    monkeypatch.setattr(Progress, "advance", advance_and_signal)
 
 
 @pytest.mark.parametrize(

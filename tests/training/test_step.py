@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import spma_jax
+from spma_jax.data.dataset import Dataset
 from spma_jax.training import loop, step
 from spma_jax.training.method import Task
 from tests import tiny
@@ -64,9 +65,10 @@ def test_steps_take_nothing_from_the_host_and_donate_their_state(devices, tmp_pa
 
 
 def test_an_epoch_takes_each_row_once_in_a_new_order():
-    task = Task(None, np.arange(10, 21), epochs=2, batch_size=4, seed=np.uint32(1))
+    data = Dataset(None, np.zeros(12), None, None)
+    task = Task(data, np.arange(1, 12), epochs=2, batch_size=4, seed=np.uint32(1))
     first, second = (loop.epoch_batches(task, epoch) for epoch in (0, 1))
     assert first.shape == (3, 4)
     assert first[-1, -1] == -1
-    assert sorted(first.flat) == sorted(second.flat) == [-1, *range(10, 21)]
+    assert sorted(first.flat) == sorted(second.flat) == [-1, *range(1, 12)]
     assert (first != second).any()

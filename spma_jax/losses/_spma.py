@@ -1,17 +1,4 @@
-"""The losses of SPMA ("Continual Learning as Shared-Manifold Continuation Under Compatible Shift").
-
-The student comes first and the teacher second; teacher arguments and the chart memory get no
-gradient. Every loss is a scalar in the input's float type, float32 at least.
-
-`where` is an (n,) row mask that gives the same value as slicing. With `axis_name`, a pairwise
-loss sees the rows of all devices and returns the same value on each: `pmean` the gradients.
-
->>> teacher = jax.random.normal(jax.random.key(0), (32, 16))
->>> bool(geometry_loss(3 * teacher + 1, teacher) < 1e-10)
-True
->>> jax.grad(geometry_loss)(teacher**2, teacher).shape
-(32, 16)
-"""
+"""The losses of SPMA, which keep the geometry of a teacher's features."""
 
 import chex
 import jax
@@ -20,18 +7,15 @@ import optax
 from jax.typing import ArrayLike
 
 from spma_jax._chart_geometry import ChartMemory, chart_logits, measure
-from spma_jax._rows import all_rows, as_float, as_mask, as_rows, clear_rows, distances, masked_mean
-
-__all__ = [
-    "chart_loss",
-    "continuation_loss",
-    "distillation_loss",
-    "geometry_loss",
-    "parameter_drift_loss",
-    "retention_loss",
-    "smoothness_loss",
-    "support_loss",
-]
+from spma_jax._rows import (
+    as_float,
+    as_mask,
+    as_rows,
+    clear_rows,
+    distances,
+    masked_mean,
+    paired_rows,
+)
 
 
 def distillation_loss(
@@ -42,7 +26,7 @@ def distillation_loss(
     where: ArrayLike | None = None,
 ) -> jax.Array:
     """T^2 times the mean KL(teacher || student) of (n, classes) logits softened by T."""
-    student, teacher, mask = _paired("logits", logits, teacher_logits, where, same_width=True)
+    student, teacher, mask = paired_rows("logits", logits, teacher_logits, where, same_width=True)
     return temperature**2 * _mean_kl(student / temperature, teacher / temperature, mask)
 
 
@@ -94,7 +78,7 @@ def chart_loss(
 ) -> jax.Array:
     """T^2 times the mean KL(teacher || student) of (n, d) features' soft chart assignments."""
     rows = as_rows("features", features, columns=memory.means.shape[1])
-    student, teacher, mask = _paired("features", rows, teacher_features, where, same_width=True)
+    student, teacher, mask = paired_rows("features", rows, teacher_features, where, same_width=True)
     return temperature**2 * _mean_kl(
         chart_logits(student, memory, temperature), chart_logits(teacher, memory, temperature), mask
     )
@@ -168,35 +152,14 @@ def retention_loss(
     The defaults are the `spma_og` preset. Add cross-entropy on the new and the anchor batch,
     and let this term decay over the fine-tuning (the paper's alpha, from 1 to 0.1).
     """
-    z, teacher_z, mask = _paired("features", features, teacher_features, where, axis_name)
+    z, teacher_z, mask = paired_rows("features", features, teacher_features, where, axis_name)
     scores = as_rows("logits", logits, rows=jnp.shape(features)[0])
-    scores, teacher_scores, _ = _paired("logits", scores, teacher_logits, where, axis_name)
+    scores, teacher_scores, _ = paired_rows("logits", scores, teacher_logits, where, axis_name)
     return (
         distillation_weight * distillation_loss(scores, teacher_scores, where=mask)
         + geometry_weight * geometry_loss(z, teacher_z, where=mask)
         + smoothness_weight * smoothness_loss(z, teacher_z, where=mask)
         + chart_weight * chart_loss(z, teacher_z, memory, where=mask)
-    )
-
-
-def _paired(
-    name: str,
-    student: ArrayLike,
-    teacher: ArrayLike,
-    where: ArrayLike | None,
-    axis_name: str | None = None,
-    *,
-    same_width: bool = False,
-) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """Checks a student and teacher argument, and returns the whole batch of each and its mask."""
-    student = as_rows(name, student)
-    rows, width = student.shape
-    teacher = as_rows(f"teacher_{name}", teacher, rows=rows, columns=width if same_width else None)
-    mask = as_mask(where, rows)
-    return (
-        all_rows(clear_rows(student, mask), axis_name),
-        all_rows(clear_rows(jax.lax.stop_gradient(teacher), mask), axis_name),
-        all_rows(mask, axis_name),
     )
 
 
@@ -214,7 +177,7 @@ def _distance_matrices(
     features: ArrayLike, teacher_features: ArrayLike, where: ArrayLike | None, axis_name: str | None
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     """Both sides' distances, each over its own mean, and the mask of distinct, kept pairs."""
-    student, teacher, mask = _paired("features", features, teacher_features, where, axis_name)
+    student, teacher, mask = paired_rows("features", features, teacher_features, where, axis_name)
     pairs = mask & mask[:, None] & ~jnp.eye(len(mask), dtype=bool)
 
     def scaled_distances(rows: jax.Array) -> jax.Array:

@@ -1,0 +1,56 @@
+"""GATF's CIFAR-100 experiment: 10 tasks of 10 classes, five seeds. It wants a GPU or TPU.
+
+    python launch.py --config=configs/cifar100_incremental.py --workdir=runs/c100
+
+Add --config.num_tasks=20 for the longer sequence. The variant `:small` is sized for a CPU,
+`:ablation` runs the paper's four ablation rows, and `:small,ablation` does both. docs/config.md
+lists every field.
+"""
+
+import numpy as np
+from ml_collections import ConfigDict
+
+
+def get_config(variant: str = "") -> ConfigDict:
+    variants = set(variant.split(",")) - {""}
+    if unknown := variants - {"small", "ablation"}:
+        raise ValueError(f"unknown variant {unknown.pop()!r}; choose from 'small' and 'ablation'")
+    config = ConfigDict()
+    config.protocol = "incremental"
+    config.methods = ("gatf", "gatf_released", "adagauss", "finetune")
+    config.seeds = (1, 2, 3, 4, 5)
+    config.num_tasks = 10
+    config.epochs = 200
+    config.batch_size = 256
+    config.data = dict(
+        source="tfds:cifar100",
+        paper_order=tuple(np.random.RandomState(1993).permutation(100).tolist()),
+        crop_padding=4,
+        flip=True,
+        trivial_augment=True,
+        mean=(0.5071, 0.4867, 0.4408),
+        std=(0.2675, 0.2565, 0.2761),
+    )
+    config.model = dict(backbone="resnet18", stem="cifar", width=64, feature_dim=64)
+
+    if "small" in variants:
+        config.methods = ("gatf", "gatf_released", "adagauss")
+        config.seeds = (1, 2, 3)
+        config.num_tasks = 4
+        config.epochs = 20
+        config.batch_size = 128
+        config.data.num_classes = 20
+        config.data.train_per_class = 250
+        config.data.test_per_class = 100
+        config.model.width = 16
+        config.model.feature_dim = 32
+        # So short a schedule needs a higher rate, and a looser hold on the old features.
+        config.learning_rate = 0.1
+        config.presets = dict(
+            gatf=dict(anchoring=0.5, calibration=0.5),
+            gatf_released=dict(anchoring=0.5, calibration=0.5, cycle=0.2),
+            adagauss=dict(anchoring=1.0),
+        )
+    if "ablation" in variants:
+        config.methods = ("gatf@decoupled", "gatf@no_anchor", "gatf@finetuned", "gatf@full")
+    return config

@@ -1,0 +1,22 @@
+"""scikit-learn's digits in five tasks of two classes, with an MLP. Runs on a CPU.
+
+    python launch.py --config=configs/digits_incremental.py --workdir=runs/digits
+
+`make demo` runs it. docs/config.md lists every field.
+"""
+
+from ml_collections import ConfigDict
+
+
+def get_config() -> ConfigDict:
+    config = ConfigDict()
+    config.protocol = "incremental"
+    config.methods = ("gatf", "gatf_released", "adagauss", "finetune")
+    config.seeds = (1, 2, 3)
+    config.num_tasks = 5
+    config.epochs = 40
+    config.batch_size = 64
+    config.rotation = False  # a turned 6 is a 9
+    config.data = dict(source="digits")
+    config.model = dict(backbone="mlp", width=128, feature_dim=16)
+    return config

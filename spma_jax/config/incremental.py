@@ -1,0 +1,135 @@
+"""The settings of the class-incremental protocol. The defaults are GATF's, for CIFAR-100."""
+
+from dataclasses import dataclass, replace
+from typing import Annotated, Any
+
+from spma_jax.config.fields import (
+    DISTINCT,
+    Count,
+    CountOrZero,
+    Fraction,
+    NonNegative,
+    Positive,
+    Rule,
+    Seed,
+    one_of,
+)
+from spma_jax.config.settings import DataSettings, ModelSettings, Settings, split_variant
+from spma_jax.errors import UsageError, unknown
+
+_PERMUTATION = Rule(
+    lambda order: sorted(order) == list(range(len(order))), "a shuffle of 0, 1, 2 and so on"
+)
+
+
+@dataclass(frozen=True)
+class IncrementalData(DataSettings):
+    source: str = "tfds:cifar100"
+    trivial_augment: bool = False
+    class_order: Annotated[str, one_of("paper", "sorted", "seed")] = "paper"
+    paper_order: Annotated[tuple[int, ...], _PERMUTATION] = ()
+    num_classes: CountOrZero = 0
+
+
+@dataclass(frozen=True)
+class TransportSettings:
+    rho: NonNegative = 0.01
+    momentum: Fraction = 0.9
+    refreshes: Count = 20
+    max_batches: Count = 50
+    expansion: Count = 32
+    pairwise_rows: Count = 128
+    num_samples: Annotated[int, Rule(lambda value: value >= 2, "at least 2")] = 10_000
+    finetune_learning_rate: Positive = 0.01
+    finetune_milestones: tuple[CountOrZero, ...] = (30, 60, 90)
+
+
+@dataclass(frozen=True)
+class ClassifierSettings:
+    shrinkage: NonNegative = 3.0
+    normalize: bool = True
+
+
+@dataclass(frozen=True)
+class Preset:
+    holdout: Fraction = 0.0
+
+
+@dataclass(frozen=True)
+class TransportPreset(Preset):
+    """The choices that make GATF, its released code and AdaGauss of one implementation."""
+
+    holdout: Fraction = 0.1
+    solver: Annotated[str, one_of("sylvester", "ridge", "none")] = "sylvester"
+    zero_init: Annotated[str, one_of("last", "both", "none")] = "last"
+    anchoring: NonNegative = 5.0
+    calibration: NonNegative = 5.0
+    cycle: NonNegative = 0.0
+    pairwise: NonNegative = 0.0
+    finetune_adapter: bool = False
+
+
+@dataclass(frozen=True)
+class Presets:
+    gatf: TransportPreset = TransportPreset()
+    gatf_released: TransportPreset = TransportPreset(
+        solver="ridge", zero_init="both", cycle=2.0, pairwise=0.05
+    )
+    adagauss: TransportPreset = TransportPreset(
+        holdout=0.0,
+        solver="none",
+        zero_init="none",
+        anchoring=10.0,
+        calibration=0.0,
+        finetune_adapter=True,
+    )
+    finetune: Preset = Preset()
+
+
+@dataclass(frozen=True)
+class IncrementalSettings(Settings):
+    protocol: str = "incremental"
+    methods: Annotated[tuple[str, ...], DISTINCT] = (
+        "gatf",
+        "gatf_released",
+        "adagauss",
+        "finetune",
+    )
+    seeds: Annotated[tuple[Seed, ...], DISTINCT] = (1,)
+    epochs: Count = 200
+    data: IncrementalData = IncrementalData()
+    model: ModelSettings = ModelSettings(feature_dim=64)
+    num_tasks: Count = 10
+    first_task_classes: CountOrZero = 0
+    first_learning_rate: Positive = 0.1
+    learning_rate: Positive = 0.01
+    momentum: Fraction = 0.9
+    weight_decay: NonNegative = 5e-4
+    clip_norm: Positive = 1.0
+    warmup: Fraction = 0.01
+    milestones: tuple[Fraction, ...] = (0.3, 0.6, 0.9)
+    rotation: bool = True
+    anti_collapse: NonNegative = 1.0
+    anti_collapse_beta: Positive = 1.0
+    diagnostics: bool = True
+    transport: TransportSettings = TransportSettings()
+    classifier: ClassifierSettings = ClassifierSettings()
+    presets: Presets = Presets()
+
+    def preset(self, name: str) -> Any:
+        """Also resolves METHOD@VARIANT to a row of the paper's ablation."""
+        method, variant = split_variant(name)
+        preset = super().preset(method)
+        if name == method:
+            return preset
+        if not isinstance(preset, TransportPreset):
+            raise UsageError(f"{method} has no variants, but {name!r} was asked for")
+        variants = {
+            "decoupled": replace(self.presets.adagauss, holdout=preset.holdout),
+            "no_anchor": replace(preset, solver="none", zero_init="none", finetune_adapter=True),
+            "finetuned": replace(preset, finetune_adapter=True),
+            "full": preset,
+        }
+        if variant not in variants:
+            raise unknown("variant", variant, variants)
+        return variants[variant]

@@ -1,0 +1,57 @@
+"""Builds each named incremental method from the settings."""
+
+from dataclasses import replace
+from typing import Any
+
+from spma_jax.config.incremental import IncrementalSettings, TransportPreset
+from spma_jax.methods.finetune import Finetune
+from spma_jax.methods.gatf import AdapterFinetuning, Gatf
+from spma_jax.methods.gaussian_classes import GaussianClasses
+from spma_jax.methods.new_classes import NewClasses
+from spma_jax.methods.sgd import Sgd
+from spma_jax.methods.strategy import Stage, Strategy
+from spma_jax.models.embedding import Embedding
+
+
+def build_strategy(
+    name: str, settings: IncrementalSettings, network: Embedding, num_classes: int
+) -> Strategy:
+    preset, epochs, transport = settings.preset(name), settings.epochs, settings.transport
+    milestones = tuple(_share_of(epochs, share) for share in settings.milestones)
+    sgd = Sgd(
+        settings.learning_rate,
+        milestones,
+        settings.momentum,
+        settings.weight_decay,
+        settings.clip_norm,
+    )
+    plain = NewClasses(
+        network,
+        num_classes,
+        sgd,
+        warmup_epochs=_share_of(epochs, settings.warmup),
+        anti_collapse=0.0,
+        anti_collapse_beta=settings.anti_collapse_beta,
+        rotation=False,
+    )
+    first = replace(plain, sgd=replace(sgd, learning_rate=settings.first_learning_rate))
+    if not isinstance(preset, TransportPreset):
+        return Finetune(first, (Stage("network", plain, epochs),))
+
+    first = replace(first, anti_collapse=settings.anti_collapse, rotation=settings.rotation)
+    shared: dict[str, Any] = vars(plain) | {"anti_collapse": settings.anti_collapse}
+    stages = [Stage("network", Gatf(**shared, preset=preset, settings=transport), epochs)]
+    if preset.finetune_adapter:
+        shared["sgd"] = replace(
+            sgd,
+            learning_rate=transport.finetune_learning_rate,
+            milestones=transport.finetune_milestones,
+        )
+        finetuning = AdapterFinetuning(**shared, preset=preset, settings=transport)
+        stages.append(Stage("adapter", finetuning, max(epochs // 2, 1)))
+    return GaussianClasses(first, tuple(stages), settings.classifier)
+
+
+def _share_of(epochs: int, share: float) -> int:
+    # Rounding first keeps 0.29 of 100 from being 28.
+    return int(round(share * epochs, 6))

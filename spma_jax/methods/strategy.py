@@ -1,0 +1,38 @@
+"""What the incremental protocol asks of a method."""
+
+import abc
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import jax
+
+from spma_jax.methods.new_classes import NewClasses
+from spma_jax.training.method import Learner, Method, Task
+
+
+class Stage(NamedTuple):
+    """One pass through the loop. It starts from the learner that the stage before it trained."""
+
+    name: str
+    method: Method
+    epochs: int
+
+
+@dataclass(frozen=True)
+class Strategy(abc.ABC):
+    """How to train each task, what to keep of it, and how to classify by what is kept.
+
+    What is kept is a `Learner`: the network, with the classifier's state as its memory. Its
+    structure and shapes are the same after every task.
+    """
+
+    first: NewClasses  # trains the first task, once for all strategies with an equal one
+    later: tuple[Stage, ...]  # train each of the others
+
+    @abc.abstractmethod
+    def conclude(self, trained: Learner, kept: Learner | None, task: Task) -> Learner:
+        """What to keep, from the task's last stage and from what was kept before it."""
+
+    @abc.abstractmethod
+    def scores(self, kept: Learner, inputs: jax.Array) -> jax.Array:
+        """(n, classes) scores. Higher is better, and a class not yet learned gets -inf."""

@@ -1,0 +1,65 @@
+"""Why an incremental run forgets. These need old images, so nothing here may reach learning."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from spma_jax.gaussians import ClassGaussians
+
+# Features are float32, so a variance below this share of the largest is rounding.
+_RESOLUTION = 1e-6
+
+
+def old_against_new(
+    scores: np.ndarray, labels: np.ndarray, is_new_class: np.ndarray
+) -> dict[str, float]:
+    """The margins of old-class test images, and the confusion between old and new classes."""
+    is_new, called_new = is_new_class[labels], is_new_class[scores.argmax(1)]
+    is_own = labels[:, None] == np.arange(scores.shape[1])
+    margins = (scores[is_own] - np.where(is_own, -np.inf, scores).max(1))[~is_new]
+    return {
+        "margin_mean": float(margins.mean()),
+        "margin_median": float(np.median(margins)),
+        "old_as_new": float(called_new[~is_new].mean()),
+        "new_as_old": float(1 - called_new[is_new].mean()),
+    }
+
+
+def covariance_health(classes: ClassGaussians) -> dict[str, float]:
+    """Medians over the learned classes. A singular covariance has condition number 1e6."""
+    values, _ = _spectra(classes, np.asarray(classes.counts) > 0)
+    ranks = np.sum(values > _RESOLUTION * values[:, :1], axis=1)
+    conditions = np.where(
+        ranks == values.shape[1], values[:, 0] / _floored(values)[:, -1], 1 / _RESOLUTION
+    )
+    return {"rank": float(np.median(ranks)), "condition_number": float(np.median(conditions))}
+
+
+def transport_errors(
+    before: ClassGaussians, after: ClassGaussians, truths: Sequence[ClassGaussians]
+) -> dict[str, Any]:
+    """How far stored classes lie from the truth: each old task's fit under the current network."""
+    errors: dict[str, Any] = {"drift_before": [], "drift_after": []}
+    tails = []
+    for truth in truths:
+        old = np.asarray(truth.counts) > 0
+        for name, stored in (("drift_before", before), ("drift_after", after)):
+            offsets = (np.asarray(stored.means) - np.asarray(truth.means))[old]
+            errors[name].append(float(np.linalg.norm(offsets, axis=1).mean()))
+        values, vectors = _spectra(truth, old)
+        along_axes = np.einsum("cd,cdk->ck", offsets, vectors)
+        tails.append(np.square(along_axes) / _floored(values))
+    return errors | {"tail_error": np.concatenate(tails).mean(0).tolist()}
+
+
+def _spectra(classes: ClassGaussians, chosen: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Eigenvalues in falling order, and their vectors."""
+    values, vectors = np.linalg.eigh(np.asarray(classes.covariances, np.float64)[chosen])
+    return values[:, ::-1], vectors[:, :, ::-1]
+
+
+def _floored(values: np.ndarray) -> np.ndarray:
+    """Eigenvalues that are safe to divide by. No spread at all counts as the identity."""
+    largest = values[:, :1]
+    return np.where(largest > 0, np.maximum(values, _RESOLUTION * largest), 1)

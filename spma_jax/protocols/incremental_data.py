@@ -1,0 +1,81 @@
+"""The incremental protocol's data: one seed's class order, cut into tasks."""
+
+import jax
+import numpy as np
+
+from spma_jax.config.incremental import IncrementalSettings
+from spma_jax.data.arrays import Domain, Split, first_per_class
+from spma_jax.data.dataset import Dataset, View
+from spma_jax.errors import UsageError
+from spma_jax.training.method import Task, derive_rng, derive_seed
+
+
+def task_sizes(settings: IncrementalSettings, available: int) -> list[int]:
+    """The number of classes in each task. Where they do not divide, earlier tasks get more."""
+    total = settings.data.num_classes or available
+    if total > available:
+        raise UsageError(f"data.num_classes is {total}, but data.source has {available} classes")
+    first = [settings.first_task_classes] if settings.first_task_classes else []
+    classes, tasks = total - sum(first), settings.num_tasks - len(first)
+    if classes < tasks or (classes and not tasks):
+        wish = f" with first_task_classes={first[0]}" if first else ""
+        raise UsageError(f"{total} classes cannot fill num_tasks={settings.num_tasks}{wish}")
+    return first + [classes // tasks + (index < classes % tasks) for index in range(tasks)]
+
+
+def class_order(settings: IncrementalSettings, available: int, seed: int) -> np.ndarray:
+    """The source's classes, in the order that they are learned."""
+    data = settings.data
+    if data.class_order == "seed":
+        return np.random.RandomState(seed).permutation(available)
+    if data.class_order == "paper" and len(data.paper_order) == available:
+        return np.array(data.paper_order)
+    return np.arange(available)
+
+
+class TaskSequence:
+    """Labels count classes in the order of learning. Tasks count from 0."""
+
+    def __init__(self, settings: IncrementalSettings, domain: Domain, seed: int) -> None:
+        self._settings, self._seed, data = settings, seed, settings.data
+        sizes = task_sizes(settings, len(domain.class_names))
+        order = class_order(settings, len(domain.class_names), seed)
+        self.order, place = order[: sum(sizes)], np.argsort(order).astype(np.int32)
+        self.task_of_class = np.repeat(np.arange(len(sizes)), sizes)
+        self._view = View(
+            crop_padding=data.crop_padding,
+            flip=data.flip,
+            trivial_augment=data.trivial_augment,
+            mean=data.mean,
+            std=data.std,
+        )
+        self._train = Split(domain.train.inputs, place[domain.train.labels])
+        self._test = Split(domain.test.inputs, place[domain.test.labels])
+        self._rows = [
+            np.flatnonzero(np.isin(self._train.labels, np.flatnonzero(self.task_of_class == index)))
+            for index in range(len(sizes))
+        ]
+
+    def test_data(self) -> Dataset:
+        used = np.flatnonzero(self._test.labels < len(self.order))
+        return jax.device_put(self._dataset(self._test.take(used))).unaugmented()
+
+    def task(self, index: int, holdout: float) -> Task:
+        """It holds no other task's images, and stays on the host until it is trained."""
+        rows = self._rows[index]
+        labels = self._train.labels[rows]
+        counts = (np.bincount(labels) * holdout).astype(int)
+        held = first_per_class(labels, counts, derive_rng(self._seed, f"held out {index}"))
+        # Repeating rows gives the later tasks one shape, and so one compiled step.
+        capacity = max(map(len, self._rows[1:])) if index else len(rows)
+        return Task(
+            self._dataset(self._train.take(np.resize(rows, capacity))),
+            np.setdiff1d(np.arange(len(rows)), held),
+            self._settings.epochs,
+            self._settings.batch_size,
+            derive_seed(self._seed, f"task {index}"),
+            drop_last=True,
+        )
+
+    def _dataset(self, split: Split) -> Dataset:
+        return Dataset(split.inputs, split.labels, np.uint32(0), self._view)

@@ -1,0 +1,62 @@
+"""Each TrivialAugmentWide operation against Pillow, called as torchvision calls it."""
+
+import jax
+import numpy as np
+import pytest
+from PIL import Image, ImageEnhance, ImageOps
+
+from spma_jax.data.trivial_augment import OPERATIONS, apply_operation, trivial_augment
+
+
+def affine(image, *coefficients):
+    return image.transform(image.size, Image.AFFINE, coefficients, Image.BILINEAR)
+
+
+# `m` runs from -1 to 1.
+PILLOW = {
+    "identity": lambda image, m: image,
+    "shear_x": lambda image, m: affine(image, 1, 0.99 * m, 0, 0, 1, 0),
+    "shear_y": lambda image, m: affine(image, 1, 0, 0, 0.99 * m, 1, 0),
+    "translate_x": lambda image, m: affine(image, 1, 0, -int(32 * m), 0, 1, 0),
+    "translate_y": lambda image, m: affine(image, 1, 0, 0, 0, 1, -int(32 * m)),
+    "rotate": lambda image, m: image.rotate(135 * m, Image.BILINEAR),
+    "brightness": lambda image, m: ImageEnhance.Brightness(image).enhance(1 + 0.99 * m),
+    "colour": lambda image, m: ImageEnhance.Color(image).enhance(1 + 0.99 * m),
+    "contrast": lambda image, m: ImageEnhance.Contrast(image).enhance(1 + 0.99 * m),
+    "sharpness": lambda image, m: ImageEnhance.Sharpness(image).enhance(1 + 0.99 * m),
+    "posterize": lambda image, m: ImageOps.posterize(image, 8 - round(6 * abs(m))),
+    "solarize": lambda image, m: ImageOps.solarize(image, round(255 * (1 - abs(m)), 6)),
+    "autocontrast": lambda image, m: ImageOps.autocontrast(image),
+    "equalize": lambda image, m: ImageOps.equalize(image),
+}
+LEVELS, SIGNS = np.tile(np.arange(31), 2), np.repeat([1, -1], 31)
+at_every_strength = jax.jit(jax.vmap(apply_operation, (None, None, 0, 0)))
+
+
+def pictures():
+    rng = np.random.RandomState(0)
+    colour = rng.normal([90, 120, 150], 30, (32, 32, 3)).clip(0, 255).astype(np.uint8)
+    grey = rng.randint(20, 220, (24, 40, 1)).astype(np.uint8)
+    return colour, grey, np.full_like(colour, 77)
+
+
+@pytest.mark.parametrize("name", PILLOW)
+def test_an_operation_matches_pillow_at_every_strength(name):
+    for pixels in pictures():
+        image = Image.fromarray(pixels.squeeze())
+        expected = [np.asarray(PILLOW[name](image, m)) for m in SIGNS * LEVELS / 30]
+        ours = at_every_strength(np.float32(pixels), OPERATIONS.index(name), LEVELS, SIGNS)
+        errors = np.abs(ours - np.reshape(expected, ours.shape))
+        assert errors.max() <= 1
+        assert errors.mean() < 0.05
+
+
+def test_operations_strengths_and_signs_are_drawn_evenly(monkeypatch):
+    spy = lambda pixels, *draw: 255 * jax.numpy.stack(draw)  # noqa: E731
+    monkeypatch.setattr("spma_jax.data.trivial_augment.apply_operation", spy)
+    keys = jax.random.split(jax.random.key(0), 20_000)
+    draws = np.round(jax.vmap(trivial_augment, (0, None))(keys, np.zeros((1, 1, 1), np.float32)))
+    for column, values in zip(draws.T, (range(14), range(31), (-1, 1)), strict=True):
+        found, counts = np.unique(column, return_counts=True)
+        assert found.tolist() == list(values)
+        assert counts.max() < 1.3 * counts.min()

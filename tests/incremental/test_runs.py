@@ -1,0 +1,123 @@
+"""Whole incremental runs on a few digits."""
+
+import collections
+
+import chex
+import jax
+import numpy as np
+import pytest
+
+import spma_jax
+from spma_jax.protocols import incremental
+from spma_jax.protocols.incremental_data import TaskSequence
+from tests import tiny
+
+pytestmark = pytest.mark.usefixtures("one_device")
+
+
+def kept(workdir, method="gatf"):
+    return tiny.saved(workdir, f"seed1/{method}/kept").arrays
+
+
+def test_transport_keeps_the_digits_that_fine_tuning_forgets(tmp_path):
+    config = spma_jax.get_config("digits_incremental")
+    config.seeds, config.methods = (1,), ("gatf", "finetune")
+    gatf, finetune = spma_jax.run(config, tmp_path)["runs"]
+    assert finetune["metrics"]["a_last"] < 0.45 < 0.6 < gatf["metrics"]["a_last"]
+    assert gatf["metrics"]["drift_after"] < gatf["metrics"]["drift_before"] / 2
+    assert [len(row) for row in gatf["accuracy_matrix"]] == [1, 2, 3, 4, 5]
+    assert gatf["tasks"] == [list(pair) for pair in ("01", "23", "45", "67", "89")]
+    assert gatf["diagnostics"][-1]["rank"] == len(gatf["diagnostics"][-1]["tail_error"]) == 16
+
+
+def test_the_ablation_rows_share_one_first_task(tmp_path, trained_phases):
+    variants = ["decoupled", "no_anchor", "finetuned", "full"]
+    methods = ",".join(f"gatf@{variant}" for variant in variants)
+    runs = spma_jax.run(tiny.digits({"methods": methods, "num_tasks": 2}), tmp_path)["runs"]
+    assert [(run["method"], run["variant"]) for run in runs] == [("gatf", v) for v in variants]
+    steps = collections.Counter(trained_phases)
+    assert [count for phase, count in steps.items() if "/first/" in phase] == [12]
+    assert [steps[f"seed1/gatf@{variant}/task2/adapter"] for variant in variants] == [6, 6, 6, 0]
+    assert len({run["metrics"]["drift_after"] for run in runs}) == 4
+
+    before, after = (
+        tiny.saved(tmp_path, f"seed1/gatf@finetuned/task2/{stage}").arrays
+        for stage in ("network", "adapter")
+    )
+    changed = {name for name in before if not np.array_equal(before[name], after[name])}
+    parts = {name.split(".")[2] for name in changed if name.startswith("learner.")}
+    assert parts == {"residual", "anchor"}
+
+
+def test_no_old_image_and_no_diagnostic_reaches_learning(tmp_path, monkeypatch):
+    clean = spma_jax.run(tiny.digits(), tmp_path / "clean")["runs"][0]
+    spma_jax.run(tiny.digits({"diagnostics": False}), tmp_path / "blind")
+    learn_task = incremental._Run._learn_task
+
+    def corrupt_and_learn(run, trainer, index, previous):
+        train = run.sequence._train
+        train.inputs[train.labels < 2 * index] ^= 0xAA
+        return learn_task(run, trainer, index, previous)
+
+    monkeypatch.setattr(incremental._Run, "_learn_task", corrupt_and_learn)
+    corrupt = spma_jax.run(tiny.digits(), tmp_path / "corrupt")["runs"][0]
+    chex.assert_trees_all_equal(*(kept(tmp_path / name) for name in ("clean", "blind", "corrupt")))
+    assert corrupt["accuracy_matrix"] == clean["accuracy_matrix"]
+    assert corrupt["metrics"]["drift_after"] != clean["metrics"]["drift_after"]
+
+
+def test_held_out_images_reach_neither_the_weights_nor_the_gaussians(tmp_path, monkeypatch):
+    spma_jax.run(tiny.digits(), tmp_path / "clean")
+    make_task = TaskSequence.task
+
+    def corrupt_task(*arguments):
+        task = make_task(*arguments)
+        held_out = np.setdiff1d(np.arange(40), task.rows)
+        assert len(held_out) == 4
+        task.train.inputs[held_out] ^= 0xAA
+        return task
+
+    monkeypatch.setattr(TaskSequence, "task", corrupt_task)
+    spma_jax.run(tiny.digits(), tmp_path / "corrupt")
+    chex.assert_trees_all_equal(kept(tmp_path / "clean"), kept(tmp_path / "corrupt"))
+
+
+def test_nothing_compiles_after_the_second_of_many_uneven_tasks(tmp_path, monkeypatch, caplog):
+    counts, learn_task = [], incremental._Run._learn_task
+    compiled = lambda: sum("Compiling" in record.message for record in caplog.records)  # noqa: E731
+
+    def count_and_learn(*arguments):
+        counts.append(compiled())
+        return learn_task(*arguments)
+
+    monkeypatch.setattr(incremental._Run, "_learn_task", count_and_learn)
+    changes = {"data.num_classes": 10, "num_tasks": 5, "first_task_classes": 4}
+    with jax.log_compiles():
+        (run,) = spma_jax.run(tiny.digits(changes), tmp_path)["runs"]
+    assert [len(classes) for classes in run["tasks"]] == [4, 2, 2, 1, 1]
+    assert 0 < counts[0] < counts[1] == compiled()
+
+
+def test_two_devices_take_the_same_steps(tmp_path, monkeypatch):
+    config = tiny.digits({"methods": "gatf_released@finetuned", "transport.pairwise_rows": 10})
+    config.rotation = config.data.flip = True
+    for devices in (1, 2):
+        monkeypatch.setattr(jax, "local_device_count", lambda devices=devices: devices)
+        assert spma_jax.run(config, tmp_path / str(devices))["runs"][0]["devices"] == devices
+    states = (kept(tmp_path / devices, config.methods[0]) for devices in "12")
+    chex.assert_trees_all_close(*states, atol=1e-4, rtol=1e-3)
+
+
+def test_classes_of_one_image_in_tasks_smaller_than_a_batch(tmp_path, trained_phases):
+    config = tiny.digits({"data.train_per_class": 1, "num_tasks": 4})
+    (run,) = spma_jax.run(config, tmp_path)["runs"]
+    assert len(trained_phases) == 4 * config.epochs
+    assert run["accuracies"][0] > 0.5
+    assert kept(tmp_path)["memory.counts"].tolist() == [1] * 6
+    chex.assert_tree_all_finite(kept(tmp_path))
+
+
+def test_one_task_is_plain_training(tmp_path):
+    (run,) = spma_jax.run(tiny.digits({"num_tasks": 1}), tmp_path)["runs"]
+    accuracy = run["accuracies"][0]
+    assert run["metrics"] == {"a_last": accuracy, "a_inc": accuracy, "forgetting": 0}

@@ -1,0 +1,103 @@
+"""How classes are ordered and cut into tasks, and how a run is scored and diagnosed."""
+
+import numpy as np
+import pytest
+
+import spma_jax
+from spma_jax import cli
+from spma_jax.config.loading import to_settings
+from spma_jax.data.sources import read_images
+from spma_jax.gaussians import ClassGaussians
+from spma_jax.protocols import diagnostics
+from spma_jax.protocols.incremental_data import TaskSequence, class_order, task_sizes
+from spma_jax.protocols.incremental_scores import summarise, task_accuracies
+from tests import tiny
+
+
+@pytest.mark.parametrize(
+    ("tasks", "first", "sizes"),
+    [(1, 0, [10]), (3, 0, [4, 3, 3]), (10, 0, [1] * 10), (3, 5, [5, 3, 2])],
+)
+def test_task_sizes(tasks, first, sizes):
+    changes = {"data.num_classes": 0, "num_tasks": tasks, "first_task_classes": first}
+    assert task_sizes(to_settings(tiny.digits(changes)), 10) == sizes
+
+
+def test_class_orders():
+    config = spma_jax.get_config("cifar100_incremental")
+    order = lambda classes, seed=1: class_order(to_settings(config), classes, seed).tolist()  # noqa: E731
+    assert order(100)[:6] == order(100, seed=2)[:6] == [68, 56, 78, 8, 23, 84]
+    assert order(20) == list(range(20))
+    config.data.class_order = "sorted"
+    assert order(100) == list(range(100))
+    config.data.class_order = "seed"
+    assert order(100) != order(100, seed=2)
+    assert sorted(order(100)) == list(range(100))
+
+
+def test_a_task_holds_its_own_classes_less_a_tenth_of_each():
+    settings = to_settings(tiny.digits({"data.class_order": "seed", "data.num_classes": 7}))
+    domain = read_images(settings.data)
+    sequence = TaskSequence(settings, domain, seed=1)
+    task = sequence.task(1, holdout=0.1)
+    assert np.bincount(task.train.labels[task.rows]).tolist() == [0, 0, 0, 18, 18]
+    originals = domain.train.inputs[domain.train.labels == sequence.order[3]]
+    np.testing.assert_array_equal(task.train.inputs[task.train.labels == 3], originals)
+    assert len(sequence.task(1, holdout=0).rows) == 40
+
+
+def test_accuracy_is_weighted_by_test_images_and_knows_no_task():
+    scores = np.eye(3)[[0, 1, 2, 2]]
+    found = task_accuracies(scores, np.array([0, 1, 1, 2]), task_of_class=np.array([0, 0, 1]))
+    assert found == {"accuracy": 0.75, "by_task": [2 / 3, 1]}
+
+
+def test_the_summary():
+    matrix, drifts = [[0.8], [0.9, 0.7], [0.5, 0.75, 0.6]], [[], [4], [9, 2]]
+    history = [
+        dict(accuracy=a, by_task=row, seconds=1, diagnostics={"drift_after": drift})
+        for a, row, drift in zip([0.8, 0.8, 0.5], matrix, drifts, strict=True)
+    ]
+    expected = dict(a_last=0.5, a_inc=0.7, forgetting=(0.4 - 0.05) / 2, drift_after=3)
+    assert summarise(history)["metrics"] == pytest.approx(expected)
+
+
+def test_margins_and_confusion():
+    scores = np.array([[5, 1, 2, -np.inf], [0, 1, 3, -np.inf], [0, 0, 1, -np.inf]])
+    found = diagnostics.old_against_new(scores, np.arange(3), np.arange(4) == 2)
+    assert found == dict(margin_mean=0.5, margin_median=0.5, old_as_new=0.5, new_as_old=0)
+
+
+def test_drift_tail_error_rank_and_condition():
+    def one_class(mean, variances=(1.0, 4.0)):
+        covariances = np.stack([np.diag(variances), np.zeros((2, 2))])
+        return ClassGaussians(np.array([mean, [9, 9]]), covariances, np.array([5, 0]))
+
+    found = diagnostics.transport_errors(one_class([3, 4]), one_class([2, 0]), [one_class([0, 0])])
+    assert found == dict(drift_before=[5], drift_after=[2], tail_error=[0, 4])
+    assert diagnostics.covariance_health(one_class([0, 0])) == dict(rank=2, condition_number=4)
+    assert diagnostics.covariance_health(one_class([0, 0], (1.0, 0.0)))["rank"] == 1
+    assert diagnostics.covariance_health(one_class([0, 0], (0.0, 0.0)))["rank"] == 0
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"num_tasks": 7}, "6 classes cannot fill num_tasks=7"),
+        ({"first_task_classes": 5}, "with first_task_classes=5"),
+        ({"data.num_classes": 11}, "data.source has 10 classes"),
+        ({"data.class_order": "random"}, "data.class_order must be"),
+        ({"data.paper_order": "0,2"}, "a shuffle of"),
+        ({"methods": "spma_og"}, "unknown method 'spma_og'"),
+        ({"methods": "gatf@no_ancor"}, "Did you mean 'no_anchor'?"),
+        ({"methods": "finetune@full"}, "finetune has no variants"),
+        ({"presets.gatf.solver": "lasso"}, "presets.gatf.solver must be"),
+        ({"presets.gatf.holdout": 1}, "presets.gatf.holdout must be"),
+        ({"rotation": True, "batch_size": 12}, "must be a multiple of 8"),
+    ],
+)
+def test_a_mistake_exits_2_and_writes_nothing(changes, message, tmp_path, capsys):
+    assert cli.main(["train", *tiny.flags(tmp_path / "run", changes, "digits_incremental")]) == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    assert message in line
+    assert not (tmp_path / "run").exists()
