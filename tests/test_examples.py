@@ -19,6 +19,11 @@ def test_the_nnx_example_learns_the_new_data_and_keeps_the_old():
     assert spma_og["cka"] > plain["cka"] + 0.1
 
 
+def test_the_nnx_example_learns_new_classes_and_transport_keeps_the_old():
+    scores = runpy.run_path(ROOT / "examples/new_classes_nnx.py")["main"]()
+    assert scores["with transport"] > max(0.8, scores["without"] + 0.1)
+
+
 def test_the_readme_snippet_runs():
     (snippet,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
     names = {}
@@ -36,5 +41,6 @@ def test_the_manual_describes_every_config_field(protocol):
 
 def test_the_manual_describes_every_public_function():
     manual = (ROOT / "docs/api.md").read_text()
-    modules = (spma_jax.losses, spma_jax.charts, spma_jax.metrics)
+    names = ("losses", "charts", "metrics", "transport", "gaussians")
+    modules = [getattr(spma_jax, name) for name in names]
     assert [name for module in modules for name in module.__all__ if f"`{name}" not in manual] == []

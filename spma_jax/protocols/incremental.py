@@ -152,15 +152,29 @@ class _Run:
     ) -> dict[str, Any]:
         task_of_class, labels = self.sequence.task_of_class, np.asarray(test.labels)
         rows = np.flatnonzero(task_of_class[labels] <= index)
-        scores = map_rows(type(self.strategy).scores, self.strategy, kept, test, rows)
+        scores = self._scores(kept, test, rows)
         found: dict[str, Any] = {}
         if self.settings.diagnostics:
+            found |= self._score_held_out(index, kept)
             if index:
                 found |= diagnostics.old_against_new(scores, labels[rows], task_of_class == index)
             if isinstance(kept.memory, ClassGaussians):
                 found |= self._diagnose_gaussians(index, before.memory, kept)
         accuracies = task_accuracies(scores, labels[rows], task_of_class)
         return {**accuracies, "diagnostics": found, "seconds": seconds}
+
+    def _scores(self, kept: Learner, data: Dataset, rows: np.ndarray) -> np.ndarray:
+        return map_rows(type(self.strategy).scores, self.strategy, kept, data, rows)
+
+    def _score_held_out(self, index: int, kept: Learner) -> dict[str, float]:
+        correct: list[bool] = []
+        for task in range(index + 1):
+            if len(rows := self.sequence.held_out(task, self._holdout)):
+                data = self._placed_task(task).train.unaugmented()
+                correct += list(
+                    self._scores(kept, data, rows).argmax(1) == np.asarray(data.labels)[rows]
+                )
+        return {"held_out_accuracy": float(np.mean(correct))} if correct else {}
 
     def _diagnose_gaussians(
         self, index: int, before: ClassGaussians, kept: Learner

@@ -63,19 +63,22 @@ class TaskSequence:
     def task(self, index: int, holdout: float) -> Task:
         """It holds no other task's images, and stays on the host until it is trained."""
         rows = self._rows[index]
-        labels = self._train.labels[rows]
-        counts = (np.bincount(labels) * holdout).astype(int)
-        held = first_per_class(labels, counts, derive_rng(self._seed, f"held out {index}"))
         # Repeating rows gives the later tasks one shape, and so one compiled step.
         capacity = max(map(len, self._rows[1:])) if index else len(rows)
         return Task(
             self._dataset(self._train.take(np.resize(rows, capacity))),
-            np.setdiff1d(np.arange(len(rows)), held),
+            np.setdiff1d(np.arange(len(rows)), self.held_out(index, holdout)),
             self._settings.epochs,
             self._settings.batch_size,
             derive_seed(self._seed, f"task {index}"),
             drop_last=True,
         )
+
+    def held_out(self, index: int, holdout: float) -> np.ndarray:
+        """The rows of the task's data that are not learned from."""
+        labels = self._train.labels[self._rows[index]]
+        counts = (np.bincount(labels) * holdout).astype(int)
+        return first_per_class(labels, counts, derive_rng(self._seed, f"held out {index}"))
 
     def _dataset(self, split: Split) -> Dataset:
         return Dataset(split.inputs, split.labels, np.uint32(0), self._view)

@@ -67,7 +67,7 @@ def test_no_old_image_and_no_diagnostic_reaches_learning(tmp_path, monkeypatch):
 
 
 def test_held_out_images_reach_neither_the_weights_nor_the_gaussians(tmp_path, monkeypatch):
-    spma_jax.run(tiny.digits(), tmp_path / "clean")
+    (clean,) = spma_jax.run(tiny.digits(), tmp_path / "clean")["runs"]
     make_task = TaskSequence.task
 
     def corrupt_task(*arguments):
@@ -78,8 +78,10 @@ def test_held_out_images_reach_neither_the_weights_nor_the_gaussians(tmp_path, m
         return task
 
     monkeypatch.setattr(TaskSequence, "task", corrupt_task)
-    spma_jax.run(tiny.digits(), tmp_path / "corrupt")
+    (corrupt,) = spma_jax.run(tiny.digits(), tmp_path / "corrupt")["runs"]
     chex.assert_trees_all_equal(kept(tmp_path / "clean"), kept(tmp_path / "corrupt"))
+    scores = [run["diagnostics"][-1]["held_out_accuracy"] for run in (clean, corrupt)]
+    assert scores[0] > scores[1]
 
 
 def test_nothing_compiles_after_the_second_of_many_uneven_tasks(tmp_path, monkeypatch, caplog):

@@ -166,7 +166,9 @@ def test_a_bad_shape_names_its_argument(call, argument, memory):
 
 
 def test_importing_the_maths_loads_no_training_stack():
-    code = "import sys; from spma_jax import charts, losses, metrics; print(*sys.modules)"
+    code = (
+        "import sys; from spma_jax import charts, gaussians, losses, metrics; print(*sys.modules)"
+    )
     loaded = set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
     heavy = {"flax", "orbax", "tensorflow", "tensorflow_datasets", "sklearn", "matplotlib"}
     assert "spma_jax.losses" in loaded
