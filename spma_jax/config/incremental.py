@@ -68,6 +68,25 @@ class TransportPreset(Preset):
     pairwise: NonNegative = 0.0
     finetune_adapter: bool = False
 
+    @property
+    def trains_residual(self) -> bool:
+        """Together with the network."""
+        return bool(self.calibration or self.cycle or self.pairwise)
+
+    def require_an_adapter(self, name: str) -> None:
+        """Refuses the choices that would move old classes through a random or constant map."""
+        if self.solver == "none" and self.zero_init == "both":
+            raise UsageError(
+                f"{name} has solver=none and zero_init=both, so its adapter is constant"
+            )
+        if "none" in (self.solver, self.zero_init) and not (
+            self.trains_residual or self.finetune_adapter
+        ):
+            raise UsageError(
+                f"{name} has solver or zero_init 'none', so its residual must be trained: set "
+                "its calibration or finetune_adapter"
+            )
+
 
 @dataclass(frozen=True)
 class Presets:

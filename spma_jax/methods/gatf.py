@@ -43,7 +43,7 @@ class Gatf(NewClasses):
 
     def is_frozen(self, name: str, epoch: jax.Array) -> Any:
         if name == "residual":
-            return not (self.preset.calibration or self.preset.cycle or self.preset.pairwise)
+            return not self.preset.trains_residual
         return super().is_frozen(name, epoch)
 
     def start_epoch(self, learner: Learner, task: Task, epoch: int) -> Learner:
@@ -56,7 +56,7 @@ class Gatf(NewClasses):
         return learner.replace(memory=learner.memory | {"anchor": anchor})
 
     def refreshes_anchor(self, epoch: int, epochs: int) -> bool:
-        return epoch % max(epochs // self.settings.refreshes, 1) == 0
+        return epoch * self.settings.refreshes % epochs < self.settings.refreshes
 
     def loss(self, learner: Learner, step: Step) -> tuple[jax.Array, Report]:
         total, report, new = self.loss_and_features(learner, step)
@@ -112,9 +112,13 @@ class Gatf(NewClasses):
         # Padding gives tasks of any size one compiled solve.
         padded = np.arange(min(limit, len(task.train.labels)))
         old, new = (features[padded % len(rows)] for features in pairs)
-        return _fit_anchor(
-            old, new, rho=self.settings.rho, solver=self.preset.solver, where=padded < len(rows)
-        )
+        options = dict(rho=self.settings.rho, solver=self.preset.solver, where=padded < len(rows))
+        if len(rows) > self.network.feature_dim:
+            return _fit_anchor(old, new, **options)
+        # So few rows span only some directions. The smallest map would flatten the old classes
+        # in the others, where the smallest drift leaves them be.
+        drift = _fit_anchor(old, new - old, **options)
+        return drift._replace(matrix=drift.matrix + jnp.eye(self.network.feature_dim))
 
     def _apply(self, learner: Learner, name: str, features: jax.Array) -> jax.Array:
         return cast(jax.Array, self._map.apply({"params": learner.params[name]}, features))

@@ -38,6 +38,7 @@ def build_strategy(
     if not isinstance(preset, TransportPreset):
         return Finetune(first, (Stage("network", plain, epochs),))
 
+    preset.require_an_adapter(name)
     first = replace(first, anti_collapse=settings.anti_collapse, rotation=settings.rotation)
     shared: dict[str, Any] = vars(plain) | {"anti_collapse": settings.anti_collapse}
     stages = [Stage("network", Gatf(**shared, preset=preset, settings=transport), epochs)]

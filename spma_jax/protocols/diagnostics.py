@@ -40,13 +40,15 @@ def transport_errors(
     before: ClassGaussians, after: ClassGaussians, truths: Sequence[ClassGaussians]
 ) -> dict[str, Any]:
     """How far stored classes lie from the truth: each old task's fit under the current network."""
-    errors: dict[str, Any] = {"drift_before": [], "drift_after": []}
+    errors: dict[str, Any] = {"drift_before": [], "drift_after": [], "covariance_drift": []}
     tails = []
     for truth in truths:
         old = np.asarray(truth.counts) > 0
         for name, stored in (("drift_before", before), ("drift_after", after)):
             offsets = (np.asarray(stored.means) - np.asarray(truth.means))[old]
             errors[name].append(float(np.linalg.norm(offsets, axis=1).mean()))
+        gaps = (np.asarray(after.covariances) - np.asarray(truth.covariances))[old]
+        errors["covariance_drift"].append(float(np.linalg.norm(gaps, axis=(1, 2)).mean()))
         values, vectors = _spectra(truth, old)
         along_axes = np.einsum("cd,cdk->ck", offsets, vectors)
         tails.append(np.square(along_axes) / _floored(values))

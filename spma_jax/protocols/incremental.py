@@ -3,6 +3,7 @@
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from shutil import rmtree
 from typing import Any, NamedTuple
 
@@ -13,7 +14,7 @@ from spma_jax.config.incremental import IncrementalSettings
 from spma_jax.data.arrays import fingerprint
 from spma_jax.data.dataset import Dataset
 from spma_jax.data.sources import read_images
-from spma_jax.errors import UsageError
+from spma_jax.errors import DivergedError, UsageError
 from spma_jax.gaussians import ClassGaussians
 from spma_jax.methods.gaussian_classes import task_gaussians
 from spma_jax.methods.new_classes import TURNS
@@ -84,7 +85,7 @@ class _Phase(NamedTuple):
 
     def fit(self, trainer: Trainer, previous: Learner | None) -> Trained:
         task = replace(self.task, train=jax.device_put(self.task.train))
-        return trainer.fit(self.name, self.method, previous, task)
+        return trainer.fit(self.name, self.method, jax.device_put(previous), task)
 
 
 @dataclass(frozen=True)
@@ -124,7 +125,7 @@ class _Run:
             trainer.progress.say(f"seed{self.seed}/{self.name}: resuming after task {saved.step}")
         else:
             history = [self._record(0, kept, kept, test, first.seconds)]
-            checkpoints.save(folder, 1, kept, notes={"history": history})
+            _keep(trainer, folder, kept, history)
 
         for index in range(1, self.settings.num_tasks):
             if index < len(history):
@@ -132,7 +133,7 @@ class _Run:
             else:
                 before, (kept, seconds) = kept, self._learn_task(trainer, index, kept)
                 history.append(self._record(index, before, kept, test, seconds))
-                checkpoints.save(folder, index + 1, kept, notes={"history": history})
+                _keep(trainer, folder, kept, history)
             finished = trainer.checkpoint_folder(self._folder(index))
             if index < self.settings.num_tasks - 1 and finished.exists():
                 rmtree(finished)
@@ -153,6 +154,8 @@ class _Run:
         task_of_class, labels = self.sequence.task_of_class, np.asarray(test.labels)
         rows = np.flatnonzero(task_of_class[labels] <= index)
         scores = self._scores(kept, test, rows)
+        if not np.isfinite(scores[:, task_of_class <= index]).all():
+            raise DivergedError(f"{self._folder(index)} has non-finite scores")
         found: dict[str, Any] = {}
         if self.settings.diagnostics:
             found |= self._score_held_out(index, kept)
@@ -197,6 +200,11 @@ class _Run:
     @property
     def _holdout(self) -> float:
         return self.settings.preset(self.name).holdout
+
+
+def _keep(trainer: Trainer, folder: Path, kept: Learner, history: list[dict[str, Any]]) -> None:
+    with trainer.interrupts.deferred():
+        checkpoints.save(folder, len(history), kept, notes={"history": history})
 
 
 def _check_rotation(settings: IncrementalSettings, devices: Devices, shape: Sequence[int]) -> None:

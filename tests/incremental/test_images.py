@@ -1,5 +1,6 @@
 """A narrow ResNet-18 through the CIFAR-100 recipe, from an .npz file."""
 
+import chex
 import numpy as np
 import pytest
 
@@ -28,8 +29,12 @@ def test_the_whole_recipe_on_images(tmp_path, one_device, monkeypatch):
     (run,) = spma_jax.run(config, tmp_path / "run")["runs"]
     assert run["accuracies"][0] > 0.8
     # Nine images of each class, and their mirrors.
-    counts = tiny.saved(tmp_path / "run", "seed1/gatf/kept").arrays["memory.counts"]
-    assert counts.tolist() == [18] * 3
+    resumed = tiny.saved(tmp_path / "run", "seed1/gatf/kept").arrays
+    assert resumed["memory.counts"].tolist() == [18] * 3
+    spma_jax.run(config, tmp_path / "unbroken")
+    chex.assert_trees_all_equal(
+        resumed, tiny.saved(tmp_path / "unbroken", "seed1/gatf/kept").arrays
+    )
 
 
 @pytest.mark.parametrize("variant", ["", ":ablation"])

@@ -11,8 +11,9 @@ import pytest
 
 from spma_jax import transport
 from spma_jax.config.incremental import IncrementalSettings, TransportSettings
-from spma_jax.data.dataset import Dataset
+from spma_jax.data.dataset import Dataset, View
 from spma_jax.methods import gatf
+from spma_jax.methods.gaussian_classes import task_gaussians
 from spma_jax.methods.strategies import build_strategy
 from spma_jax.models.backbones import MLP
 from spma_jax.models.embedding import Embedding
@@ -143,18 +144,45 @@ def test_the_anchor_starts_near_the_identity_and_then_follows_a_moving_average()
     fresh = transport.fit_anchor(old, method.predict(learner, INPUTS), solver="ridge")
     blended = method.start_epoch(learner, TASK, 10).memory["anchor"]
     assert_close(blended.matrix, 0.9 * first.matrix + 0.1 * fresh.matrix, 1e-4)
+    finetuning = strategy("gatf_released@finetuned").later[1].method
+    replaced = finetuning.start_epoch(learner, TASK, 0).memory["anchor"]
+    assert_close(replaced.matrix, fresh.matrix, 1e-4)
+
+
+def test_a_task_of_fewer_images_than_features_does_not_flatten_the_old_classes():
+    method, learner = later_task("gatf")
+    few = dataclasses.replace(TASK, rows=np.arange(3))
+    assert_close(method.start_epoch(learner, few, 0).memory["anchor"].matrix, np.eye(DIM))
+    moved = learner.replace(params=optax.tree.scale(1.1, learner.params))
+    anchor = method.start_epoch(moved, few, 0).memory["anchor"]
+    assert_close(
+        anchor(method.predict(learner, INPUTS[:3])), method.predict(moved, INPUTS[:3]), 0.01
+    )
+
+
+def test_gaussians_are_fitted_to_plain_images_and_their_mirrors():
+    images = np.random.RandomState(0).randint(0, 256, (40, 4, 4, 1), np.uint8)
+    task = dataclasses.replace(
+        TASK, train=Dataset(images, LABELS, 0, View(crop_padding=2, flip=True))
+    )
+    method = strategy("gatf").first
+    learner = method.start_task(None, task)
+    both = np.concatenate([images[::2], images[::2, :, ::-1]]) / 255
+    assert_close(
+        task_gaussians(method, learner, task).means[2], method.predict(learner, both).mean(0)
+    )
 
 
 @pytest.mark.parametrize(
     ("epochs", "warmup", "milestones", "interval"),
-    [(200, 2, (60, 120, 180), 10), (100, 1, (30, 60, 90), 5), (20, 0, (6, 12, 18), 1)],
+    [(200, 2, (60, 120, 180), 10), (100, 1, (30, 60, 90), 5), (30, 0, (9, 18, 27), 1.5)],
 )
 def test_the_schedule_scales_with_the_epochs(epochs, warmup, milestones, interval):
     built = strategy("gatf@finetuned", epochs=epochs)
     method = built.later[0].method
     assert (method.warmup_epochs, method.sgd.milestones) == (warmup, milestones)
     refreshed = [epoch for epoch in range(epochs) if method.refreshes_anchor(epoch, epochs)]
-    assert refreshed == list(range(0, epochs, interval))
+    assert refreshed == np.ceil(interval * np.arange(20)).tolist()
     assert [stage.epochs for stage in built.later] == [epochs, epochs // 2]
 
 

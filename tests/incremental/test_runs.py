@@ -50,18 +50,20 @@ def test_the_ablation_rows_share_one_first_task(tmp_path, trained_phases):
 
 
 def test_no_old_image_and_no_diagnostic_reaches_learning(tmp_path, monkeypatch):
-    clean = spma_jax.run(tiny.digits(), tmp_path / "clean")["runs"][0]
-    spma_jax.run(tiny.digits({"diagnostics": False}), tmp_path / "blind")
+    method = {"methods": "gatf@finetuned"}
+    clean = spma_jax.run(tiny.digits(method), tmp_path / "clean")["runs"][0]
+    spma_jax.run(tiny.digits(method | {"diagnostics": False}), tmp_path / "blind")
     learn_task = incremental._Run._learn_task
 
     def corrupt_and_learn(run, trainer, index, previous):
         train = run.sequence._train
-        train.inputs[train.labels < 2 * index] ^= 0xAA
+        train.inputs[train.labels < 2 * index] = 77
         return learn_task(run, trainer, index, previous)
 
     monkeypatch.setattr(incremental._Run, "_learn_task", corrupt_and_learn)
-    corrupt = spma_jax.run(tiny.digits(), tmp_path / "corrupt")["runs"][0]
-    chex.assert_trees_all_equal(*(kept(tmp_path / name) for name in ("clean", "blind", "corrupt")))
+    corrupt = spma_jax.run(tiny.digits(method), tmp_path / "corrupt")["runs"][0]
+    states = (kept(tmp_path / name, "gatf@finetuned") for name in ("clean", "blind", "corrupt"))
+    chex.assert_trees_all_equal(*states)
     assert corrupt["accuracy_matrix"] == clean["accuracy_matrix"]
     assert corrupt["metrics"]["drift_after"] != clean["metrics"]["drift_after"]
 
@@ -123,3 +125,9 @@ def test_one_task_is_plain_training(tmp_path):
     (run,) = spma_jax.run(tiny.digits({"num_tasks": 1}), tmp_path)["runs"]
     accuracy = run["accuracies"][0]
     assert run["metrics"] == {"a_last": accuracy, "a_inc": accuracy, "forgetting": 0}
+
+
+def test_divergence_in_a_tasks_last_update_is_named(tmp_path):
+    changes = {"epochs": 1, "milestones": "", "batch_size": 64, "first_learning_rate": 1e15}
+    with pytest.raises(FloatingPointError, match="seed1/gatf/task1 has non-finite scores"):
+        spma_jax.run(tiny.digits(changes), tmp_path)

@@ -73,8 +73,9 @@ def test_drift_tail_error_rank_and_condition():
         covariances = np.stack([np.diag(variances), np.zeros((2, 2))])
         return ClassGaussians(np.array([mean, [9, 9]]), covariances, np.array([5, 0]))
 
-    found = diagnostics.transport_errors(one_class([3, 4]), one_class([2, 0]), [one_class([0, 0])])
-    assert found == dict(drift_before=[5], drift_after=[2], tail_error=[0, 4])
+    before, after = one_class([3, 4]), one_class([2, 0], (4.0, 8.0))
+    found = diagnostics.transport_errors(before, after, [one_class([0, 0])])
+    assert found == dict(drift_before=[5], drift_after=[2], covariance_drift=[5], tail_error=[0, 4])
     assert diagnostics.covariance_health(one_class([0, 0])) == dict(rank=2, condition_number=4)
     assert diagnostics.covariance_health(one_class([0, 0], (1.0, 0.0)))["rank"] == 1
     assert diagnostics.covariance_health(one_class([0, 0], (0.0, 0.0)))["rank"] == 0
@@ -93,6 +94,8 @@ def test_drift_tail_error_rank_and_condition():
         ({"methods": "finetune@full"}, "finetune has no variants"),
         ({"presets.gatf.solver": "lasso"}, "presets.gatf.solver must be"),
         ({"presets.gatf.holdout": 1}, "presets.gatf.holdout must be"),
+        ({"presets.gatf.solver": "none", "presets.gatf.zero_init": "both"}, "is constant"),
+        ({"methods": "adagauss", "presets.adagauss.finetune_adapter": False}, "must be trained"),
         ({"rotation": True, "batch_size": 12}, "must be a multiple of 8"),
     ],
 )
