@@ -52,9 +52,9 @@ class Learner(nnx.Module):
 def train_step(
     learner: Learner,
     optimizer: nnx.Optimizer,
-    images: jax.Array,
-    labels: jax.Array,
-    old: jax.Array,
+    images: ArrayLike,
+    labels: ArrayLike,
+    old: ArrayLike,
     anchor: transport.AffineMap,
     weight: float,
 ) -> None:
