@@ -1,9 +1,14 @@
-"""NHWC convolution with symmetric padding, and a faster kernel gradient for CPUs."""
+"""NHWC convolution with symmetric padding, and its faster forms for CPUs."""
 
 import functools
 
 import jax
 import jax.numpy as jnp
+
+from spma_jax.models.winograd import TILE, winograd_convolve
+
+# With fewer channels, Winograd's transforms cost more than they save.
+_WINOGRAD_CHANNELS = 16
 
 
 def convolve(images: jax.Array, kernel: jax.Array, stride: int) -> jax.Array:
@@ -20,8 +25,18 @@ def plain_convolve(images: jax.Array, kernel: jax.Array, stride: int) -> jax.Arr
     )
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
 def cpu_convolve(images: jax.Array, kernel: jax.Array, stride: int) -> jax.Array:
+    """`plain_convolve` up to rounding. It sums in float32, as accelerators do for bfloat16."""
+    _, height, width, channels = images.shape
+    operands = images.astype(jnp.float32), kernel.astype(jnp.float32)
+    tiled = len(kernel) == 3 and stride == 1 and height % TILE == width % TILE == 0
+    if tiled and channels >= _WINOGRAD_CHANNELS:
+        return winograd_convolve(*operands).astype(images.dtype)
+    return _direct_convolve(*operands, stride).astype(images.dtype)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
+def _direct_convolve(images: jax.Array, kernel: jax.Array, stride: int) -> jax.Array:
     """`plain_convolve` with its kernel gradient as one matrix product, which XLA runs faster."""
     return plain_convolve(images, kernel, stride)
 
@@ -60,4 +75,4 @@ def _shifted_copies(images: jax.Array, axis: int, size: int, stride: int) -> jax
     return jnp.concatenate(views, axis=-1)
 
 
-cpu_convolve.defvjp(_forward, _backward)
+_direct_convolve.defvjp(_forward, _backward)

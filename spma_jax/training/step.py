@@ -16,6 +16,8 @@ from spma_jax.training.method import Learner, Method, Report, Step, device_share
 Tree = TypeVar("Tree")
 
 _AXIS_NAME = "devices"
+# XLA otherwise leaves half of an AVX-512 register unused.
+_CPU_OPTIONS = {"xla_cpu_prefer_vector_width": 512}
 
 
 class Carry(NamedTuple):
@@ -70,7 +72,9 @@ def train_step(
 def _compiled_step(method: Method, device_count: int) -> Callable[..., Any]:
     # One step to a dispatch: on a CPU, convolutions inside lax.scan run many times slower.
     if device_count == 1:
-        return jax.jit(functools.partial(train_step, method, None), donate_argnums=0)
+        options = _CPU_OPTIONS if jax.default_backend() == "cpu" else None
+        step = functools.partial(train_step, method, None)
+        return jax.jit(step, donate_argnums=0, compiler_options=options)
     return jax.pmap(functools.partial(train_step, method, _AXIS_NAME), _AXIS_NAME, donate_argnums=0)
 
 

@@ -51,6 +51,23 @@ def test_the_cpu_convolution_has_the_plain_ones_gradients(size, stride):
     chex.assert_trees_all_close(gradients(cpu_convolve), gradients(plain_convolve), atol=2e-4)
 
 
+@pytest.mark.parametrize(("height", "width"), [(4, 4), (8, 12)])
+def test_winograds_convolution_equals_the_plain_one(height, width):
+    rng = np.random.RandomState(0)
+    shapes = (2, height, width, 16), (3, 3, 16, 5), (2, height, width, 5)
+    images, kernel, cotangent = (np.float32(rng.normal(size=shape)) for shape in shapes)
+
+    def outputs_and_gradients(convolve):
+        outputs, backward = jax.vjp(lambda *operands: convolve(*operands, 1), images, kernel)
+        return outputs, backward(cotangent)
+
+    ours, plain = (
+        jax.jit(functools.partial(outputs_and_gradients, f)) for f in (cpu_convolve, plain_convolve)
+    )
+    assert "stablehlo.convolution" not in ours.lower().as_text()
+    chex.assert_trees_all_close(ours(), plain(), atol=2e-4)
+
+
 @pytest.fixture(scope="module")
 def layer():
     module, rng = ConvNorm(4), np.random.RandomState(1)
