@@ -97,8 +97,7 @@ def continuation_loss(
     tangent_limit, tangent_spread = _limit_and_spread(memory.tangent_quantiles, rows)
     off = jax.nn.relu(fit.normal - normal_limit - 0.25 * normal_spread)
     along = jax.nn.relu(fit.tangent - tangent_limit - 1.75 * tangent_spread)
-    best = fit.scores.argmin(1, keepdims=True)
-    return masked_mean(jnp.take_along_axis(off + 0.15 * along, best, axis=1)[:, 0], mask)
+    return masked_mean(_at_best_chart(off + 0.15 * along, fit.scores), mask)
 
 
 def support_loss(
@@ -114,7 +113,8 @@ def support_loss(
     """
     rows, mask = _charted(features, memory, where)
     limit, spread = _limit_and_spread(memory.score_quantiles, rows)
-    excess = jnp.where(mask, measure(rows, memory).scores.min(1) - limit, 0)
+    scores = measure(rows, memory).scores
+    excess = jnp.where(mask, _at_best_chart(scores, scores) - limit, 0)
     margin = 1.25 * spread
     gate = jnp.where(strict, 0, jax.nn.sigmoid((excess / margin - 0.5) / 0.2))
     return masked_mean((1 - gate) * jax.nn.relu(excess) + gate * jax.nn.relu(excess - margin), mask)
@@ -194,6 +194,12 @@ def _charted(
     rows = as_rows("features", features, columns=memory.means.shape[1])
     mask = as_mask(where, len(rows)) & jnp.any(memory.counts > 0)
     return clear_rows(rows, mask), mask
+
+
+def _at_best_chart(values: jax.Array, scores: jax.Array) -> jax.Array:
+    # Not `min`: its gradient looks for the equal entry, and is NaN if XLA recomputes the scores
+    # with other rounding.
+    return jnp.take_along_axis(values, scores.argmin(1, keepdims=True), axis=1)[:, 0]
 
 
 def _limit_and_spread(quantiles: jax.Array, like: jax.Array) -> tuple[jax.Array, jax.Array]:

@@ -173,3 +173,10 @@ def test_importing_the_maths_loads_no_training_stack():
     heavy = {"flax", "orbax", "tensorflow", "tensorflow_datasets", "sklearn", "matplotlib"}
     assert "spma_jax.losses" in loaded
     assert not loaded & heavy
+
+
+def test_the_support_gradient_survives_scores_that_are_recomputed_with_other_rounding(memory):
+    # Without its optimiser, XLA rounds the copies of an expression differently.
+    loss = jax.grad(lambda features, memory: losses.support_loss(features, memory))
+    rough = jax.jit(loss, compiler_options={"xla_backend_optimization_level": 0})
+    assert_close(rough(STUDENT, memory), jax.jit(loss)(STUDENT, memory), 1e-4)
