@@ -2,6 +2,7 @@
 
 import argparse
 import logging
+import os
 import sys
 from collections.abc import Iterator, Sequence
 
@@ -16,12 +17,14 @@ EXIT_DIVERGED = 1
 EXIT_USAGE = 2
 EXIT_INTERRUPTED = 75  # EX_TEMPFAIL: a scheduler may run the command again
 
+_DETERMINISTIC = "--xla_gpu_deterministic_ops=true"
+
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments, other_flags = _parser().parse_known_args(argv)
     try:
-        _train(arguments.config, arguments.workdir, other_flags)
-    except (UsageError, DivergedError, OSError) as error:
+        _train(arguments, other_flags)
+    except (UsageError, DivergedError, OSError, MemoryError) as error:
         print(f"spma-jax: error: {error}", file=sys.stderr)
         return EXIT_DIVERGED if isinstance(error, DivergedError) else EXIT_USAGE
     except KeyboardInterrupt:
@@ -46,23 +49,55 @@ def _parser() -> argparse.ArgumentParser:
         help="a built-in name such as cifar10_shift or a .py file, with any variant, as in :small",
     )
     train.add_argument("--workdir", required=True, help="the folder for checkpoints and results")
+    train.add_argument(
+        "--deterministic", action="store_true", help="use only GPU kernels that repeat exactly"
+    )
+    several = train.add_argument_group("several hosts", "Run the same command on each.")
+    several.add_argument("--coordinator", metavar="HOST:PORT", help="where process 0 listens")
+    several.add_argument("--num-processes", type=int, metavar="N")
+    several.add_argument("--process-id", type=int, metavar="I", help="from 0 to N - 1")
+    several.add_argument(
+        "--cluster", choices=("slurm", "gcetpu", "gketpu"), help="detect those three from a cluster"
+    )
     return parser
 
 
-def _train(config_name: str, workdir: str, flags: Sequence[str]) -> None:
+def _train(arguments: argparse.Namespace, flags: Sequence[str]) -> None:
     keep_freed_memory()
     # Orbax warns, through this logger, of things that are routine here.
     logging.getLogger("absl").setLevel(logging.ERROR)
-    if not workdir:
+    if not arguments.workdir:
         raise UsageError("--workdir is empty")
-    config = get_config(config_name)
+    config = get_config(arguments.config)
     for path, text in _overrides(flags):
         override(config, path, text)
+    several_hosts = _wants_several_hosts(arguments)
+    if arguments.deterministic:
+        os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} {_DETERMINISTIC}".strip()
     # An interrupt that is raised while JAX loads can be swallowed, so it waits.
     interrupts = Interrupts()
     with interrupts.installed(), interrupts.deferred():
-        run = spma_jax.run
-    print(results_table(run(config, workdir)["runs"]))
+        from spma_jax.experiment import run
+        from spma_jax.training import hosts
+    if several_hosts:
+        hosts.join(
+            arguments.coordinator, arguments.num_processes, arguments.process_id, arguments.cluster
+        )
+    results = run(config, arguments.workdir)
+    if hosts.is_leader():
+        print(results_table(results["runs"]))
+
+
+def _wants_several_hosts(arguments: argparse.Namespace) -> bool:
+    given = [
+        v is not None
+        for v in (arguments.coordinator, arguments.num_processes, arguments.process_id)
+    ]
+    if any(given) and not all(given) and not arguments.cluster:
+        raise UsageError("--coordinator, --num-processes and --process-id go together")
+    if given[0] and not arguments.coordinator.rpartition(":")[2].isdigit():
+        raise UsageError(f"--coordinator must be HOST:PORT, got {arguments.coordinator!r}")
+    return any(given) or bool(arguments.cluster)
 
 
 def _overrides(flags: Sequence[str]) -> Iterator[tuple[str, str]]:

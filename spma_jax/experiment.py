@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import math
 import os
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -12,13 +13,15 @@ from ml_collections import ConfigDict
 from spma_jax.config.fields import flatten
 from spma_jax.config.loading import DEFAULTS, to_settings
 from spma_jax.config.settings import Settings, join_variant, split_variant
-from spma_jax.errors import DivergedError
+from spma_jax.errors import DivergedError, UsageError
 from spma_jax.protocols.incremental import IncrementalProtocol
 from spma_jax.protocols.shift import ShiftProtocol
+from spma_jax.training import hosts
+from spma_jax.training.devices import Devices
 from spma_jax.training.interrupts import Interrupts
 from spma_jax.training.loop import Trainer
+from spma_jax.training.precision import fastest_safe_precision
 from spma_jax.training.progress import Progress
-from spma_jax.training.step import Devices
 from spma_jax.training.workdir import Identity, Workdir
 
 _PROTOCOLS: dict[str, Any] = {"shift": ShiftProtocol, "incremental": IncrementalProtocol}
@@ -31,7 +34,16 @@ _FREE_TO_CHANGE = {
     "log_every",
     "diagnostics",
     "data.source",
+    "data.stream_above_gb",
 }
+# Of a workdir that records none.
+_FIRST_PRECISION = "float32"
+_MEMORY_ADVICE = (
+    "To resume, use more devices, or keep the images off them with "
+    "--config.data.stream_above_gb=0. A folder of .npy files keeps them out of the host's memory "
+    "too. In a new workdir, lower batch_size or model.width, or on an accelerator set "
+    "precision=bfloat16."
+)
 
 
 def run(config: ConfigDict, workdir: str | os.PathLike[str]) -> dict[str, Any]:
@@ -41,19 +53,56 @@ def run(config: ConfigDict, workdir: str | os.PathLike[str]) -> dict[str, Any]:
       ValueError: for a mistake in the config, the data or the workdir, before any training.
       FloatingPointError: if a loss stops being finite.
       KeyboardInterrupt: on Ctrl-C or SIGTERM, once a checkpoint is saved.
+      MemoryError: with advice, if the host or a device runs out of memory.
     """
-    settings = to_settings(config)
-    devices, interrupts = Devices(jax.local_device_count()), Interrupts()
-    folder = Workdir(workdir)
-    with interrupts.installed():
-        identity = _identity(settings, settings.methods)
-        protocol = _PROTOCOLS[settings.protocol](settings, devices)
+    devices = Devices(jax.local_device_count(), jax.process_count())
+    interrupts = Interrupts(hosts.any_of if devices.hosts > 1 else None)
+    with interrupts.installed(), _advice_on_memory():
+        settings, folder = hosts.on_all(lambda: (to_settings(config), Workdir(workdir)))
+        settings = _with_precision(settings, folder)
+        identity = hosts.on_all(lambda: _identity(settings, settings.methods))
+        protocol = hosts.on_all(lambda: _PROTOCOLS[settings.protocol](settings, devices))
         identity["shared"]["the content of data.source"] = protocol.fingerprint
+        _require_equal_hosts(settings, identity)
         defaults = _identity(DEFAULTS[settings.protocol], settings.methods)
+        defaults["shared"]["precision"] = _FIRST_PRECISION
         with folder.locked():
             folder.claim(dataclasses.asdict(settings), identity, defaults)
             _train_missing(settings, protocol, folder, devices, interrupts)
             return folder.results()
+
+
+@contextlib.contextmanager
+def _advice_on_memory() -> Iterator[None]:
+    try:
+        yield
+    except (MemoryError, jax.errors.JaxRuntimeError) as error:
+        if not (isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in str(error)):
+            raise
+        cause = str(error).partition("\n")[0]
+        raise MemoryError(f"out of memory ({cause}). {_MEMORY_ADVICE}") from error
+
+
+def _with_precision(settings: Settings, folder: Workdir) -> Settings:
+    """Resolves `auto`. A resumed run keeps its precision, whatever the hardware."""
+    stored = folder.stored_setting("precision", predating=_FIRST_PRECISION)
+    if settings.precision != "auto":
+        return settings
+    fastest = "float32" if settings.model.backbone == "mlp" else fastest_safe_precision()
+    return dataclasses.replace(settings, precision=stored or fastest)
+
+
+def _require_equal_hosts(settings: Settings, identity: Identity) -> None:
+    values = {name: repr(value) for group in identity.values() for name, value in group.items()}
+    values |= {name: repr(getattr(settings, name)) for name in ("seeds", "methods")}
+    values["data.stream_above_gb"] = repr(settings.data.stream_above_gb)
+    leaders = hosts.from_leader(lambda: values)
+
+    def compare() -> None:
+        if differing := [name for name in values if values[name] != leaders.get(name)]:
+            raise UsageError(f"{differing[-1]} differs from that of process 0")
+
+    hosts.on_all(compare)
 
 
 def _train_missing(
@@ -68,7 +117,8 @@ def _train_missing(
         for seed in settings.seeds
         if (methods := [name for name in settings.methods if (seed, name) not in finished])
     }
-    progress = Progress(sum(protocol.steps(seed, methods) for seed, methods in missing.items()))
+    steps = sum(protocol.steps(seed, methods) for seed, methods in missing.items())
+    progress = Progress(steps, silent=not hosts.is_leader())
     trainer = Trainer(
         folder.path, devices, progress, interrupts, settings.checkpoint_seconds, settings.log_every
     )
@@ -82,7 +132,8 @@ def _train_missing(
                     raise DivergedError(f"seed{seed}/{entry['method']} has non-finite metrics")
                 method, variant = split_variant(entry.pop("method"))
                 head = {"method": method, "variant": variant, "seed": seed}
-                folder.add_run({**head, "devices": devices.size, **entry})
+                setup = {"devices": devices.size, "precision": settings.precision}
+                folder.add_run(head | setup | entry)
 
 
 def _identity(settings: Settings, methods: tuple[str, ...]) -> Identity:

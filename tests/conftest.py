@@ -3,7 +3,9 @@ import os
 import jax
 import pytest
 
+from spma_jax.models import backbones
 from spma_jax.training.progress import Progress
+from tests.one_block import no_block
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -11,6 +13,19 @@ def shared_compilation_cache(tmp_path_factory):
     """Lets the commands that tests launch reuse each other's compiled code."""
     os.environ["JAX_COMPILATION_CACHE_DIR"] = str(tmp_path_factory.mktemp("compiled"))
     os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
+
+
+@pytest.fixture(scope="module", autouse=True)
+def quick_compilation(request):
+    """Whole runs spend their time compiling. The numerical tests keep the optimiser on."""
+    is_quick = request.path.parent.name not in ("maths", "models")
+    jax.config.update("jax_disable_most_optimizations", is_quick)
+    os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = str(is_quick)
+
+
+@pytest.fixture
+def one_block(monkeypatch):
+    monkeypatch.setattr(backbones, "BasicBlock", no_block)
 
 
 @pytest.fixture

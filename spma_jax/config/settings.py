@@ -20,6 +20,7 @@ class DataSettings:
     flip: bool = False
     mean: tuple[float, ...] = (0.0,)
     std: tuple[Positive, ...] = (1.0,)
+    stream_above_gb: NonNegative = 2.0
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,7 @@ class Settings:
     seeds: Annotated[tuple[Seed, ...], DISTINCT]
     epochs: Count
     batch_size: Count = 256
+    precision: Annotated[str, one_of("auto", "float32", "bfloat16")] = "auto"
     checkpoint_seconds: NonNegative = 300.0
     log_every: Count = 10
     data: DataSettings = DataSettings()

@@ -5,10 +5,14 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from spma_jax.data.store import StoredImages
+
+_ROWS_HASHED_AT_ONCE = 1024
+
 
 @dataclass(frozen=True)
 class Split:
-    inputs: np.ndarray  # uint8 NHWC images, or float32 feature rows
+    inputs: np.ndarray | StoredImages  # uint8 NHWC images, or float32 feature rows
     labels: np.ndarray  # int32 indices into the class names
 
     def take(self, rows: np.ndarray) -> "Split":
@@ -52,6 +56,8 @@ def fingerprint(*domains: Domain) -> str:
     digest = hashlib.sha256()
     for split in (split for domain in domains for split in (domain.train, domain.test)):
         digest.update(repr(split.inputs.shape).encode())
-        digest.update(np.ascontiguousarray(split.inputs).data)
+        for start in range(0, len(split.inputs), _ROWS_HASHED_AT_ONCE):
+            rows = split.inputs[start : start + _ROWS_HASHED_AT_ONCE]
+            digest.update(np.ascontiguousarray(rows).data)
         digest.update(np.ascontiguousarray(split.labels).data)
     return f"sha256:{digest.hexdigest()}"

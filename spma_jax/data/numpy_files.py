@@ -1,12 +1,15 @@
-"""Reads images from an .npz file."""
+"""Reads images from an .npz file, or maps them from a folder of .npy files."""
 
+import functools
 import zipfile
 import zlib
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from spma_jax.data.arrays import Domain, Split
+from spma_jax.data.store import StoredImages
 from spma_jax.errors import UsageError
 
 _REQUIRED = ("x_train", "y_train", "x_test", "y_test")
@@ -22,6 +25,37 @@ def read_npz(path: Path) -> Domain:
         return _domain(arrays)
     except (OSError, EOFError, ValueError, zipfile.BadZipFile, zlib.error) as error:
         raise UsageError(f"cannot use {path}: {error}") from error
+
+
+def read_npy_folder(folder: Path) -> Domain:
+    """Takes the same arrays from x_train.npy and so on. The images stay on disk."""
+    paths = [folder / f"{name}.npy" for name in (*_REQUIRED, "class_names")]
+    try:
+        domain = _domain({path.stem: _mapped(path) for path in paths if path.exists()})
+    except ValueError as error:
+        raise UsageError(f"cannot use {folder}: {error}") from error
+
+    def stored(split: Split, name: str) -> Split:
+        reopen = functools.partial(_mapped_images, folder.absolute() / name)
+        return replace(split, inputs=StoredImages.of(reopen))
+
+    train, test = stored(domain.train, "x_train.npy"), stored(domain.test, "x_test.npy")
+    return replace(domain, train=train, test=test)
+
+
+def _mapped(path: Path) -> np.ndarray:
+    try:
+        return np.lib.format.open_memmap(path, mode="r")
+    except (OSError, EOFError, ValueError) as error:
+        raise UsageError(f"{path.name} is not a whole array of numbers or text: {error}") from error
+
+
+def _mapped_images(path: Path) -> np.ndarray:
+    return _with_channels(_mapped(path))
+
+
+def _with_channels(images: np.ndarray) -> np.ndarray:
+    return images[..., None] if images.ndim == 3 else images
 
 
 def _array(archive: np.lib.npyio.NpzFile, name: str) -> np.ndarray:
@@ -59,7 +93,7 @@ def _images_and_labels(arrays: dict[str, np.ndarray], split: str) -> tuple[np.nd
     images, labels = arrays[f"x_{split}"], arrays[f"y_{split}"]
     if images.dtype != np.uint8:
         raise ValueError(f"x_{split} must hold uint8 pixels, not {images.dtype}")
-    images = images[..., None] if images.ndim == 3 else images
+    images = _with_channels(images)
     if images.ndim != 4 or images.shape[-1] not in (1, 3) or not images.size:
         raise ValueError(f"x_{split} must be (images, height, width, 1 or 3), not {images.shape}")
     if labels.shape not in ((len(images),), (len(images), 1)):

@@ -46,9 +46,10 @@ class Gatf(NewClasses):
             return not self.preset.trains_residual
         return super().is_frozen(name, epoch)
 
+    def acts_before(self, epoch: int, task: Task) -> bool:
+        return self.preset.solver != "none" and self.refreshes_anchor(epoch, task.epochs)
+
     def start_epoch(self, learner: Learner, task: Task, epoch: int) -> Learner:
-        if self.preset.solver == "none" or not self.refreshes_anchor(epoch, task.epochs):
-            return learner
         anchor = self._solve(learner, task, epoch)
         if epoch:
             momentum = self.settings.momentum

@@ -38,7 +38,7 @@ class NewClasses(Method):
     def start_task(self, previous: Learner | None, task: Task) -> Learner:
         seed = derive_seed(int(task.seed), "weights")
         if previous is None:
-            previous = _fresh_network(self.network, task.train, seed)
+            previous = _fresh_network(self.network, task.train.first_row(), seed)
         head = fresh_params(self._head, self.network.feature_dim, derive_seed(int(seed), "head"))
         in_task = np.isin(np.arange(self.num_classes), np.asarray(task.train.labels)[task.rows])
         params = {"network": previous.params["network"], "head": head}

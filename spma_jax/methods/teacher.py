@@ -26,7 +26,8 @@ class Teacher(ClassifierMethod):
     """Ends with the last epoch's weights or, if the task holds data out, the best on that."""
 
     def start_task(self, previous: None, task: Task) -> Learner:
-        variables = _initialise(self.model, task.train, derive_seed(int(task.seed), "weights"))
+        seed = derive_seed(int(task.seed), "weights")
+        variables = _initialise(self.model, task.train.first_row(), seed)
         learner = Learner(variables["params"], variables.get("batch_stats", {}))
         if task.held_out is None:
             return learner
@@ -40,9 +41,11 @@ class Teacher(ClassifierMethod):
         loss = cross_entropy(step.gather(outputs.logits), step.labels, step.mask)
         return loss, Report({"cross_entropy": loss}, updated["batch_stats"])
 
+    def acts_before(self, epoch: int, task: Task) -> bool:
+        return task.held_out is not None and epoch > 0
+
     def start_epoch(self, learner: Learner, task: Task, epoch: int) -> Learner:
-        if task.held_out is None or epoch == 0:
-            return learner
+        assert task.held_out is not None
         return learner.replace(memory=self._best_epoch(learner, task.held_out))
 
     def end_task(self, learner: Learner, task: Task) -> Learner:

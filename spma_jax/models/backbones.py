@@ -23,14 +23,16 @@ class BasicBlock(nn.Module):
 
 
 class ResNet18(nn.Module):
-    """Maps NHWC images to 8 * `width` pooled features."""
+    """Maps NHWC images to 8 * `width` pooled features. Only the maps between are in `dtype`."""
 
     width: int = 64
     stem: str = "cifar"
     cifar_stem_init: Initializer = UNIFORM_FAN_IN  # the two papers differ here
+    dtype: str = "float32"
 
     @nn.compact
     def __call__(self, images: jax.Array, training: Training | None = None) -> jax.Array:
+        images = images.astype(self.dtype)
         if self.stem == "cifar":
             stem = ConvNorm(self.width, kernel_init=self.cifar_stem_init, name="stem")
             maps = nn.relu(stem(images, training))
@@ -42,7 +44,7 @@ class ResNet18(nn.Module):
                 stride = 2 if stage > 0 and block == 0 else 1
                 name = f"stage{stage + 1}_block{block + 1}"
                 maps = BasicBlock(self.width * 2**stage, stride, name=name)(maps, training)
-        return maps.mean((1, 2))
+        return maps.mean((1, 2), dtype="float32")
 
 
 class MLP(nn.Module):
@@ -59,10 +61,11 @@ class MLP(nn.Module):
 def build_backbone(
     settings: ModelSettings,
     input_shape: tuple[int, ...],
+    precision: str,
     cifar_stem_init: Initializer = UNIFORM_FAN_IN,
 ) -> nn.Module:
     if settings.backbone == "mlp":
         return MLP(settings.width)
     if len(input_shape) != 3:
         raise UsageError("model.backbone 'resnet18' needs images; use 'mlp' for feature rows")
-    return ResNet18(settings.width, settings.stem, cifar_stem_init)
+    return ResNet18(settings.width, settings.stem, cifar_stem_init, precision)

@@ -43,7 +43,8 @@ class ConvNorm(nn.Module):
     """A bias-free convolution and its BatchNorm.
 
     Unlike `nn.BatchNorm`, it stays exact when devices hold unequal numbers of real rows, and
-    its running variance is unbiased.
+    its running variance is unbiased. The convolution and the result have the images' type;
+    weights and statistics are float32.
     """
 
     features: int
@@ -63,14 +64,16 @@ class ConvNorm(nn.Module):
         if training is None:
             # Frozen statistics fold into the kernel, which saves passes over the activations.
             gain = scale * jax.lax.rsqrt(running_var.value + _NORM_EPSILON)
-            return convolve(images, kernel * gain, self.stride) + (bias - running_mean.value * gain)
+            outputs = convolve(images, (kernel * gain).astype(images.dtype), self.stride)
+            return (outputs + (bias - running_mean.value * gain)).astype(images.dtype)
 
-        outputs = convolve(images, kernel, self.stride)
+        outputs = convolve(images, kernel.astype(images.dtype), self.stride).astype(jnp.float32)
         mean, var, count = _batch_moments(outputs, training)
         unbiased_var = var * count / jnp.maximum(count - 1, 1)
         running_mean.value = _NORM_DECAY * running_mean.value + (1 - _NORM_DECAY) * mean
         running_var.value = _NORM_DECAY * running_var.value + (1 - _NORM_DECAY) * unbiased_var
-        return (outputs - mean) * (scale * jax.lax.rsqrt(var + _NORM_EPSILON)) + bias
+        outputs = (outputs - mean) * (scale * jax.lax.rsqrt(var + _NORM_EPSILON)) + bias
+        return outputs.astype(images.dtype)
 
 
 def _batch_moments(images: jax.Array, training: Training) -> tuple[jax.Array, jax.Array, jax.Array]:

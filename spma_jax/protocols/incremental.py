@@ -4,7 +4,6 @@ import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from shutil import rmtree
 from typing import Any, NamedTuple
 
 import jax
@@ -27,10 +26,10 @@ from spma_jax.protocols import diagnostics
 from spma_jax.protocols.incremental_data import TaskSequence, task_sizes
 from spma_jax.protocols.incremental_scores import summarise, task_accuracies
 from spma_jax.training import checkpoints
+from spma_jax.training.devices import Devices
 from spma_jax.training.inference import map_rows
 from spma_jax.training.loop import Trained, Trainer
 from spma_jax.training.method import Learner, Method, Task, derive_seed
-from spma_jax.training.step import Devices
 
 
 class IncrementalProtocol:
@@ -42,7 +41,9 @@ class IncrementalProtocol:
         self._domain = domain = read_images(settings.data)
         self.fingerprint = fingerprint(domain)
         shape = domain.train.inputs.shape[1:]
-        backbone = build_backbone(settings.model, shape, cifar_stem_init=HE_FAN_OUT)
+        backbone = build_backbone(
+            settings.model, shape, settings.precision, cifar_stem_init=HE_FAN_OUT
+        )
         network = Embedding(backbone, settings.model.feature_dim)
         classes = sum(task_sizes(settings, len(domain.class_names)))
         self._strategies = {
@@ -84,7 +85,7 @@ class _Phase(NamedTuple):
     task: Task
 
     def fit(self, trainer: Trainer, previous: Learner | None) -> Trained:
-        task = replace(self.task, train=jax.device_put(self.task.train))
+        task = replace(self.task, train=self.task.train.on_device())
         return trainer.fit(self.name, self.method, jax.device_put(previous), task)
 
 
@@ -134,9 +135,8 @@ class _Run:
                 before, (kept, seconds) = kept, self._learn_task(trainer, index, kept)
                 history.append(self._record(index, before, kept, test, seconds))
                 _keep(trainer, folder, kept, history)
-            finished = trainer.checkpoint_folder(self._folder(index))
-            if index < self.settings.num_tasks - 1 and finished.exists():
-                rmtree(finished)
+            if index < self.settings.num_tasks - 1:
+                checkpoints.delete(trainer.checkpoint_folder(self._folder(index)))
         return history
 
     def _learn_task(self, trainer: Trainer, index: int, kept: Learner) -> Trained:
@@ -192,7 +192,7 @@ class _Run:
 
     def _placed_task(self, index: int) -> Task:
         task = self._task(index)
-        return replace(task, train=jax.device_put(task.train))
+        return replace(task, train=task.train.on_device())
 
     def _folder(self, index: int) -> str:
         return f"seed{self.seed}/{self.name}/task{index + 1}"

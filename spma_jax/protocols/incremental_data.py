@@ -1,6 +1,5 @@
 """The incremental protocol's data: one seed's class order, cut into tasks."""
 
-import jax
 import numpy as np
 
 from spma_jax.config.incremental import IncrementalSettings
@@ -58,7 +57,7 @@ class TaskSequence:
 
     def test_data(self) -> Dataset:
         used = np.flatnonzero(self._test.labels < len(self.order))
-        return jax.device_put(self._dataset(self._test.take(used))).unaugmented()
+        return self._dataset(self._test.take(used)).on_device().unaugmented()
 
     def task(self, index: int, holdout: float) -> Task:
         """It holds no other task's images, and stays on the host until it is trained."""

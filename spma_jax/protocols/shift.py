@@ -17,10 +17,10 @@ from spma_jax.models.classifier import Classifier
 from spma_jax.protocols.shift_data import load_shift_data
 from spma_jax.protocols.shift_scores import score_student
 from spma_jax.training import checkpoints
+from spma_jax.training.devices import Devices
 from spma_jax.training.inference import predict_rows
 from spma_jax.training.loop import Trainer
 from spma_jax.training.method import Learner, Task, derive_rng, derive_seed
-from spma_jax.training.step import Devices
 
 
 class ShiftProtocol:
@@ -35,7 +35,8 @@ class ShiftProtocol:
         self._held_out_counts = (np.bincount(self._labels) * settings.teacher_holdout).astype(int)
         if settings.teacher_holdout and not self._held_out_counts.any():
             raise UsageError(f"teacher_holdout={settings.teacher_holdout} holds out no image")
-        backbone = build_backbone(settings.model, data.old_train.inputs.shape[1:])
+        shape = data.old_train.inputs.shape[1:]
+        backbone = build_backbone(settings.model, shape, settings.precision)
         self._model = Classifier(backbone, settings.model.feature_dim, len(data.class_names))
         self._teacher = Teacher(self._model, settings.teacher_learning_rate, settings.weight_decay)
 
@@ -101,7 +102,7 @@ class ShiftProtocol:
         if saved := checkpoints.latest(folder):
             return saved.as_tree(Anchors.structure(source.view))
         drawn = first_per_class(self._labels[rows], settings.per_class, derive_rng(seed, "anchors"))
-        data = source.take(rows[drawn])
+        data = source.take(rows[drawn]).in_memory()
         outputs = predict_rows(self._teacher, teacher, data)
         if not np.isfinite(outputs.features).all():
             raise DivergedError(f"seed{seed}/teacher has non-finite features")

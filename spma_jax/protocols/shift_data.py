@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass, replace
 
-import jax
 import numpy as np
 
 from spma_jax.config.shift import ShiftSettings
@@ -58,6 +57,6 @@ def load_shift_data(settings: ShiftSettings) -> ShiftData:
 
 def _on_device(domain: Domain) -> tuple[Dataset, Dataset]:
     def place(split: Split) -> Dataset:
-        return jax.device_put(Dataset(split.inputs, split.labels, np.uint32(0), view=None))
+        return Dataset(split.inputs, split.labels, np.uint32(0), view=None).on_device()
 
     return place(domain.train), place(domain.test)

@@ -1,5 +1,6 @@
 """Orbax checkpoints of one phase. They hold NumPy arrays, and so are tied to no device."""
 
+import shutil
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
@@ -8,6 +9,7 @@ import jax
 import orbax.checkpoint as ocp
 
 from spma_jax.errors import UsageError
+from spma_jax.training import hosts
 from spma_jax.training.storage import FORMAT_VERSION, require_known_format
 
 Tree = TypeVar("Tree")
@@ -32,18 +34,32 @@ def save(
     arrays = {_name(path): leaf for path, leaf in jax.tree.leaves_with_path(jax.device_get(tree))}
     position: dict[str, Any] = {"format_version": FORMAT_VERSION, "step": step, "seconds": seconds}
     position["notes"] = notes or {}
+    hosts.from_leader(lambda: _write(folder, arrays, position))
+
+
+def latest(folder: Path) -> Checkpoint | None:
+    """The newest whole checkpoint, if there is one."""
+    found = hosts.from_leader(lambda: _read(folder))
+    return found and Checkpoint(**found)
+
+
+def delete(folder: Path) -> None:
+    if hosts.is_leader() and folder.exists():
+        shutil.rmtree(folder)
+
+
+def _write(folder: Path, arrays: dict[str, Any], position: dict[str, Any]) -> None:
     items = ocp.args.Composite(
         arrays=ocp.args.StandardSave(arrays), position=ocp.args.JsonSave(position)
     )
     try:
         with _manager(folder) as manager:
-            manager.save(step, args=items)
+            manager.save(position["step"], args=items)
     except (OSError, ValueError) as error:  # TensorStore reports a full disk as a ValueError.
         raise OSError(f"cannot save a checkpoint in {folder}: {str(error)[:200]}") from error
 
 
-def latest(folder: Path) -> Checkpoint | None:
-    """The newest whole checkpoint, if there is one."""
+def _read(folder: Path) -> dict[str, Any] | None:
     if not folder.exists():
         return None
     try:
@@ -61,12 +77,20 @@ def latest(folder: Path) -> Checkpoint | None:
         ) from error
     position = restored["position"]
     require_known_format(position, folder)
-    return Checkpoint(step, position["seconds"], restored["arrays"], position.get("notes", {}))
+    notes = position.get("notes", {})
+    return dict(step=step, seconds=position["seconds"], arrays=restored["arrays"], notes=notes)
 
 
 def _manager(folder: Path) -> ocp.CheckpointManager:
+    # Orbax would otherwise wait for the other hosts, and it then makes no folder itself.
+    alone = ocp.options.MultiprocessingOptions(active_processes={0})
+    folder.mkdir(parents=True, exist_ok=True)
     options = ocp.CheckpointManagerOptions(
-        max_to_keep=1, cleanup_tmp_directories=True, enable_async_checkpointing=False
+        max_to_keep=1,
+        create=False,
+        cleanup_tmp_directories=True,
+        enable_async_checkpointing=False,
+        multiprocessing_options=alone,
     )
     return ocp.CheckpointManager(folder.absolute(), options=options)
 

@@ -23,8 +23,10 @@ def describe_environment() -> dict[str, Any]:
             **versions,
         },
         "commit": _commit(),
+        "xla_flags": os.environ.get("XLA_FLAGS", ""),
         "hardware": {
-            "devices": [device.device_kind for device in jax.local_devices()],
+            "devices": [device.device_kind for device in jax.devices()],
+            "hosts": jax.process_count(),
             "cpu_cores": os.cpu_count(),
             "platform": platform.platform(),
         },

@@ -8,9 +8,12 @@ import jax
 import numpy as np
 
 from spma_jax.data.dataset import Dataset
+from spma_jax.training.devices import Devices
+from spma_jax.training.feed import Feed
 from spma_jax.training.method import Learner, Method
 
 _CHUNK_SIZE = 128
+_CHUNKS_IN_FLIGHT = 3
 
 # Takes a hashable owner, a learner and a batch of inputs; returns a pytree of rows.
 RowFunction = Callable[[Any, Learner, jax.Array], Any]
@@ -33,7 +36,11 @@ def map_rows(
     padded = np.pad(rows, (0, -len(rows) % _CHUNK_SIZE), mode="edge")
     chunks = padded.astype(np.int32).reshape(-1, _CHUNK_SIZE)
     learner = jax.device_put(learner)
-    outputs = [_map_chunk(function, owner, learner, data, chunk, seed) for chunk in chunks]
+    outputs: list[Any] = []
+    for chunk, window in zip(chunks, Feed(data, Devices(1)).batches(chunks), strict=True):
+        outputs.append(_map_chunk(function, owner, learner, window, chunk, seed))
+        # Each chunk in the queue holds its images and scratch space.
+        jax.block_until_ready(outputs[-_CHUNKS_IN_FLIGHT:][0])
     return jax.tree.map(lambda *parts: np.concatenate(parts)[: len(rows)], *jax.device_get(outputs))
 
 

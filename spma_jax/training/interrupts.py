@@ -3,16 +3,20 @@
 import contextlib
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import FrameType
 
 from spma_jax.errors import Interrupted
 
 
 class Interrupts:
-    """Raises at once, except inside `deferred`, whose owner saves and then calls `check`."""
+    """Raises at once, except inside `deferred`, whose owner saves and then calls `check`.
 
-    def __init__(self) -> None:
+    Several hosts pass `on_any_host`. They then stop only at a `check`, and all at the same one.
+    """
+
+    def __init__(self, on_any_host: Callable[[bool], bool] | None = None) -> None:
+        self._on_any_host = on_any_host
         self.requested = False
         self._deferring = False
 
@@ -36,10 +40,10 @@ class Interrupts:
         self.check()
 
     def check(self) -> None:
-        if self.requested:
+        if (self._on_any_host or bool)(self.requested):
             raise Interrupted
 
     def _handle(self, number: int, frame: FrameType | None) -> None:
         self.requested = True
-        if not self._deferring:
+        if not (self._deferring or self._on_any_host):
             raise Interrupted

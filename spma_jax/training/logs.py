@@ -17,23 +17,12 @@ _STEPS_IN_FLIGHT = 2
 
 
 class TermLog:
-    """The log of one phase. Opening it drops what was logged after `resumed_step`."""
+    """The log of one phase. With no folder, it only checks the terms."""
 
-    def __init__(self, folder: Path, resumed_step: int, last_step: int, log_every: int) -> None:
-        folder.mkdir(parents=True, exist_ok=True)
-        self._file = (folder / "terms.jsonl").open("a+b")
-        self._file.seek(0)
-        kept = 0
-        for line in self._file:
-            # Only a line written after the checkpoint can have been cut off.
-            if not line.endswith(b"\n") or json.loads(line)["step"] > resumed_step:
-                break
-            kept += len(line)
-        self._file.truncate(kept)
-        # The suffix keeps a launch within the same second from overwriting the last one's file.
-        self._board = SummaryWriter(
-            str(folder.absolute()), purge_step=resumed_step + 1, filename_suffix=f".{resumed_step}"
-        )
+    def __init__(
+        self, folder: Path | None, resumed_step: int, last_step: int, log_every: int
+    ) -> None:
+        self._files = None if folder is None else _Files(folder, resumed_step)
         self._last_step, self._log_every = last_step, log_every
         self._pending: collections.deque[tuple[int, int, Any]] = collections.deque()
 
@@ -47,11 +36,12 @@ class TermLog:
         """Waits for every queued step. Raises `DivergedError` if one was not finite."""
         while self._pending:
             self._record(*self._pending.popleft())
-        self._board.flush()
+        if self._files:
+            self._files.board.flush()
 
     def close(self) -> None:
-        self._file.close()
-        self._board.close()
+        if self._files:
+            self._files.close()
 
     def _record(self, step: int, epoch: int, terms: Any) -> None:
         # Under pmap, a term has one equal entry for each device.
@@ -60,9 +50,36 @@ class TermLog:
             causes = broken.keys() - {"total", "gradient_norm"} or broken.keys()
             found = ", ".join(f"{name} is {broken[name]}" for name in sorted(causes))
             raise DivergedError(f"{found} at step {step}")
-        if step % self._log_every == 0 or step in (1, self._last_step):
-            record = {"format_version": FORMAT_VERSION, "step": step, "epoch": epoch, **values}
-            self._file.write(json.dumps(record).encode() + b"\n")
-            self._file.flush()
-            for name, value in values.items():
-                self._board.add_scalar(name, value, step)
+        if self._files and (step % self._log_every == 0 or step in (1, self._last_step)):
+            self._files.write(step, epoch, values)
+
+
+class _Files:
+    """Opening them drops what was logged after `resumed_step`."""
+
+    def __init__(self, folder: Path, resumed_step: int) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        self._lines = (folder / "terms.jsonl").open("a+b")
+        self._lines.seek(0)
+        kept = 0
+        for line in self._lines:
+            # Only a line written after the checkpoint can have been cut off.
+            if not line.endswith(b"\n") or json.loads(line)["step"] > resumed_step:
+                break
+            kept += len(line)
+        self._lines.truncate(kept)
+        # The suffix keeps a launch within the same second from overwriting the last one's file.
+        self.board = SummaryWriter(
+            str(folder.absolute()), purge_step=resumed_step + 1, filename_suffix=f".{resumed_step}"
+        )
+
+    def write(self, step: int, epoch: int, values: dict[str, float]) -> None:
+        record = {"format_version": FORMAT_VERSION, "step": step, "epoch": epoch, **values}
+        self._lines.write(json.dumps(record).encode() + b"\n")
+        self._lines.flush()
+        for name, value in values.items():
+            self.board.add_scalar(name, value, step)
+
+    def close(self) -> None:
+        self._lines.close()
+        self.board.close()

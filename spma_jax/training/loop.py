@@ -12,12 +12,17 @@ import numpy as np
 import optax
 
 from spma_jax.errors import DivergedError
-from spma_jax.training import checkpoints
+from spma_jax.training import checkpoints, hosts
+from spma_jax.training.devices import Devices
+from spma_jax.training.feed import Feed
 from spma_jax.training.interrupts import Interrupts
 from spma_jax.training.logs import TermLog
 from spma_jax.training.method import Learner, Method, Task
 from spma_jax.training.progress import Progress
-from spma_jax.training.step import Carry, Devices, Epoch
+from spma_jax.training.step import Carry, Epoch, compiled_step
+
+# Hosts must agree on when to save, and asking the others stalls the devices.
+_STEPS_BETWEEN_POLLS = 16
 
 
 class State(NamedTuple):
@@ -59,7 +64,8 @@ class Trainer:
         if step == task.steps:
             return Trained(state.learner, seconds)
 
-        log = TermLog(self.workdir / "logs" / phase, step, task.steps, self.log_every)
+        folder = self.workdir / "logs" / phase if hosts.is_leader() else None
+        log = hosts.on_all(lambda: TermLog(folder, step, task.steps, self.log_every))
         fitting = _Fitting(self, phase, method, task, log, step, seconds)
         with self.interrupts.deferred(), contextlib.closing(log):
             try:
@@ -87,46 +93,54 @@ class _Fitting:
         self.began_at = self.saved_at - self.earlier_seconds
 
     def run(self, state: State) -> Trained:
-        task = self.task
-        data = self.trainer.devices.place(task.train)
+        task, method = self.task, self.method
+        feed = Feed(task.train, self.trainer.devices)
+        self._place(state)
         while self.step < task.steps:
             epoch, position = divmod(self.step, task.steps_per_epoch)
-            if position == 0:
-                state = state._replace(learner=self.method.start_epoch(state.learner, task, epoch))
-            state = self._finish_epoch(state, epoch, data)
+            if position == 0 and method.acts_before(epoch, task):
+                learner, optimizer = self._state()
+                self._place(State(method.start_epoch(learner, task, epoch), optimizer))
+            self._finish_epoch(epoch, feed)
         self.log.flush()
-        state = state._replace(learner=self.method.end_task(state.learner, task))
+        learner, optimizer = self._state()
+        state = State(method.end_task(learner, task), optimizer)
         self._save(state)
         return Trained(state.learner, self.saved_at - self.began_at)
 
-    def _finish_epoch(self, state: State, epoch: int, data: Any) -> State:
-        trainer, task, learner = self.trainer, self.task, state.learner
-        train_step = trainer.devices.compile(self.method)
+    def _place(self, state: State) -> None:
+        learner, place = state.learner, self.trainer.devices.place_leaders
+        carry = Carry(learner.params, learner.batch_stats, state.optimizer, np.int32(self.step))
+        # The step consumes its carry, whose arrays the memory or the caller may still hold.
+        self.carry, self.memory = place((_copy(carry), learner.memory))
+
+    def _state(self) -> State:
+        carry, memory = self.trainer.devices.single_copy((self.carry, self.memory))
+        return State(Learner(carry.params, carry.batch_stats, memory), carry.optimizer)
+
+    def _finish_epoch(self, epoch: int, feed: Feed) -> None:
+        trainer, task = self.trainer, self.task
+        train_step = compiled_step(self.method, trainer.devices.size)
         first_step = epoch * task.steps_per_epoch
         batches = epoch_batches(task, epoch)
-        plan = Epoch(learner.memory, batches, np.int32(epoch), np.int32(first_step), task.seed)
-        plan = trainer.devices.place(plan)
-        # The step consumes its carry, whose arrays the memory or the caller may still hold.
-        carry = _copy(
-            Carry(learner.params, learner.batch_stats, state.optimizer, np.int32(self.step))
-        )
-        carry = trainer.devices.place(carry)
-
-        def current_state() -> State:
-            params, batch_stats, optimizer, _ = trainer.devices.single_copy(carry)
-            return State(Learner(params, batch_stats, learner.memory), optimizer)
-
-        while self.step < first_step + task.steps_per_epoch:
-            carry, terms = train_step(carry, plan, data)
+        schedule = (batches, np.int32(epoch), np.int32(first_step), task.seed)
+        plan = Epoch(self.memory, *trainer.devices.place(schedule))
+        for data in feed.batches(batches[self.step - first_step : task.steps_per_epoch]):
+            self.carry, terms = train_step(self.carry, plan, data)
             self.step += 1
             self.log.add(self.step, epoch + 1, terms)
             trainer.progress.advance(ends_phase=self.step == task.steps)
-            overdue = time.monotonic() - self.saved_at >= trainer.checkpoint_seconds
             # The last step is saved after `end_task`, and so marks the phase as finished.
-            if (overdue or trainer.interrupts.requested) and self.step < task.steps:
-                self._save(current_state())
+            if self.step < task.steps and self._should_save():
+                self._save(self._state())
                 trainer.interrupts.check()
-        return current_state()
+
+    def _should_save(self) -> bool:
+        trainer = self.trainer
+        if trainer.devices.hosts > 1 and self.step % _STEPS_BETWEEN_POLLS:
+            return False
+        overdue = time.monotonic() - self.saved_at >= trainer.checkpoint_seconds
+        return hosts.any_of(overdue or trainer.interrupts.requested)
 
     def _save(self, state: State) -> None:
         self.log.flush()

@@ -115,6 +115,10 @@ class Method(abc.ABC):
     def predict(self, learner: Learner, inputs: jax.Array) -> Any:
         """A pytree of outputs with one row for each input."""
 
+    def acts_before(self, epoch: int, task: Task) -> bool:
+        """Whether to call `start_epoch`. Otherwise the state never leaves the devices."""
+        return False
+
     def start_epoch(self, learner: Learner, task: Task, epoch: int) -> Learner:
         return learner
 

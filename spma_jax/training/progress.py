@@ -12,16 +12,18 @@ _COUNTS = "{n_fmt}/{total_fmt} steps, {elapsed} spent, {remaining} left"
 class Progress:
     """Counts the steps that this launch has to train. Writes to standard error."""
 
-    def __init__(self, total_steps: int) -> None:
+    def __init__(self, total_steps: int, *, silent: bool = False) -> None:
+        self._silent = silent
         self._total, self._done, self.phase = total_steps, 0, ""
         self._started = self._last_line = time.monotonic()
         self._bar = None
-        if sys.stderr.isatty() and total_steps:
+        if sys.stderr.isatty() and total_steps and not silent:
             layout = "{desc} {percentage:3.0f}%|{bar}| " + _COUNTS
             self._bar = tqdm(total=total_steps, bar_format=layout, smoothing=0, leave=False)
 
     def say(self, message: str) -> None:
-        tqdm.write(message, file=sys.stderr)
+        if not self._silent:
+            tqdm.write(message, file=sys.stderr)
 
     def start_phase(self, phase: str, restored_steps: int) -> None:
         """Restored steps leave the total, since they say nothing about the speed."""

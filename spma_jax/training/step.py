@@ -2,20 +2,16 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
-from flax import jax_utils
 
 from spma_jax.data.dataset import Dataset
-from spma_jax.errors import UsageError
+from spma_jax.training.devices import AXIS_NAME
 from spma_jax.training.method import Learner, Method, Report, Step, device_share
 
-Tree = TypeVar("Tree")
-
-_AXIS_NAME = "devices"
 # XLA otherwise leaves half of an AVX-512 register unused.
 _CPU_OPTIONS = {"xla_cpu_prefer_vector_width": 512}
 
@@ -69,39 +65,10 @@ def train_step(
 
 
 @functools.cache
-def _compiled_step(method: Method, device_count: int) -> Callable[..., Any]:
+def compiled_step(method: Method, device_count: int) -> Callable[..., Any]:
     # One step to a dispatch: on a CPU, convolutions inside lax.scan run many times slower.
     if device_count == 1:
         options = _CPU_OPTIONS if jax.default_backend() == "cpu" else None
         step = functools.partial(train_step, method, None)
         return jax.jit(step, donate_argnums=0, compiler_options=options)
-    return jax.pmap(functools.partial(train_step, method, _AXIS_NAME), _AXIS_NAME, donate_argnums=0)
-
-
-class Devices(NamedTuple):
-    """The first `size` local devices. Each holds a copy of the state and of the data."""
-
-    size: int
-
-    def compile(self, method: Method) -> Callable[[Carry, Epoch, Dataset], tuple[Carry, Any]]:
-        return _compiled_step(method, self.size)
-
-    def place(self, tree: Tree) -> Tree:
-        """Lays a pytree out as the compiled step takes it."""
-        if self.size == 1:
-            return jax.device_put(tree)
-        # Under another axis name than the step's outputs have, the step would be traced twice.
-        return jax_utils.replicate(tree, jax.local_devices()[: self.size], _AXIS_NAME)
-
-    def single_copy(self, tree: Tree) -> Tree:
-        """Undoes `place`."""
-        if self.size == 1:
-            return tree
-        # Through the host, which leaves the arrays free to be placed again.
-        return jax.tree.map(lambda leaf: jax.device_get(leaf.addressable_data(0))[0], tree)
-
-    def require_shareable(self, field: str, batch_size: int) -> None:
-        if batch_size % self.size:
-            raise UsageError(
-                f"{field} is {batch_size}, which {self.size} devices cannot share evenly"
-            )
+    return jax.pmap(functools.partial(train_step, method, AXIS_NAME), AXIS_NAME, donate_argnums=0)

@@ -11,6 +11,7 @@ import filelock
 
 from spma_jax.config.settings import join_variant
 from spma_jax.errors import UsageError
+from spma_jax.training import hosts
 from spma_jax.training.environment import describe_environment
 from spma_jax.training.storage import FORMAT_VERSION, read_json, write_json
 
@@ -19,6 +20,8 @@ Identity = dict[str, dict[str, Any]]
 
 
 class Workdir:
+    """Every host calls its methods, and the leader alone reads and writes."""
+
     def __init__(self, location: str | os.PathLike[str]) -> None:
         if "://" in str(location):
             raise UsageError(f"workdir {location} must be a local or mounted folder")
@@ -33,6 +36,13 @@ class Workdir:
     def locked(self) -> Iterator[None]:
         """Keeps other processes out. The system frees the lock even if this one is killed."""
         lock = filelock.FileLock(self.path / ".lock")
+        hosts.from_leader(lambda: self._acquire(lock))
+        try:
+            yield
+        finally:
+            lock.release()
+
+    def _acquire(self, lock: filelock.BaseFileLock) -> None:
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             lock.acquire(blocking=False)
@@ -40,10 +50,20 @@ class Workdir:
             raise UsageError(f"workdir {self.path} is in use by another process") from None
         except OSError as error:
             raise UsageError(f"cannot use {self.path} as a workdir: {error}") from error
-        try:
-            yield
-        finally:
-            lock.release()
+
+    def stored_setting(self, name: str, predating: Any) -> Any:
+        """A shared setting of the experiment here, or None if there is none yet.
+
+        A workdir that is older than the setting gives `predating`.
+        """
+
+        def read() -> Any:
+            if not os.path.exists(self._config_path):
+                return None
+            stored = read_json(self._config_path, keys=("identity",))
+            return stored["identity"].get("shared", {}).get(name, predating)
+
+        return hosts.from_leader(read)
 
     def claim(self, config: dict[str, Any], identity: Identity, defaults: Identity) -> None:
         """Records this launch, unless it would mix two experiments.
@@ -55,6 +75,18 @@ class Workdir:
           defaults: what each field stood for in a workdir that is older than the field.
         """
         identity, defaults = json.loads(json.dumps([identity, defaults]))
+        hosts.from_leader(lambda: self._claim(config, identity, defaults))
+
+    def results(self) -> dict[str, Any]:
+        return hosts.from_leader(self._results)
+
+    def add_run(self, run: dict[str, Any]) -> None:
+        def write() -> None:
+            write_json(self._results_path, {"runs": [*self._results()["runs"], run]})
+
+        hosts.from_leader(write)
+
+    def _claim(self, config: dict[str, Any], identity: Identity, defaults: Identity) -> None:
         stored: dict[str, Any] = {"identity": {}, "environments": []}
         if self._config_path.exists():
             stored = read_json(self._config_path, keys=("identity", "environments"))
@@ -66,7 +98,7 @@ class Workdir:
                         f"workdir {self.path} has {name} but no config.json to say what made "
                         "it. Choose another --workdir."
                     )
-        self.results()  # A damaged file is better found before training than after.
+        self._results()  # A damaged file is better found before training than after.
         environments = stored["environments"]
         if (environment := describe_environment()) not in environments:
             environments.append(environment)
@@ -76,16 +108,13 @@ class Workdir:
             {"config": config, "identity": identity, "environments": environments},
         )
 
-    def results(self) -> dict[str, Any]:
+    def _results(self) -> dict[str, Any]:
         if not self._results_path.exists():
             return {"format_version": FORMAT_VERSION, "runs": []}
         return read_json(self._results_path, keys=("runs",))
 
-    def add_run(self, run: dict[str, Any]) -> None:
-        write_json(self._results_path, {"runs": [*self.results()["runs"], run]})
-
     def _require_same(self, stored: Identity, identity: Identity, defaults: Identity) -> None:
-        started = {join_variant(run["method"], run["variant"]) for run in self.results()["runs"]}
+        started = {join_variant(run["method"], run["variant"]) for run in self._results()["runs"]}
         started |= {folder.name for folder in self.path.glob("checkpoints/*/*")}
         changes = []
         for group in sorted(identity.keys() & stored.keys() & {"shared", *started}):

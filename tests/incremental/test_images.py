@@ -1,4 +1,4 @@
-"""A narrow ResNet-18 through the CIFAR-100 recipe, from an .npz file."""
+"""A shallow ResNet through the CIFAR-100 recipe, from an .npz file."""
 
 import chex
 import numpy as np
@@ -9,12 +9,12 @@ from spma_jax.config.loading import to_settings
 from tests import tiny
 
 
-def test_the_whole_recipe_on_images(tmp_path, one_device, monkeypatch):
+def test_the_whole_recipe_on_images(tmp_path, one_device, one_block, monkeypatch):
     np.savez(tmp_path / "colours.npz", **tiny.image_arrays(per_class=10))
     config = spma_jax.get_config("cifar100_incremental")
     config.seeds, config.methods, config.num_tasks = (1,), ("gatf",), 2
     config.epochs, config.batch_size, config.warmup = 8, 8, 0.25
-    config.model.width, config.model.feature_dim = 2, 4
+    config.model.width, config.model.feature_dim = 8, 4
     config.data.source, config.data.crop_padding = str(tmp_path / "colours.npz"), 1
     tiny.signal_after(monkeypatch, 8 * 9 + 2)  # the first task, and the second one's warm-up
     with pytest.raises(KeyboardInterrupt):

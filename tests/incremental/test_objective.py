@@ -39,7 +39,7 @@ def later_task(name):
     built = strategy(name)
     method = built.later[0].method
     learner = method.start_task(built.first.start_task(None, TASK), TASK)
-    return method, method.start_epoch(learner, TASK, 0)
+    return method, method.start_epoch(learner, TASK, 0) if method.acts_before(0, TASK) else learner
 
 
 def reached(method, learner, epoch=50):
@@ -140,7 +140,7 @@ def test_the_anchor_starts_near_the_identity_and_then_follows_a_moving_average()
     first = learner.memory["anchor"]
     assert_close(first(old), old, 0.15)
     learner = learner.replace(params=optax.tree.scale(1.5, learner.params))
-    assert method.start_epoch(learner, TASK, 9) is learner
+    assert [epoch for epoch in range(15) if method.acts_before(epoch, TASK)] == [0, 10]
     fresh = transport.fit_anchor(old, method.predict(learner, INPUTS), solver="ridge")
     blended = method.start_epoch(learner, TASK, 10).memory["anchor"]
     assert_close(blended.matrix, 0.9 * first.matrix + 0.1 * fresh.matrix, 1e-4)

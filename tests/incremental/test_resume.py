@@ -3,6 +3,7 @@
 import itertools
 import os
 import shutil
+from types import SimpleNamespace
 
 import chex
 import pytest
@@ -65,7 +66,7 @@ def test_a_crash_after_every_single_write(unbroken, tmp_path, monkeypatch, train
         return crash
 
     monkeypatch.setattr(checkpoints, "save", then_crash(checkpoints.save))
-    monkeypatch.setattr("spma_jax.protocols.incremental.rmtree", then_crash(shutil.rmtree))
+    monkeypatch.setattr(checkpoints, "shutil", SimpleNamespace(rmtree=then_crash(shutil.rmtree)))
     for crashes in itertools.count():
         try:
             outcome = run(tmp_path)

@@ -20,7 +20,7 @@ def test_a_new_epoch_a_last_batch_or_a_new_seed_adds_no_trace(tmp_path, monkeypa
         return train_step(method, axis_name, *arguments)
 
     monkeypatch.setattr(step, "train_step", counting_step)
-    step._compiled_step.cache_clear()
+    step.compiled_step.cache_clear()
     for devices in (2, 1):
         monkeypatch.setattr(jax, "local_device_count", lambda devices=devices: devices)
         spma_jax.run(tiny.config({"seeds": "7,8"}), tmp_path / str(devices))
@@ -47,18 +47,18 @@ def test_a_further_seed_compiles_nothing_at_all(tmp_path, one_device, caplog):
 
 @pytest.mark.parametrize("devices", [1, 2])
 def test_steps_take_nothing_from_the_host_and_donate_their_state(devices, tmp_path, monkeypatch):
-    compile_step, donated = step.Devices.compile, []
+    compile_step, donated = step.compiled_step, []
 
-    def guarded(self, method):
+    def guarded(method, size):
         def call(carry, *arguments):
             with jax.transfer_guard("disallow"):
-                result = compile_step(self, method)(carry, *arguments)
+                result = compile_step(method, size)(carry, *arguments)
             donated.append(all(leaf.is_deleted() for leaf in jax.tree.leaves(carry.params)))
             return result
 
         return call
 
-    monkeypatch.setattr(step.Devices, "compile", guarded)
+    monkeypatch.setattr(loop, "compiled_step", guarded)
     monkeypatch.setattr(jax, "local_device_count", lambda: devices)
     spma_jax.run(tiny.config(), tmp_path)
     assert donated == [True] * 2 * tiny.STEPS

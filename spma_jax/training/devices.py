@@ -1,0 +1,63 @@
+"""The devices of a run, and how arrays are laid out on them."""
+
+from typing import NamedTuple, TypeVar
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+
+from spma_jax.errors import UsageError
+
+Tree = TypeVar("Tree")
+
+AXIS_NAME = "devices"
+
+
+class Devices(NamedTuple):
+    """Each device holds a copy of the state, and takes an equal share of every batch."""
+
+    per_host: int
+    hosts: int = 1
+
+    @property
+    def size(self) -> int:
+        return self.per_host * self.hosts
+
+    def place(self, tree: Tree) -> Tree:
+        """Gives each device a copy of a pytree that is equal on all hosts."""
+        if self.size == 1:
+            return jax.device_put(tree)
+        tree = jax.device_get(tree)
+        return self.scatter(jax.tree.map(lambda leaf: np.stack([leaf] * self.per_host), tree))
+
+    def place_leaders(self, tree: Tree) -> Tree:
+        """`place` for what hosts have computed apart, and so may have rounded differently."""
+        if self.hosts > 1:
+            tree = multihost_utils.broadcast_one_to_all(jax.device_get(tree))
+        return self.place(tree)
+
+    def scatter(self, tree: Tree) -> Tree:
+        """Gives each of this host's devices its own entry of the leaves' first axis."""
+        if self.size == 1:
+            return jax.device_put(jax.tree.map(lambda leaf: leaf[0], tree))
+        # Under another axis name than the step's outputs have, the step would be traced twice.
+        mesh = jax.sharding.Mesh(np.array(jax.local_devices()[: self.per_host]), (AXIS_NAME,))
+        return jax.device_put(tree, jax.NamedSharding(mesh, jax.P(AXIS_NAME)))
+
+    def local_shares(self, batch: np.ndarray) -> np.ndarray:
+        """This host's part of a batch of row indices, as (devices, share)."""
+        host = jax.process_index() if self.hosts > 1 else 0
+        return batch.reshape(self.hosts, self.per_host, -1)[host]
+
+    def single_copy(self, tree: Tree) -> Tree:
+        """Undoes `place`."""
+        if self.size == 1:
+            return tree
+        # Through the host, which leaves the arrays free to be placed again.
+        return jax.tree.map(lambda leaf: jax.device_get(leaf.addressable_data(0))[0], tree)
+
+    def require_shareable(self, field: str, batch_size: int) -> None:
+        if batch_size % self.size:
+            raise UsageError(
+                f"{field} is {batch_size}, which {self.size} devices cannot share evenly"
+            )

@@ -1,0 +1,44 @@
+"""Hands each step its data: all of it where that fits the device, and else the step's own rows."""
+
+import collections
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+
+from spma_jax.data.dataset import Dataset
+from spma_jax.training.devices import Devices
+
+_BATCHES_AHEAD = 2
+
+
+class Feed:
+    def __init__(self, data: Dataset, devices: Devices) -> None:
+        self._data, self._devices = data, devices
+        # The labels stay on the devices even where the images do not.
+        self._placed = devices.place(data.replace(inputs=None) if data.is_streamed else data)
+
+    def batches(self, batches: np.ndarray) -> Iterator[Dataset]:
+        """For each row of `batches`, data on the devices that can load it."""
+        if self._data.is_streamed:
+            return _read_ahead(self._window, batches)
+        return (self._placed for _ in batches)
+
+    def _window(self, batch: np.ndarray) -> Dataset:
+        shares = self._devices.local_shares(np.where(batch >= 0, batch, batch[0]))
+        images = np.asarray(self._data.inputs[shares.ravel()])
+        images = self._devices.scatter(images.reshape(*shares.shape, *images.shape[1:]))
+        return self._placed.replace(inputs=images, is_window=True)
+
+
+def _read_ahead(read: Callable[[Any], Dataset], items: Iterable[Any]) -> Iterator[Dataset]:
+    # The order is a function of the step, so the reader has no state for a checkpoint to hold.
+    with ThreadPoolExecutor(1) as reader:
+        pending: collections.deque[Future[Dataset]] = collections.deque()
+        for item in items:
+            pending.append(reader.submit(read, item))
+            if len(pending) > _BATCHES_AHEAD:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
