@@ -19,4 +19,6 @@ def get_config() -> ConfigDict:
     config.rotation = False  # a turned 6 is a 9
     config.data = dict(source="digits")
     config.model = dict(backbone="mlp", width=128, feature_dim=16)
+    # A task has few steps, and at the usual rate AdaGauss's adapter barely lowers the drift.
+    config.transport = dict(finetune_learning_rate=0.1)
     return config
