@@ -83,7 +83,8 @@ def _train(arguments: argparse.Namespace, flags: Sequence[str]) -> None:
         hosts.join(
             arguments.coordinator, arguments.num_processes, arguments.process_id, arguments.cluster
         )
-    results = run(config, arguments.workdir)
+    with hosts.leaving_after_a_lone_fault(EXIT_USAGE):
+        results = run(config, arguments.workdir)
     if hosts.is_leader():
         print(results_table(results["runs"]))
 

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import math
 import os
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -41,8 +42,8 @@ _FIRST_PRECISION = "float32"
 _MEMORY_ADVICE = (
     "To resume, use more devices, or keep the images off them with "
     "--config.data.stream_above_gb=0. A folder of .npy files keeps them out of the host's memory "
-    "too. In a new workdir, lower batch_size or model.width, or on an accelerator set "
-    "precision=bfloat16."
+    "too. In a new workdir, lower batch_size, model.width or anchors.per_class, or on an "
+    "accelerator set precision=bfloat16."
 )
 
 
@@ -55,7 +56,7 @@ def run(config: ConfigDict, workdir: str | os.PathLike[str]) -> dict[str, Any]:
       KeyboardInterrupt: on Ctrl-C or SIGTERM, once a checkpoint is saved.
       MemoryError: with advice, if the host or a device runs out of memory.
     """
-    devices = Devices(jax.local_device_count(), jax.process_count())
+    devices = Devices.all()
     interrupts = Interrupts(hosts.any_of if devices.hosts > 1 else None)
     with interrupts.installed(), _advice_on_memory():
         settings, folder = hosts.on_all(lambda: (to_settings(config), Workdir(workdir)))
@@ -76,8 +77,10 @@ def run(config: ConfigDict, workdir: str | os.PathLike[str]) -> dict[str, Any]:
 def _advice_on_memory() -> Iterator[None]:
     try:
         yield
-    except (MemoryError, jax.errors.JaxRuntimeError) as error:
-        if not (isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in str(error)):
+    except (MemoryError, ValueError, jax.errors.JaxRuntimeError) as error:
+        # XLA has no one exception for it.
+        is_exhausted = re.match(r"RESOURCE_EXHAUSTED|INTERNAL.*Out of memory", str(error))
+        if not (is_exhausted or isinstance(error, MemoryError)):
             raise
         cause = str(error).partition("\n")[0]
         raise MemoryError(f"out of memory ({cause}). {_MEMORY_ADVICE}") from error
@@ -86,10 +89,11 @@ def _advice_on_memory() -> Iterator[None]:
 def _with_precision(settings: Settings, folder: Workdir) -> Settings:
     """Resolves `auto`. A resumed run keeps its precision, whatever the hardware."""
     stored = folder.stored_setting("precision", predating=_FIRST_PRECISION)
-    if settings.precision != "auto":
-        return settings
-    fastest = "float32" if settings.model.backbone == "mlp" else fastest_safe_precision()
-    return dataclasses.replace(settings, precision=stored or fastest)
+    if settings.model.backbone == "mlp":  # It has no convolution.
+        return dataclasses.replace(settings, precision="float32")
+    if settings.precision == "auto":
+        return dataclasses.replace(settings, precision=stored or fastest_safe_precision())
+    return settings
 
 
 def _require_equal_hosts(settings: Settings, identity: Identity) -> None:

@@ -18,7 +18,7 @@ def shared_compilation_cache(tmp_path_factory):
 @pytest.fixture(scope="module", autouse=True)
 def quick_compilation(request):
     """Whole runs spend their time compiling. The numerical tests keep the optimiser on."""
-    is_quick = request.path.parent.name not in ("maths", "models")
+    is_quick = not {"maths", "models", "test_streaming.py"} & set(request.path.parts[-2:])
     jax.config.update("jax_disable_most_optimizations", is_quick)
     os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = str(is_quick)
 

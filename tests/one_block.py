@@ -25,9 +25,11 @@ def main():
 
     def advance_and_signal(progress, **options):
         advance(progress, **options)
-        # As in "SIGTERM 20": the signal that this process sends itself, and after which step.
+        # As in "SIGTERM 20": a signal to itself or a FAULT, and the step that it follows.
         name, step = os.environ.get("STOP", "- 0").split()
         if progress._done == int(step):
+            if name == "FAULT":
+                raise OSError("No space left on device")
             os.kill(os.getpid(), signal.Signals[name])
 
     Progress.advance = advance_and_signal

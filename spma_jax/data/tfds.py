@@ -31,7 +31,7 @@ def read_tfds(name: str) -> Domain:
             _split(tfds.as_numpy(builder.as_dataset(split=split, batch_size=-1)))
             for split in ("train", "test")
         )
-    except UsageError:
+    except (UsageError, MemoryError):
         raise
     except Exception as error:  # TFDS passes on whatever its downloader or TensorFlow raised.
         raise UsageError(

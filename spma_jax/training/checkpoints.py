@@ -70,6 +70,8 @@ def _read(folder: Path) -> dict[str, Any] | None:
                 arrays=ocp.args.StandardRestore(), position=ocp.args.JsonRestore()
             )
             restored = manager.restore(step, args=items)
+    except MemoryError:
+        raise
     except Exception as error:  # Orbax and TensorStore raise many kinds for a damaged file.
         raise UsageError(
             f"the checkpoint in {folder} is damaged ({type(error).__name__}: {str(error)[:200]}). "

@@ -19,22 +19,35 @@ class Devices(NamedTuple):
     per_host: int
     hosts: int = 1
 
+    @classmethod
+    def all(cls) -> "Devices":
+        counts = [len(jax.local_devices(host)) for host in range(jax.process_count())]
+        if len(set(counts)) > 1:
+            raise UsageError(f"every host needs as many devices, but they have {counts}")
+        return cls(jax.local_device_count(), len(counts))
+
     @property
     def size(self) -> int:
         return self.per_host * self.hosts
 
     def place(self, tree: Tree) -> Tree:
-        """Gives each device a copy of a pytree that is equal on all hosts."""
+        """Gives each device a copy of a read-only pytree that is equal on all hosts."""
         if self.size == 1:
             return jax.device_put(tree)
-        tree = jax.device_get(tree)
-        return self.scatter(jax.tree.map(lambda leaf: np.stack([leaf] * self.per_host), tree))
+        return self.scatter(self._repeated(tree))
 
-    def place_leaders(self, tree: Tree) -> Tree:
-        """`place` for what hosts have computed apart, and so may have rounded differently."""
-        if self.hosts > 1:
-            tree = multihost_utils.broadcast_one_to_all(jax.device_get(tree))
-        return self.place(tree)
+    def place_state(self, tree: Tree) -> Tree:
+        """`place` for arrays that a step may overwrite. Hosts round differently, so 0's win."""
+        if self.size == 1:
+            return jax.device_put(tree)
+        tree = multihost_utils.broadcast_one_to_all(jax.device_get(tree))
+        return self.scatter(jax.tree.map(np.copy, self._repeated(tree)))
+
+    def _repeated(self, tree: Tree) -> Tree:
+        def repeat(leaf: np.ndarray) -> np.ndarray:
+            return np.broadcast_to(leaf, (self.per_host, *np.shape(leaf)))
+
+        return jax.tree.map(repeat, jax.device_get(tree))
 
     def scatter(self, tree: Tree) -> Tree:
         """Gives each of this host's devices its own entry of the leaves' first axis."""

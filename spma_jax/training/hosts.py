@@ -4,7 +4,10 @@ Only the leader, process 0, touches the workdir, so hosts need no shared disk. E
 call these functions in the same order.
 """
 
-from collections.abc import Callable
+import atexit
+import contextlib
+import os
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import jax
@@ -12,11 +15,19 @@ import numpy as np
 from flax import serialization
 from jax.experimental import multihost_utils
 
-from spma_jax.errors import UsageError
+from spma_jax.errors import DivergedError, UsageError
 
 Result = TypeVar("Result")
 
-_SHARED_ERRORS = {"usage": UsageError, "system": OSError}
+_SMALL_PIECE, _LARGE_PIECE = 2**16, 2**22
+
+
+class _SharedUsageError(UsageError):
+    """Raised on every host at once."""
+
+
+class _SharedOSError(OSError):
+    """Raised on every host at once."""
 
 
 def join(
@@ -29,9 +40,26 @@ def join(
         jax.distributed.initialize(
             coordinator, num_processes, process_id, cluster_detection_method=cluster or "deactivate"
         )
+    except KeyError as error:
+        raise UsageError(
+            f"--cluster={cluster} needs the variable {error}. Under Slurm, start it with srun."
+        ) from error
     except (ValueError, RuntimeError) as error:
         where = f"--cluster={cluster}" if cluster else f"--coordinator={coordinator}"
         raise UsageError(f"cannot join the other hosts by {where}: {error}") from error
+
+
+@contextlib.contextmanager
+def leaving_after_a_lone_fault(exit_code: int) -> Iterator[None]:
+    """Skips JAX's wait for the other hosts at exit, since they would be waiting for this one."""
+    try:
+        yield
+    except (_SharedUsageError, _SharedOSError, DivergedError):
+        raise
+    except Exception:
+        if jax.process_count() > 1:
+            atexit.register(os._exit, exit_code)
+        raise
 
 
 def is_leader() -> bool:
@@ -52,12 +80,12 @@ def on_all(action: Callable[[], Result]) -> Result:
     try:
         result = action()
     except (UsageError, OSError) as error:
-        failure = ["usage" if isinstance(error, UsageError) else "system", str(error)]
+        failure = [isinstance(error, UsageError), str(error)]
     failed = multihost_utils.process_allgather(np.array(failure is not None))
     if failed.any():
         source = int(failed.argmax())
-        kind, message = _broadcast(failure, source)
-        raise _SHARED_ERRORS[kind](f"process {source}: {message}")
+        is_usage, message = _broadcast(failure, source)
+        raise (_SharedUsageError if is_usage else _SharedOSError)(f"process {source}: {message}")
     return result
 
 
@@ -72,8 +100,14 @@ def _broadcast(value: Any, source: int) -> Any:
     is_source = jax.process_index() == source
     # In place, since a copy of the tree would sort its keys.
     packed = serialization.msgpack_serialize([value if is_source else None], in_place=True)
-    size = int(multihost_utils.broadcast_one_to_all(np.int32(len(packed)), is_source))
-    # Each new length compiles, so there are few.
-    padded = np.frombuffer(packed.ljust(max(1 << size.bit_length(), 1 << 16)), np.uint8)
-    received = multihost_utils.broadcast_one_to_all(padded, is_source)
-    return serialization.msgpack_restore(received[:size].tobytes())[0]
+    # In two parts, since the length may not fit an int32.
+    parts = np.array(divmod(len(packed), _LARGE_PIECE), np.int32)
+    whole, rest = multihost_utils.broadcast_one_to_all(parts, is_source).tolist()
+    size = whole * _LARGE_PIECE + rest
+    # Each new length compiles, so there are only two.
+    length = _SMALL_PIECE if size <= _SMALL_PIECE else _LARGE_PIECE
+    received = bytearray()
+    for start in range(0, size, length):
+        piece = np.frombuffer(packed[start : start + length].ljust(length), np.uint8)
+        received += multihost_utils.broadcast_one_to_all(piece, is_source)[: size - start].data
+    return serialization.msgpack_restore(received)[0]

@@ -109,7 +109,7 @@ class _Fitting:
         return Trained(state.learner, self.saved_at - self.began_at)
 
     def _place(self, state: State) -> None:
-        learner, place = state.learner, self.trainer.devices.place_leaders
+        learner, place = state.learner, self.trainer.devices.place_state
         carry = Carry(learner.params, learner.batch_stats, state.optimizer, np.int32(self.step))
         # The step consumes its carry, whose arrays the memory or the caller may still hold.
         self.carry, self.memory = place((_copy(carry), learner.memory))

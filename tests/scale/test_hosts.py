@@ -45,7 +45,7 @@ def launch(name, source, root, *, changes=({}, {}), stops=("- 0", "- 0"), device
             )
         )
     try:
-        outputs = [process.communicate(timeout=300) for process in processes]
+        outputs = [process.communicate(timeout=240) for process in processes]
     finally:
         for process in processes:
             process.kill()
@@ -80,6 +80,14 @@ def test_a_signal_to_one_host_stops_both_and_one_process_can_finish(folder, tmp_
     runs.assert_same_outcome(runs.SHIFT, tmp_path / "0", tmp_path / "alone", tolerance=1e-3)
 
 
+def test_a_fault_on_one_host_leaves_none_waiting(folder, tmp_path):
+    mlp = [{"model.backbone": "mlp"}] * 2
+    codes, _, messages = launch(runs.SHIFT, folder, tmp_path, changes=mlp, stops=("FAULT 2", "- 0"))
+    assert codes[0] == 2
+    assert codes[1] != 0
+    assert "error: No space left" in messages[0]
+
+
 def test_hosts_that_were_given_different_experiments_both_refuse(folder, tmp_path):
     codes, _, messages = launch(runs.SHIFT, folder, tmp_path, changes=({}, {"epochs": 9}))
     assert codes == [2, 2]
@@ -97,3 +105,11 @@ def test_hosts_that_were_given_different_experiments_both_refuse(folder, tmp_pat
 def test_incomplete_flags_are_refused(flags, message, tmp_path, capsys):
     assert cli.main(["train", *tiny.flags(tmp_path), *flags]) == 2
     assert message in capsys.readouterr().err
+
+
+def test_slurm_outside_a_job_is_named(tmp_path):
+    environment = {k: v for k, v in os.environ.items() if not k.startswith("SLURM")}
+    command = [sys.executable, "launch.py", *tiny.flags(tmp_path), "--cluster=slurm"]
+    launched = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert launched.returncode == 2
+    assert "start it with srun" in launched.stderr

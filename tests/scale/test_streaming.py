@@ -17,15 +17,18 @@ from tests.scale import runs
 def test_streaming_changes_no_result_and_resumes_exactly(
     name, folder, tmp_path, monkeypatch, one_device
 ):
-    assert runs.train(name, folder, tmp_path / "resident") == 0
+    # A width of its own, so that no other test's unoptimised step is reused.
+    resident = {"model.width": 5}
+    streamed = resident | runs.STREAMED
+    assert runs.train(name, folder, tmp_path / "resident", resident) == 0
     reads, read = [], StoredImages.__array__
     monkeypatch.setattr(
         StoredImages, "__array__", lambda self, *a, **k: reads.append(len(self)) or read(self)
     )
     tiny.signal_after(monkeypatch, 22)
-    assert runs.train(name, folder, tmp_path / "streamed", runs.STREAMED) == 75
-    assert len(reads) > 22
-    assert runs.train(name, folder, tmp_path / "streamed", runs.STREAMED) == 0
+    assert runs.train(name, folder, tmp_path / "streamed", streamed) == 75
+    assert sum(size in (4, 8, 16) for size in reads) >= 22  # a batch at a time
+    assert runs.train(name, folder, tmp_path / "streamed", streamed) == 0
     runs.assert_same_outcome(name, tmp_path / "resident", tmp_path / "streamed")
 
 
