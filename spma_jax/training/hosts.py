@@ -110,4 +110,4 @@ def _broadcast(value: Any, source: int) -> Any:
     for start in range(0, size, length):
         piece = np.frombuffer(packed[start : start + length].ljust(length), np.uint8)
         received += multihost_utils.broadcast_one_to_all(piece, is_source)[: size - start].data
-    return serialization.msgpack_restore(received)[0]
+    return serialization.msgpack_restore(bytes(received))[0]
