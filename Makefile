@@ -1,6 +1,6 @@
 # make install [PYTHON=python3.12] [EXTRAS=cuda]   builds .venv, with the dev and tfds extras too
-# make demo | test | lint                          builds .venv if need be, and runs in it
-# make demo | test | lint USE=/path/to/python      runs in that interpreter, and installs nothing
+# make demo | test | lint | bench                  builds .venv if need be, and runs in it
+# the same with USE=/path/to/python                runs in that interpreter, and installs nothing
 
 PYTHON ?= python3
 EXTRAS ?=
@@ -19,7 +19,7 @@ $(if $(filter command,$(origin PYTHON)),,test -x .venv/bin/pip ||) $(PYTHON) -m 
 @touch $(installed)
 endef
 
-.PHONY: demo test lint install
+.PHONY: demo test lint bench install
 
 demo: $(environment)
 	$(python) launch.py --config=configs/ribbon_shift.py --workdir=$(RUNS)/ribbon
@@ -33,6 +33,10 @@ lint: $(environment)
 	$(python) -m ruff format --check
 	$(python) -m mypy
 	$(python) -c "from importlinter.cli import lint_imports_command as lint; lint()"
+
+bench: $(environment)
+	$(if $(USE),,$(python) -m pip install --quiet --editable ".[bench]")
+	$(python) -m benchmarks
 
 install:
 	$(install)

@@ -1,0 +1,103 @@
+"""Runs each side of each case in a process of its own, and times them in turn."""
+
+import argparse
+import contextlib
+import importlib
+import json
+import logging
+import math
+import statistics
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from benchmarks.cases import CASES, EPOCHS_PER_REFRESH, Case
+from spma_jax.training.allocator import keep_freed_memory
+
+ROUNDS = 9
+TOLERANCE = 2e-3
+
+
+class Side:
+    def __init__(self, process: Any) -> None:
+        self._process = process
+        self.greeting = self._answer()
+
+    def ask(self, action: str) -> dict[str, float]:
+        print(action, file=self._process.stdin, flush=True)
+        return self._answer()
+
+    def _answer(self) -> Any:
+        return json.loads(self._process.stdout.readline() or sys.exit("a side has failed"))
+
+
+@contextlib.contextmanager
+def started(name: str, index: int, folder: str) -> Iterator[Side]:
+    command = [sys.executable, "-m", "benchmarks", "--serve", name, str(index), folder]
+    with subprocess.Popen(
+        command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+    ) as process:
+        yield Side(process)
+
+
+def require_same_loss(ours: dict[str, float], theirs: dict[str, float]) -> None:
+    for name, value in theirs.items():
+        if not math.isclose(ours[name], value, rel_tol=TOLERANCE, abs_tol=1e-7):
+            sys.exit(f"the two sides differ: {name} is {ours[name]}, and in PyTorch {value}")
+
+
+def compare(case: Case, ours: Side, theirs: Side) -> float:
+    """Prints one case's figures, and returns the speed of our step over PyTorch's."""
+    require_same_loss(ours.greeting["terms"], theirs.greeting["terms"])
+    rounds = [(ours.ask("step"), theirs.ask("step")) for _ in range(ROUNDS)]
+    step, torch_step = (
+        statistics.median(answer["seconds"] for answer in side)
+        for side in zip(*rounds, strict=True)
+    )
+    ratios = sorted(b["seconds"] / a["seconds"] for a, b in rounds)
+    peaks = [f"{answer['peak_bytes'] / 1e9:.1f}" for answer in rounds[-1]]
+    augment = statistics.median(ours.ask("augment")["seconds"] for _ in range(ROUNDS))
+    print(
+        f"{case.method}, width {case.width}, {case.rows} images a step, against PyTorch "
+        f"{theirs.greeting['version']} ({theirs.greeting['layout']})\n"
+        f"  images a second: {case.rows / step:.0f} against {case.rows / torch_step:.0f}, so "
+        f"{torch_step / step:.2f} (single rounds {ratios[0]:.2f} to {ratios[-1]:.2f})\n"
+        f"  compile: {ours.greeting['first_step'] - step:.1f} s\n"
+        f"  peak memory: {' against '.join(peaks)} GB\n"
+        f"  augmentation: {augment / step:.1%} of our step"
+    )
+    if case.method == "gatf":
+        training = EPOCHS_PER_REFRESH * (case.images // case.batch_size) * step
+        print(f"  anchor refresh: adds {ours.ask('refresh')['seconds'] / training:.1%}")
+    if case.epochs:
+        run, torch_run = (side.ask("whole_run")["seconds"] for side in (ours, theirs))
+        print(f"  whole run: {run:.0f} s against {torch_run:.0f} s, so {torch_run / run:.2f}")
+    sys.stdout.flush()
+    return torch_step / step
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
+    parser.add_argument("--serve", nargs=3, help=argparse.SUPPRESS)
+    if serve := parser.parse_args().serve:
+        keep_freed_memory()  # on both sides, since PyTorch gains from it too
+        logging.getLogger("absl").setLevel(logging.ERROR)
+        name, index, folder = serve
+        importlib.import_module(f"benchmarks.{name}_side").main(CASES[int(index)], Path(folder))
+        return
+    speeds = []
+    for index, case in enumerate(CASES):
+        with (
+            tempfile.TemporaryDirectory() as folder,
+            started("jax", index, folder) as ours,
+            started("torch", index, folder) as theirs,
+        ):
+            speeds.append(compare(case, ours, theirs))
+    print(f"step speed over PyTorch: {statistics.geometric_mean(speeds):.2f}")
+
+
+if __name__ == "__main__":
+    main()

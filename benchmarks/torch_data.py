@@ -1,0 +1,73 @@
+"""The usual input pipeline of PyTorch: a DataLoader whose workers transform images by Pillow."""
+
+import math
+import random
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image, ImageEnhance, ImageFilter, ImageOps
+from torch import Tensor
+
+
+def _affine(image: Image.Image, *coefficients: float) -> Image.Image:
+    return image.transform(
+        image.size, Image.Transform.AFFINE, coefficients, Image.Resampling.BILINEAR
+    )
+
+
+# TrivialAugmentWide. `m` runs from -1 to 1.
+_OPERATIONS = (
+    lambda image, m: image,
+    lambda image, m: _affine(image, 1, 0.99 * m, 0, 0, 1, 0),
+    lambda image, m: _affine(image, 1, 0, 0, 0.99 * m, 1, 0),
+    lambda image, m: _affine(image, 1, 0, -int(32 * m), 0, 1, 0),
+    lambda image, m: _affine(image, 1, 0, 0, 0, 1, -int(32 * m)),
+    lambda image, m: image.rotate(135 * m, Image.Resampling.BILINEAR),
+    lambda image, m: ImageEnhance.Brightness(image).enhance(1 + 0.99 * m),
+    lambda image, m: ImageEnhance.Color(image).enhance(1 + 0.99 * m),
+    lambda image, m: ImageEnhance.Contrast(image).enhance(1 + 0.99 * m),
+    lambda image, m: ImageEnhance.Sharpness(image).enhance(1 + 0.99 * m),
+    lambda image, m: ImageOps.posterize(image, 8 - round(6 * abs(m))),
+    lambda image, m: ImageOps.solarize(image, round(255 * (1 - abs(m)))),
+    lambda image, m: ImageOps.autocontrast(image),
+    lambda image, m: ImageOps.equalize(image),
+)
+
+
+class Images(torch.utils.data.Dataset):
+    def __init__(self, images: np.ndarray, labels: np.ndarray, settings: Any) -> None:
+        self.images, self.labels, self.settings = images, labels, settings
+        self.mean, self.std = (
+            torch.tensor(settings["data"][name])[:, None, None] for name in ("mean", "std")
+        )
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def __getitem__(self, row: int) -> tuple[Tensor, int]:
+        view = self._shifted if self.settings["protocol"] == "shift" else self._augmented
+        pixels = view(Image.fromarray(self.images[row]))
+        return (pixels - self.mean) / self.std, int(self.labels[row])
+
+    def _shifted(self, image: Image.Image) -> Tensor:
+        shift = self.settings["shift"]
+        angle, centre = math.radians(shift["degrees"]), image.width / 2
+        cos, sin = math.cos(angle) / shift["scale"], math.sin(angle) / shift["scale"]
+        u, v = centre + shift["right"], centre + shift["down"]
+        image = _affine(
+            image, cos, sin, centre - u * cos - v * sin, -sin, cos, centre + u * sin - v * cos
+        )
+        pixels = _tensor(image.filter(ImageFilter.GaussianBlur(shift["blur_sigma"])))
+        return (pixels + shift["noise"] * torch.randn_like(pixels)).clamp(0, 1)
+
+    def _augmented(self, image: Image.Image) -> Tensor:
+        padding = self.settings["data"]["crop_padding"]
+        left, top = (random.randint(-padding, padding) for _ in range(2))
+        image = image.crop((left, top, left + image.width, top + image.height))
+        image = ImageOps.mirror(image) if random.random() < 0.5 else image
+        return _tensor(random.choice(_OPERATIONS)(image, random.randint(-30, 30) / 30))
+
+
+def _tensor(image: Image.Image) -> Tensor:
+    return torch.from_numpy(np.array(image)).permute(2, 0, 1) / 255
