@@ -6,33 +6,12 @@ from typing import Any
 
 import numpy as np
 import torch
-from PIL import Image, ImageEnhance, ImageFilter, ImageOps
+from PIL import Image, ImageFilter, ImageOps
 from torch import Tensor
 
+from benchmarks.pillow_operations import PILLOW, affine
 
-def _affine(image: Image.Image, *coefficients: float) -> Image.Image:
-    return image.transform(
-        image.size, Image.Transform.AFFINE, coefficients, Image.Resampling.BILINEAR
-    )
-
-
-# TrivialAugmentWide. `m` runs from -1 to 1.
-_OPERATIONS = (
-    lambda image, m: image,
-    lambda image, m: _affine(image, 1, 0.99 * m, 0, 0, 1, 0),
-    lambda image, m: _affine(image, 1, 0, 0, 0.99 * m, 1, 0),
-    lambda image, m: _affine(image, 1, 0, -int(32 * m), 0, 1, 0),
-    lambda image, m: _affine(image, 1, 0, 0, 0, 1, -int(32 * m)),
-    lambda image, m: image.rotate(135 * m, Image.Resampling.BILINEAR),
-    lambda image, m: ImageEnhance.Brightness(image).enhance(1 + 0.99 * m),
-    lambda image, m: ImageEnhance.Color(image).enhance(1 + 0.99 * m),
-    lambda image, m: ImageEnhance.Contrast(image).enhance(1 + 0.99 * m),
-    lambda image, m: ImageEnhance.Sharpness(image).enhance(1 + 0.99 * m),
-    lambda image, m: ImageOps.posterize(image, 8 - round(6 * abs(m))),
-    lambda image, m: ImageOps.solarize(image, round(255 * (1 - abs(m)))),
-    lambda image, m: ImageOps.autocontrast(image),
-    lambda image, m: ImageOps.equalize(image),
-)
+_OPERATIONS = tuple(PILLOW.values())
 
 
 class Images(torch.utils.data.Dataset):
@@ -55,7 +34,7 @@ class Images(torch.utils.data.Dataset):
         angle, centre = math.radians(shift["degrees"]), image.width / 2
         cos, sin = math.cos(angle) / shift["scale"], math.sin(angle) / shift["scale"]
         u, v = centre + shift["right"], centre + shift["down"]
-        image = _affine(
+        image = affine(
             image, cos, sin, centre - u * cos - v * sin, -sin, cos, centre + u * sin - v * cos
         )
         pixels = _tensor(image.filter(ImageFilter.GaussianBlur(shift["blur_sigma"])))

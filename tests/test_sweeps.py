@@ -1,7 +1,9 @@
 import json
 import re
+import shutil
 from collections import Counter
 
+import chex
 import numpy as np
 import pytest
 
@@ -9,6 +11,7 @@ import spma_jax
 from spma_jax.config.loading import to_settings
 from spma_jax.config.sweeps import rows_of, share_of_job
 from spma_jax.deploy.export import export
+from spma_jax.report import shift_figures
 from spma_jax.report.pool import pool
 from spma_jax.report.tables import tables
 from tests import tiny
@@ -130,6 +133,35 @@ def test_jobs_resume_in_their_subfolders_and_pool_into_a_ranking(
     assert "validation images" in ranking.note
     model = export(tmp_path, "gatf@classifier.shrinkage=0.0", 2)
     assert (model.settings.seeds, model.settings.classifier.shrinkage) == ((2,), 0)
+
+
+def test_export_finds_the_job_with_the_teacher_and_refuses_a_stranger(tmp_path):
+    for index in range(2):
+        changes = {"methods": "spma@teacher_epochs=1,spma", "sweep.jobs": 2, "sweep.index": index}
+        spma_jax.run(tiny.config(changes), tmp_path)
+    expected = export(tmp_path / "job1", "teacher", None).arrays
+    with pytest.raises(ValueError, match="Only the config's own teacher"):
+        export(tmp_path / "job0", "teacher", None)
+    chex.assert_trees_all_equal(export(tmp_path, "teacher", None).arrays, expected)
+    shutil.move(tmp_path / "job0", tmp_path / "job2")
+    chex.assert_trees_all_equal(export(tmp_path, "teacher", None).arrays, expected)
+
+    record = tmp_path / "job2/config.json"
+    record.write_text(record.read_text().replace('"epochs": 3', '"epochs": 4'))
+    with pytest.raises(ValueError, match="epochs is 3 and 4"):
+        export(tmp_path, "spma", None)
+
+
+def test_figures_keep_the_students_of_several_teachers_apart(tmp_path):
+    changes = {"methods": "spma,spma@teacher_epochs=1,spma@epochs=1", "teacher_learning_rate": 0.02}
+    spma_jax.run(tiny.config(changes), tmp_path)
+    pooled = pool([tmp_path])
+    teachers = [run["metrics"]["old_before"] for run in pooled.runs]
+    assert teachers[0] == teachers[2] != teachers[1]
+    line = shift_figures.trade_off(pooled).figure.axes[0].lines[-1]
+    assert line.get_xdata()[0] == pytest.approx(np.mean(teachers[:2]))
+    titles = {axes.get_title() for axes in shift_figures.features(pooled).figure.axes}
+    assert titles == {"the true surface", "teacher", "spma", "spma@epochs=1"}
 
 
 def test_a_row_that_diverges_does_not_cost_the_others(tmp_path, monkeypatch):

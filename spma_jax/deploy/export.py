@@ -12,36 +12,38 @@ from spma_jax.config.settings import Settings, split_variant
 from spma_jax.deploy.model_file import ModelFile
 from spma_jax.errors import UsageError, unknown
 from spma_jax.protocols import kept
-from spma_jax.report import pool
+from spma_jax.report.pool import pool
 from spma_jax.training import checkpoints
 from spma_jax.training.workdir import Workdir
+
+_TRAIN_AGAIN = "Train it again in a new workdir."
 
 
 def export(workdir: str | os.PathLike[str], method: str | None, seed: int | None) -> ModelFile:
     """A method or seed of None means the workdir's only one."""
-    records = {job.path: job.record() for job in Workdir(workdir).with_jobs()}
-    runs = [run | {"job": job} for job in records for run in Workdir(job).results()["runs"]]
-    if not runs:
-        raise UsageError(f"{workdir} has no finished run. Repeat its train command.")
-    protocol = records[runs[0]["job"]]["config"]["protocol"]
-    groups = pool.by_method(runs)
-    by_method = {name: {run["seed"]: run for run in group} for name, group in groups.items()}
+    pooled = pool([workdir])
+    protocol, runs = pooled.config["protocol"], pooled.methods
     # A user's own method may be given with its folder, as it was to train.
-    method = _chosen("method", method and Path(method).name, by_method)
+    method = _chosen("method", method and Path(method).name, list(runs))
     if protocol == "shift":
-        by_method["teacher"] = {run["seed"]: run for run in runs}
-    if method not in by_method:
-        raise unknown("finished method", method, by_method)
-    if (seed := _chosen("seed", seed, by_method[method])) not in by_method[method]:
-        raise UsageError(f"{method} has finished the seeds {sorted(by_method[method])}, not {seed}")
+        runs["teacher"] = pooled.runs
+    if method not in runs:
+        raise unknown("finished method", method, runs)
+    seeds = sorted({run["seed"] for run in runs[method]})
+    if (seed := _chosen("seed", seed, seeds)) not in seeds:
+        raise UsageError(f"{method} has finished the seeds {seeds}, not {seed}")
 
-    run = by_method[method][seed]
-    record, source = records[run["job"]], kept.folder(run["job"], protocol, seed, method)
-    saved = checkpoints.latest(source)
-    if saved is None and method == "teacher":
-        raise UsageError(f"{source} holds no network. Only the config's own teacher is kept.")
-    if saved is None or "data" not in record:
-        raise UsageError(f"{source} holds no network. Train it again in a new workdir.")
+    # Of a seed's jobs, some may have trained only a variant's teacher.
+    for run in (run for run in runs[method] if run["seed"] == seed):
+        if saved := checkpoints.latest(
+            source := kept.folder(run["workdir"], protocol, seed, method)
+        ):
+            break
+    else:
+        advice = "Only the config's own teacher is kept." if method == "teacher" else _TRAIN_AGAIN
+        raise UsageError(f"{source} holds no network. {advice}")
+    if "data" not in (record := Workdir(run["workdir"]).record()):
+        raise UsageError(f"{run['workdir']} records no class names. {_TRAIN_AGAIN}")
     names = record["data"]["class_names"]
     order = run.get("class_order", range(len(names)))
     # A teacher goes on by SPMA-OG, unless `update` is told otherwise.
@@ -56,10 +58,10 @@ def export(workdir: str | os.PathLike[str], method: str | None, seed: int | None
     )
 
 
-def _chosen(flag: str, given: Any, finished: dict[Any, Any]) -> Any:
+def _chosen(flag: str, given: Any, finished: list[Any]) -> Any:
     if given is None and len(finished) > 1:
         raise UsageError(f"choose a --{flag} from {', '.join(map(str, finished))}")
-    return next(iter(finished)) if given is None else given
+    return finished[0] if given is None else given
 
 
 def _settings(record: dict[str, Any], method: str, seed: int) -> Settings:

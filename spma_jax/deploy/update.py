@@ -11,7 +11,7 @@ from ml_collections import ConfigDict
 
 from spma_jax.config.identity import PATH_FIELDS, identity_of
 from spma_jax.config.loading import override, to_settings
-from spma_jax.config.settings import split_variant
+from spma_jax.config.settings import preset_field, split_variant
 from spma_jax.config.shift import ShiftSettings
 from spma_jax.data.arrays import fingerprint
 from spma_jax.data.sources import read_more
@@ -95,7 +95,7 @@ def _overridden(settings: Any, overrides: Iterable[tuple[str, str]]) -> Any:
     config = ConfigDict(dataclasses.asdict(settings))
     # The first run's caps and validation were for its own data.
     config.data.update(train_per_class=0, test_per_class=0, validation=False)
-    for path, text in overrides:
+    for path, text in (overrides := list(overrides)):
         if path.startswith(_FIXED):
             raise UsageError(f"an update cannot change {path}")
         override(config, path, text)
@@ -104,6 +104,10 @@ def _overridden(settings: Any, overrides: Iterable[tuple[str, str]]) -> Any:
     if config.precision == "auto":
         config.precision = settings.precision
     (name,) = config.methods
+    read = f"presets.{preset_field(name)}."
+    for path, _ in overrides:
+        if path.startswith("presets.") and not path.startswith(read):
+            raise UsageError(f"this update trains {name}, which does not read {path}")
     changed = to_settings(config).of(name)
     if changed.model != settings.model:
         raise UsageError(f"an update cannot change the model, as {name} does")

@@ -26,7 +26,7 @@ def by_method(runs: Iterable[Run]) -> dict[str, list[Run]]:
 @dataclass(frozen=True)
 class Pool:
     records: list[dict[str, Any]]  # each workdir's config.json
-    runs: list[Run]  # each with its "logs" folder and its method's "preset"
+    runs: list[Run]  # each with its "workdir", its "logs" folder and its method's "preset"
     repeats: int  # runs left out, since an earlier workdir has their method and seed
 
     @property
@@ -62,7 +62,8 @@ def pool(workdirs: Sequence[str | os.PathLike[str]]) -> Pool:
             preset = record["identity"].get(name, {})
             for run in group:
                 logs = folder.path / "logs" / f"seed{run['seed']}" / name
-                runs.setdefault((name, run["seed"]), run | {"logs": logs, "preset": preset})
+                origin = {"workdir": folder.path, "logs": logs, "preset": preset}
+                runs.setdefault((name, run["seed"]), run | origin)
                 count += 1
     if not runs:
         raise UsageError(f"there is no finished run in {', '.join(map(str, workdirs))}")

@@ -1,34 +1,13 @@
-"""Each TrivialAugmentWide operation against Pillow, called as torchvision calls it."""
+"""Each TrivialAugmentWide operation against Pillow."""
 
 import jax
 import numpy as np
 import pytest
-from PIL import Image, ImageEnhance, ImageOps
+from PIL import Image
 
+from benchmarks.pillow_operations import PILLOW
 from spma_jax.data.trivial_augment import OPERATIONS, apply_operation, trivial_augment
 
-
-def affine(image, *coefficients):
-    return image.transform(image.size, Image.AFFINE, coefficients, Image.BILINEAR)
-
-
-# `m` runs from -1 to 1.
-PILLOW = {
-    "identity": lambda image, m: image,
-    "shear_x": lambda image, m: affine(image, 1, 0.99 * m, 0, 0, 1, 0),
-    "shear_y": lambda image, m: affine(image, 1, 0, 0, 0.99 * m, 1, 0),
-    "translate_x": lambda image, m: affine(image, 1, 0, -int(32 * m), 0, 1, 0),
-    "translate_y": lambda image, m: affine(image, 1, 0, 0, 0, 1, -int(32 * m)),
-    "rotate": lambda image, m: image.rotate(135 * m, Image.BILINEAR),
-    "brightness": lambda image, m: ImageEnhance.Brightness(image).enhance(1 + 0.99 * m),
-    "colour": lambda image, m: ImageEnhance.Color(image).enhance(1 + 0.99 * m),
-    "contrast": lambda image, m: ImageEnhance.Contrast(image).enhance(1 + 0.99 * m),
-    "sharpness": lambda image, m: ImageEnhance.Sharpness(image).enhance(1 + 0.99 * m),
-    "posterize": lambda image, m: ImageOps.posterize(image, 8 - round(6 * abs(m))),
-    "solarize": lambda image, m: ImageOps.solarize(image, round(255 * (1 - abs(m)), 6)),
-    "autocontrast": lambda image, m: ImageOps.autocontrast(image),
-    "equalize": lambda image, m: ImageOps.equalize(image),
-}
 LEVELS, SIGNS = np.tile(np.arange(31), 2), np.repeat([1, -1], 31)
 at_every_strength = jax.jit(jax.vmap(apply_operation, (None, None, 0, 0)))
 

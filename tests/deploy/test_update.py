@@ -70,6 +70,7 @@ def test_an_spma_update_equals_a_further_source_of_the_run(home, spma_model, tmp
         ("spma", "later", "--config.epochs=1", "['aardvark'], which the model lacks"),
         ("spma", "dark", "--config.model.width=3", "cannot change model.width"),
         ("gatf", "later", "--config.methods=finetune", "cannot go on from what gatf has kept"),
+        ("spma", "dark", "--config.presets.er.anchor=2", "trains spma, which does not read"),
         ("gatf", "later", "--config.seeds=1,2", "one method and one seed"),
     ],
 )

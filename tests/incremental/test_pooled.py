@@ -65,13 +65,26 @@ def test_a_run_follows_the_drift(tmp_path):
     assert run["metrics"]["drift_after"] < 0.6 * run["metrics"]["drift_before"]
 
 
-def test_an_update_merges_known_classes(tmp_path):
+def test_a_network_that_stands_still_has_no_drift_with_mirror_images(tmp_path):
+    np.savez(tmp_path / "all.npz", **tiny.image_arrays(per_class=20, classes=4))
+    changes = {"methods": "gatf_plus", "data.source": tmp_path / "all.npz", "num_tasks": 2}
+    changes |= {"data.num_classes": 4, "data.flip": True, "learning_rate": 1e-12}
+    (run,) = spma_jax.run(tiny.digits(changes), tmp_path / "run")["runs"]
+    assert run["metrics"]["drift_before"] < 1e-4
+
+
+def test_an_update_merges_known_classes_from_all_their_images(tmp_path):
     arrays = tiny.image_arrays(per_class=20, classes=4)
     np.savez(tmp_path / "all.npz", **arrays)
     changes = {"methods": "gatf_plus", "data.source": tmp_path / "all.npz", "num_tasks": 2}
-    spma_jax.run(tiny.digits(changes | {"data.num_classes": 3}), tmp_path / "run")
+    changes |= {"data.num_classes": 3, "data.validation": True, "epochs": 8}
+    spma_jax.run(tiny.digits(changes), tmp_path / "run")
     model, new = export(tmp_path / "run", tmp_path / "model"), tmp_path / "new"
     assert command("update", model, f"--data={tmp_path / 'all.npz'}", f"--output={new}") == 0
-    assert read_model_file(new).arrays["memory.counts"].tolist() == [38, 38, 38, 20]
-    guesses = spma_jax.load_model(new).predict(arrays["x_test"]).argmax(1)
-    assert np.mean(guesses == arrays["y_test"]) > 0.9
+    # The run validated on 4 images of a class, and held 1 out.
+    kept = read_model_file(new).arrays
+    assert kept["memory.counts"].tolist() == [35, 35, 35, 20]
+    model, images = spma_jax.load_model(new), arrays["x_test"]
+    assert np.mean(model.predict(images).argmax(1) == arrays["y_test"]) > 0.9
+    fourth = model.features(arrays["x_train"][arrays["y_train"] == 3])
+    np.testing.assert_allclose(fourth.mean(0), kept["memory.means"][3], atol=1e-5)
