@@ -13,6 +13,7 @@ import numpy as np
 from benchmarks.cases import TIMED_EPOCH, Case, serve
 from benchmarks.phases import Phase
 from spma_jax.data.dataset import Dataset
+from spma_jax.training.checkpoints import array_name
 from spma_jax.training.devices import Devices
 from spma_jax.training.interrupts import Interrupts
 from spma_jax.training.loop import Trainer
@@ -33,7 +34,7 @@ def write_problem(case: Case, phase: Phase, folder: Path) -> None:
     data = phase.task.train
     batch = jax.jit(first_inputs, static_argnums=0)(case, phase.plan, data)
     problem = jax.tree.leaves_with_path({"learner": phase.learner, "data": data, "batch": batch})
-    arrays: Any = {jax.tree_util.keystr(path, simple=True, separator="."): a for path, a in problem}
+    arrays: Any = {array_name(path): a for path, a in problem}
     np.savez(folder / "problem.npz", **arrays)
     (folder / "settings.json").write_text(json.dumps(dataclasses.asdict(phase.settings)))
 

@@ -100,3 +100,15 @@ def unit_rows(matrix: jax.Array) -> jax.Array:
 
 def product(left: jax.Array, right: jax.Array) -> jax.Array:
     return jnp.matmul(left, right, precision=HIGHEST)
+
+
+def shrunk_covariance(covariance: jax.Array, shrinkage: ArrayLike) -> jax.Array:
+    """Adds `shrinkage` times the mean variance to each variance, and at least a rounding error.
+
+    It takes a stack of matrices too. One with no spread becomes the identity.
+    """
+    dim, dtype = covariance.shape[-1], covariance.dtype
+    variance = jnp.trace(covariance, axis1=-2, axis2=-1) / dim
+    added = jnp.maximum(shrinkage, 4 * dim * jnp.finfo(dtype).eps) * variance
+    added = jnp.where(variance == 0, 1, added).astype(dtype)
+    return covariance + added[..., None, None] * jnp.eye(dim, dtype=dtype)

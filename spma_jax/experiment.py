@@ -7,10 +7,10 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from spma_jax.config.identity import FIRST_PRECISION, Identity, identity_of, own_content
+from spma_jax.config.identity import Identity, content_key, identity_of
 from spma_jax.config.loading import to_settings
 from spma_jax.config.settings import Settings, join_variant, split_variant
-from spma_jax.config.sweeps import rows_of, share_of_job
+from spma_jax.config.sweeps import report_idle_axes, rows_of, share_of_job
 from spma_jax.errors import DivergedError, UsageError
 from spma_jax.methods.own import OwnMethod, load_own_methods
 from spma_jax.models.factory import factory_digest
@@ -47,10 +47,13 @@ def run(config: ConfigDict, workdir: str | os.PathLike[str]) -> dict[str, Any]:
         identity = hosts.on_all(lambda: identity_of(settings, settings.methods))
         build = _PROTOCOLS[settings.protocol]
         protocol = hosts.on_all(lambda: build(settings, launch.devices, weights, own))
+        if len(protocol.input_shape) == 1:  # Feature rows get the MLP, whatever the backbone.
+            settings = dataclasses.replace(settings, precision="float32")
+            identity["shared"]["precision"] = settings.precision
         for name, method in own.items():
-            identity[name][own_content(name)] = method.digest
+            identity[name][content_key(name)] = method.digest
         for field, digest in (protocol.digests | digests).items():
-            identity["shared"][f"the content of {field}"] = digest
+            identity["shared"][content_key(field)] = digest
         data = {"class_names": protocol.class_names, "input_shape": protocol.input_shape}
         _require_equal_hosts(settings, identity)
         with folder.locked():
@@ -78,6 +81,7 @@ def _with_backbone(settings: Settings) -> tuple[Settings, Any, dict[str, str]]:
 
 def _with_every_row(settings: Settings) -> tuple[Settings, dict[str, OwnMethod]]:
     """`methods` as results name them, with the sweep's variants; and the users' own among them."""
+    report_idle_axes(settings)
     names, own = load_own_methods(settings.methods)
     parents = {row: name for name in names for row in rows_of(settings, name)}
     own = {row: own[name] for row, name in parents.items() if name in own}
@@ -92,7 +96,7 @@ def _write_report(folder: Workdir) -> None:
 
 def _with_precision(settings: Settings, folder: Workdir) -> Settings:
     """Resolves `auto`. A resumed run keeps its precision, whatever the hardware."""
-    stored = folder.stored_setting("precision", predating=FIRST_PRECISION)
+    stored = folder.stored_precision()
     if settings.model.backbone == "mlp" or settings.model.factory:  # no convolution of ours
         return dataclasses.replace(settings, precision="float32")
     if settings.precision == "auto":

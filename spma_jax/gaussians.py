@@ -16,7 +16,15 @@ import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
 
-from spma_jax._rows import as_float, as_mask, as_rows, centre_rows, product, unit_rows
+from spma_jax._rows import (
+    as_float,
+    as_mask,
+    as_rows,
+    centre_rows,
+    product,
+    shrunk_covariance,
+    unit_rows,
+)
 
 __all__ = [
     "ClassGaussians",
@@ -135,11 +143,7 @@ def class_distances(
     """
     rows = as_rows("features", features, columns=gaussians.means.shape[1])
     means, covariances = (jax.lax.stop_gradient(jnp.asarray(x, rows.dtype)) for x in gaussians[:2])
-    dim = rows.shape[1]
-    variance = jnp.trace(covariances, axis1=1, axis2=2) / dim
-    added = jnp.maximum(shrinkage, 4 * dim * jnp.finfo(rows.dtype).eps) * variance
-    added = jnp.where(variance == 0, 1, added).astype(rows.dtype)
-    shrunk = covariances + added[:, None, None] * jnp.eye(dim, dtype=rows.dtype)
+    shrunk = shrunk_covariance(covariances, shrinkage)
     if normalize:
         spreads = jnp.sqrt(jnp.diagonal(shrunk, axis1=1, axis2=2))
         shrunk = shrunk / spreads[:, :, None] / spreads[:, None, :]

@@ -9,7 +9,7 @@ import pytest
 
 import spma_jax
 from spma_jax.config.loading import to_settings
-from spma_jax.config.sweeps import rows_of, share_of_job
+from spma_jax.config.sweeps import report_idle_axes, rows_of, share_of_job
 from spma_jax.deploy.export import export
 from spma_jax.report import shift_figures
 from spma_jax.report.pool import pool
@@ -49,6 +49,14 @@ def test_a_method_takes_the_shared_axes_and_those_of_its_own_preset():
     row = "er@long@learning_rate=0.2@anchor=3.0"
     assert rows_of(settings, row) == [row]
     assert not any("long" in row for row in rows_of(settings, "er@epochs=2"))
+
+
+def test_a_presets_axis_replaces_the_shared_one_and_an_idle_one_is_named(capsys):
+    changes = {"sweep.grid.learning_rate": "1,2", "sweep.grid.presets.lwf.learning_rate": "3"}
+    assert rows_of(to_settings(tiny.digits(changes)), "lwf") == ["lwf@learning_rate=3.0"]
+    for methods in ("gatf", "lwf"):
+        report_idle_axes(to_settings(tiny.digits(changes | {"methods": methods})))
+        assert ("presets.lwf.learning_rate" in capsys.readouterr().err) == (methods == "gatf")
 
 
 @pytest.mark.parametrize(

@@ -106,6 +106,11 @@ def _parse(text: str, kind: type) -> Any:
         return text
 
 
+def share_of(whole: int, share: float) -> int:
+    # Rounding first keeps 0.29 of 100 from being 28.
+    return int(round(share * whole, 6))
+
+
 def flatten(section: Any, prefix: str = "") -> dict[str, tuple[Any, Any]]:
     """Maps the dotted path of every field under a dataclass to its value and its type."""
     flat = {}

@@ -11,8 +11,6 @@ from spma_jax.config.settings import Settings, is_own, preset_field, split_varia
 # Settings by their dotted name, in groups: those that all methods share, and each one's own.
 Identity = dict[str, dict[str, Any]]
 
-# Of a workdir that records none.
-FIRST_PRECISION = "float32"
 # A digest of each file's content stands for its path.
 PATH_FIELDS = ("data.source", "data.new_sources", "model.pretrained", "model.factory")
 
@@ -53,8 +51,8 @@ def _preset_values(name: str, preset: Any) -> dict[str, Any]:
     return json.loads(json.dumps({path: value for path, (value, _) in fields.items()}))
 
 
-def own_content(name: str) -> str:
-    """Where the group of a user's own method holds the digest of its file."""
+def content_key(name: str) -> str:
+    """Where an identity holds the digest of a field's file, or of a user's own method."""
     return f"the content of {split_variant(name)[0]}"
 
 
@@ -71,7 +69,6 @@ def differences(
     defaults = identity_of(DEFAULTS[protocol], ())
     for name in common:
         defaults[name] = _preset_values(name, DEFAULTS[protocol].preset(split_variant(name)[0]))
-    defaults["shared"]["precision"] = FIRST_PRECISION
     found = []
     for group, default in defaults.items():
         a, b = default | first[group], default | second[group]

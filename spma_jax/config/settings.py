@@ -101,6 +101,9 @@ class Settings:
     sweep: Sweep = Sweep()
     presets: Any = None  # each protocol's dataclass, with a field for each method
 
+    def built_in_methods(self) -> tuple[str, ...]:
+        return tuple(field.removesuffix("_") for field in vars(self.presets) if field != _OWN)
+
     def of(self, name: str) -> Self:
         """The settings that `name` runs with: METHOD, then any @VARIANT or @FIELD=VALUE."""
         method, *changes = name.split("@")
@@ -109,8 +112,7 @@ class Settings:
             raise UsageError(f"the method {name} must hold no [, / or backslash")
         if len(name.encode()) > _LONGEST_NAME:
             raise UsageError(f"{name} is too long for a folder. Name it in sweep.variants.")
-        known = [field.removesuffix("_") for field in vars(self.presets) if field != _OWN]
-        if method not in known and not is_own(method):
+        if method not in (known := self.built_in_methods()) and not is_own(method):
             raise unknown("method", method, known)
         return functools.reduce(lambda now, change: now._changed(name, change), changes, self)
 
@@ -173,8 +175,9 @@ def preset_field(name: str) -> str:
 def changes_for(method: str, values: Mapping[str, Any]) -> list[str]:
     """Nested config values as FIELD=VALUE, without those of other methods' presets."""
     own, changes = f"presets.{preset_field(method)}.", []
-    for path, value in leaves(values).items():
-        if path.startswith(own) or not path.startswith("presets."):
+    for path, value in (found := leaves(values)).items():
+        # A preset's own field takes the place of a shared one of that name.
+        if path.startswith(own) or not (path.startswith("presets.") or own + path in found):
             text = ",".join(map(str, value)) if isinstance(value, tuple | list) else value
             changes.append(f"{path.removeprefix(own)}={text}")
     return changes

@@ -2,12 +2,13 @@
 
 import itertools
 import re
+import sys
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
 from spma_jax.config.fields import checked, flatten, leaves, nested
-from spma_jax.config.settings import Settings, changes_for
+from spma_jax.config.settings import Settings, changes_for, preset_field
 from spma_jax.errors import UsageError, unknown
 
 
@@ -34,6 +35,14 @@ def with_checked_sweep(settings: Settings) -> Settings:
             }
         )
     return replace(settings, sweep=replace(sweep, grid=nested(grid), variants=variants))
+
+
+def report_idle_axes(settings: Settings) -> None:
+    """They are no error, since one may run just some of a sweep's methods."""
+    used = {preset_field(name) for name in settings.methods}
+    for path in leaves(settings.sweep.grid):
+        if path.startswith("presets.") and path.split(".")[1] not in used:
+            print(f"sweep.grid.{path} changes none of these methods", file=sys.stderr)
 
 
 def swept_type(settings: Settings, path: str) -> Any:

@@ -2,22 +2,16 @@
 
 from ml_collections import ConfigDict
 
+from spma_jax.config.loading import DEFAULTS
+
 TRAINED_BY_LWF = ("lwf", "sdc", "ldc", "adc", "dpcr")
 
 _GATF = ("gatf", "gatf_released", "gatf_plus")
-_INCREMENTAL = (
-    *(*_GATF, "adagauss", "finetune", "ewc", "lwf", "sdc", "pass", "fetril"),
-    *("fecam", "efc", "adc", "ldc", "dpcr", "joint"),
-)
-_SHIFT = (
-    *("plain_ft", "anchor_ce", "er", "er_kd", "der_pp"),
-    *("old_geometry", "spma_og", "spma", "spma_plus"),
-)
 
 
 def with_baselines(config: ConfigDict) -> ConfigDict:
     """Every method of the config's protocol, all on the same training images."""
-    config.methods = _SHIFT if config.protocol == "shift" else _INCREMENTAL
+    config.methods = DEFAULTS[config.protocol].built_in_methods()
     if config.protocol == "incremental":
         config.update(presets={name: {"holdout": 0.0} for name in _GATF})
     return config

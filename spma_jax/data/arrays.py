@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from spma_jax.config.fields import share_of
 from spma_jax.data.store import StoredImages
 from spma_jax.errors import UsageError
 
@@ -62,6 +63,12 @@ def first_per_class(
     place_in_class = np.arange(len(labels)) - np.searchsorted(grouped, grouped)
     limit = count[grouped] if isinstance(count, np.ndarray) else count
     return np.sort(order[place_in_class < limit])
+
+
+def share_per_class(labels: np.ndarray, share: float, rng: np.random.RandomState) -> np.ndarray:
+    """Sorted indices of a random share of each class, rounded down."""
+    counts = np.array([share_of(count, share) for count in np.bincount(labels)])
+    return first_per_class(labels, counts, rng)
 
 
 def fingerprint(*domains: Domain) -> str:

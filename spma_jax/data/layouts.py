@@ -1,6 +1,7 @@
 """Works out which file of a folder has which class, for plain folders and three benchmarks."""
 
 import csv
+import sys
 from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
@@ -43,6 +44,7 @@ def _layout(root: Path, finder: Finder) -> Layout:
     if not _has_train_split(splits):
         # As an archive unpacks: one folder, with the data set inside.
         if len(splits) == 1 and _holds_only_folders(inner := next(iter(splits.values()))):
+            print(f"{root}: taking {inner.name} for the data set, not for a class", file=sys.stderr)
             return _layout(inner, finder)
         _refuse_other_splits(root)
         return Layout(_class_folders(root, finder), None)

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from spma_jax.config.fields import freeze, nested
-from spma_jax.config.identity import PATH_FIELDS, config_values, own_content
+from spma_jax.config.identity import PATH_FIELDS, config_values, content_key
 from spma_jax.config.loading import DEFAULTS
 from spma_jax.config.settings import Settings, split_variant
 from spma_jax.deploy.model_file import ModelFile
@@ -42,8 +42,7 @@ def export(workdir: str | os.PathLike[str], method: str | None, seed: int | None
     else:
         advice = "Only the config's own teacher is kept." if method == "teacher" else _TRAIN_AGAIN
         raise UsageError(f"{source} holds no network. {advice}")
-    if "data" not in (record := Workdir(run["workdir"]).record()):
-        raise UsageError(f"{run['workdir']} records no class names. {_TRAIN_AGAIN}")
+    record = Workdir(run["workdir"]).record()
     names = record["data"]["class_names"]
     order = run.get("class_order", range(len(names)))
     # A teacher goes on by SPMA-OG, unless `update` is told otherwise.
@@ -52,9 +51,9 @@ def export(workdir: str | os.PathLike[str], method: str | None, seed: int | None
         settings,
         tuple(names[index] for index in order),
         tuple(record["data"]["input_shape"]),
-        record["identity"]["shared"].get("the content of model.factory", ""),
+        record["identity"]["shared"].get(content_key("model.factory"), ""),
         saved.arrays,
-        record["identity"].get(method, {}).get(own_content(method), ""),
+        record["identity"].get(method, {}).get(content_key(method), ""),
     )
 
 

@@ -31,7 +31,7 @@ from spma_jax.methods.teacher import Teacher
 from spma_jax.models.factory import factory_digest
 from spma_jax.protocols.shift_lineage import build_teacher
 from spma_jax.training.checkpoints import array_name
-from spma_jax.training.inference import RowFunction, map_rows
+from spma_jax.training.inference import RowFunction, fresh_variables, map_rows
 from spma_jax.training.procedure import Learner
 
 
@@ -145,7 +145,7 @@ class Loaded:
         owner, dtype = self.owner, "uint8" if self.view else "float32"
         blank = Dataset(jnp.zeros((1, *self.file.input_shape), dtype), None, 0, self.view)
         network = owner.model if isinstance(owner, Teacher) else owner.first.network
-        variables = network.init(jax.random.key(0), blank.load(jnp.arange(1)))
+        variables = fresh_variables(network, blank, 0)
         return Learner(variables["params"], variables.get("batch_stats", {}))
 
     def _stored_array(self, path: Any, expected: jax.ShapeDtypeStruct) -> np.ndarray:

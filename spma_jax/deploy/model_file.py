@@ -15,7 +15,7 @@ from spma_jax.config.fields import freeze
 from spma_jax.config.loading import DEFAULTS
 from spma_jax.config.settings import Settings
 from spma_jax.errors import UsageError
-from spma_jax.training.storage import write_whole
+from spma_jax.training.storage import require_known_format, write_whole
 
 FORMAT_VERSION = 1
 
@@ -82,11 +82,7 @@ def read_model_file(location: str | os.PathLike[str]) -> ModelFile:
             if _KEY not in (file.metadata() or {}):
                 raise UsageError(f"{path} is not a model of spma_jax")
             metadata = json.loads(file.metadata()[_KEY])
-            if (version := metadata["format_version"]) > FORMAT_VERSION:
-                raise UsageError(
-                    f"{path} has format version {version}, and this spma_jax reads up to "
-                    f"{FORMAT_VERSION}. Upgrade spma_jax."
-                )
+            require_known_format(metadata, path, FORMAT_VERSION)
             arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
         description = metadata["description"]
         if _checksum(description, arrays) != metadata["checksum"]:

@@ -1,6 +1,7 @@
 """Teaches a model new classes or a new domain."""
 
 import dataclasses
+import sys
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -9,11 +10,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from ml_collections import ConfigDict
 
-from spma_jax.config.identity import PATH_FIELDS, identity_of
+from spma_jax.config.identity import PATH_FIELDS, content_key, identity_of
 from spma_jax.config.loading import override, to_settings
 from spma_jax.config.settings import preset_field, split_variant
 from spma_jax.config.shift import ShiftSettings
-from spma_jax.data.arrays import fingerprint
+from spma_jax.data.arrays import Domain, Split, fingerprint
 from spma_jax.data.sources import read_more
 from spma_jax.deploy.lessons import NewClasses, NewDomain
 from spma_jax.deploy.model import Loaded
@@ -29,6 +30,11 @@ from spma_jax.training.workdir import Workdir
 _FIXED = (
     *("protocol", "model.", "data.image_size", "data.min_crop_area", "data.mean", "data.std"),
     *("sweep.", *PATH_FIELDS),
+)
+# These shape a run's tasks and its first network.
+_UNREAD = (
+    *("num_tasks", "first_task_classes", "diagnostics", "teacher_", "shift."),
+    *("data.num_classes", "data.class_order", "data.paper_"),
 )
 
 
@@ -47,7 +53,7 @@ def update(
     checks: Sequence[str] = (),
 ) -> tuple[ModelFile, list[Score]]:
     """Writes the new model, and scores both on the test sets of `source` and of `checks`."""
-    folder, old = Workdir(f"{output}.work"), model.file
+    folder, old = Workdir(f"{output}.work", "--output"), model.file
     if not folder.path.exists():
         require_unused(output)
     with launched() as launch:
@@ -58,18 +64,18 @@ def update(
         tests = {source: lesson.domain.test}
         for name in checks:
             earlier = read_more(name, settings.data, old.input_shape)
-            tests[name] = earlier.matched_to(lesson.class_names, name, "the model").test
+            tests[name] = _known_test_rows(earlier, lesson.class_names, name)
         identity = identity_of(settings, settings.methods)
         factory = settings.model.factory
         identity["shared"] |= {
             "the model": old.stored_checksum,
-            "the content of --data": fingerprint(lesson.domain),
-            "the content of --factory": (digest := factory and factory_digest(factory)),
+            content_key("--data"): fingerprint(lesson.domain),
+            content_key("--factory"): (digest := factory and factory_digest(factory)),
             "the method and seed": [*settings.methods, *settings.seeds],
         }
         own = model.require_own(settings.methods[0]).get(settings.methods[0])
         own_digest = own.digest if own else ""
-        identity["shared"] |= {"the content of --method": own_digest} if own else {}
+        identity["shared"] |= {content_key("--method"): own_digest} if own else {}
         with folder.locked():
             data = {"class_names": lesson.class_names, "input_shape": old.input_shape}
             folder.claim(dataclasses.asdict(settings), identity, data)
@@ -91,6 +97,17 @@ def update(
         ]
 
 
+def _known_test_rows(domain: Domain, known: tuple[str, ...], source: str) -> Split:
+    """A model may have learned only some classes of its own source."""
+    strangers = tuple(name for name in domain.class_names if name not in known)
+    test = domain.matched_to(known + strangers, source, "the model").test
+    if not len(rows := np.flatnonzero(test.labels < len(known))):
+        raise UsageError(f"{source} has only classes that the model lacks: {list(strangers[:10])}")
+    if strangers:
+        print(f"{source}: left out {len(strangers)} classes that the model lacks", file=sys.stderr)
+    return test.take(rows)
+
+
 def _overridden(settings: Any, overrides: Iterable[tuple[str, str]]) -> Any:
     config = ConfigDict(dataclasses.asdict(settings))
     # The first run's caps and validation were for its own data.
@@ -99,6 +116,8 @@ def _overridden(settings: Any, overrides: Iterable[tuple[str, str]]) -> Any:
         if path.startswith(_FIXED):
             raise UsageError(f"an update cannot change {path}")
         override(config, path, text)
+        if path.startswith(_UNREAD) or path.endswith(".holdout"):
+            raise UsageError(f"an update does not read {path}")
     if len(config.methods) > 1 or len(config.seeds) > 1:
         raise UsageError("an update takes one method and one seed")
     if config.precision == "auto":

@@ -10,11 +10,11 @@ import numpy as np
 import optax
 
 from spma_jax import losses
-from spma_jax.data.dataset import Dataset
 from spma_jax.methods.classifying import cross_entropy
 from spma_jax.methods.optimizer import Descent
 from spma_jax.models.embedding import Embedding, Head
 from spma_jax.models.layers import Training
+from spma_jax.training.inference import fresh_variables
 from spma_jax.training.procedure import Learner, Procedure, Report, Step, Task, derive_seed
 
 TURNS = 4
@@ -50,7 +50,7 @@ class NewClasses(Procedure):
     def start_task(self, previous: Learner | None, task: Task) -> Learner:
         seed = derive_seed(int(task.seed), "weights")
         if previous is None:
-            fresh = _fresh_variables(self.network, task.train.first_row(), seed)
+            fresh = fresh_variables(self.network, task.train.first_row(), seed)
             weights, batch_stats = task.starting_variables(fresh)
             previous = Learner({"network": weights}, batch_stats)
         head = fresh_params(self._head, self.network.feature_dim, derive_seed(int(seed), "head"))
@@ -145,11 +145,6 @@ def network_only(learner: Learner, memory: Any = None) -> Learner:
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def fresh_params(module: Any, input_dim: int, seed: jax.Array) -> Any:
     return module.init(jax.random.key(seed), jnp.zeros((1, input_dim)))["params"]
-
-
-@functools.partial(jax.jit, static_argnums=0)
-def _fresh_variables(network: Embedding, data: Dataset, seed: jax.Array) -> Any:
-    return network.init(jax.random.key(seed), data.load(jnp.arange(1)))
 
 
 def _variables(learner: Learner) -> dict[str, Any]:

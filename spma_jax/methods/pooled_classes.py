@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from spma_jax._rows import product
+from spma_jax._rows import product, shrunk_covariance
 from spma_jax.config.incremental import PlusPreset
 from spma_jax.methods.baselines.prototypes import covariance, linear_map
 from spma_jax.methods.gaussian_classes import plain_features
@@ -79,11 +79,7 @@ def with_rows(classes: Pooled, rows: np.ndarray, labels: np.ndarray) -> Pooled:
 
 def distances(features: jax.Array, classes: Pooled, shrinkage: float) -> jax.Array:
     """Squared Mahalanobis distances, shaped (n, classes). No spread counts as the identity."""
-    spread, dim = classes["covariance"], features.shape[1]
-    variance = jnp.trace(spread) / dim
-    least = 4 * dim * jnp.finfo(features.dtype).eps
-    added = jnp.where(variance == 0, 1, jnp.maximum(shrinkage, least) * variance)
-    factor = jnp.linalg.cholesky(spread + added * jnp.eye(dim))
-    whitening = jax.scipy.linalg.solve_triangular(factor, jnp.eye(dim), lower=True).T
+    factor = jnp.linalg.cholesky(shrunk_covariance(classes["covariance"], shrinkage))
+    whitening = jax.scipy.linalg.solve_triangular(factor, jnp.eye(len(factor)), lower=True).T
     offsets = product(features, whitening)[:, None] - product(classes["means"], whitening)
     return jnp.where(classes["counts"] > 0, jnp.square(offsets).sum(2), jnp.inf)

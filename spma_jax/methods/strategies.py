@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from spma_jax.config.baselines import Schedule
+from spma_jax.config.fields import share_of
 from spma_jax.config.incremental import IncrementalSettings, PlusPreset, TransportPreset
 from spma_jax.config.settings import split_variant
 from spma_jax.methods.baselines import BASELINES
@@ -66,7 +67,7 @@ def _plain(settings: IncrementalSettings, network: Embedding, num_classes: int) 
         Head(),
         num_classes,
         descent,
-        warmup_epochs=_share_of(settings.epochs, settings.warmup),
+        warmup_epochs=share_of(settings.epochs, settings.warmup),
         anti_collapse=0.0,
         anti_collapse_beta=settings.anti_collapse_beta,
         rotation=False,
@@ -112,8 +113,8 @@ def _hooked(
     if recipe.revisits_old_tasks:
         later = first
     elif isinstance(preset, Schedule):
-        epochs = max(_share_of(epochs, preset.epoch_share), 1)
-        batch_size = max(_share_of(batch_size, preset.batch_share), 1)
+        epochs = max(share_of(epochs, preset.epoch_share), 1)
+        batch_size = max(share_of(batch_size, preset.batch_share), 1)
         later = replace(later, descent=_descent(preset, epochs, settings.momentum), warmup_epochs=0)
     later = replace(
         later,
@@ -146,9 +147,5 @@ def _descent(preset: Schedule, epochs: int, momentum: float) -> Descent:
 
 
 def _milestones(epochs: int, shares: tuple[float, ...]) -> tuple[int, ...]:
-    return tuple(_share_of(epochs, share) for share in shares)
-
-
-def _share_of(whole: int, share: float) -> int:
-    # Rounding first keeps 0.29 of 100 from being 28.
-    return int(round(share * whole, 6))
+    # However short a run, its first epoch has the full rate.
+    return tuple(max(share_of(epochs, share), 1) for share in shares)

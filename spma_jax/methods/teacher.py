@@ -1,18 +1,15 @@
 """The teacher: a classifier trained on the old data."""
 
-import functools
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from spma_jax.data.dataset import Dataset
 from spma_jax.methods.classifying import ClassifierProcedure, cross_entropy
-from spma_jax.models.classifier import Classifier
 from spma_jax.models.layers import Training
-from spma_jax.training.inference import accuracy, predict_rows
+from spma_jax.training.inference import accuracy, fresh_variables, predict_rows
 from spma_jax.training.procedure import Learner, Report, Step, Task, derive_seed
 
 
@@ -27,7 +24,7 @@ class Teacher(ClassifierProcedure):
 
     def start_task(self, previous: None, task: Task) -> Learner:
         seed = derive_seed(int(task.seed), "weights")
-        variables = _initialise(self.model, task.train.first_row(), seed)
+        variables = fresh_variables(self.model, task.train.first_row(), seed)
         learner = Learner(*task.starting_variables(variables))
         if task.held_out is None:
             return learner
@@ -62,8 +59,3 @@ class Teacher(ClassifierProcedure):
             if score > learner.memory.accuracy
             else learner.memory
         )
-
-
-@functools.partial(jax.jit, static_argnums=0)
-def _initialise(model: Classifier, data: Dataset, seed: jax.Array) -> Any:
-    return model.init(jax.random.key(seed), data.load(jnp.arange(1)))

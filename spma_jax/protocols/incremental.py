@@ -9,7 +9,6 @@ import jax
 import numpy as np
 
 from spma_jax.config.incremental import IncrementalSettings
-from spma_jax.config.settings import preset_field
 from spma_jax.data.arrays import fingerprint
 from spma_jax.data.dataset import Dataset
 from spma_jax.data.sources import read_images
@@ -133,7 +132,7 @@ class _Run:
             history = saved.notes["history"]
             trainer.progress.say(f"seed{self.seed}/{self.name}: resuming after task {saved.step}")
         else:
-            kept, seconds = concluded(self.strategy, first, None, self._placed_task(0))
+            kept, seconds = concluded(self.strategy, first, None, self._task(0).on_device())
             history = [self._record(0, kept, kept, test, seconds)]
             _keep(trainer, folder, kept, history)
 
@@ -141,7 +140,7 @@ class _Run:
             if index < len(history):
                 trainer.progress.start_phase("", sum(p.task.steps for p in self.phases(index)))
             else:
-                before, name, task = kept, self._folder(index), self._placed_task(index)
+                before, name, task = kept, self._folder(index), self._task(index).on_device()
                 kept, seconds = learn_later_task(trainer, self.strategy, name, task, kept)
                 history.append(self._record(index, before, kept, test, seconds))
                 _keep(trainer, folder, kept, history)
@@ -168,16 +167,12 @@ class _Run:
     def _task(self, index: int) -> Task:
         return self.sequence.task(index, self._holdout, self.strategy.revisits_old_tasks)
 
-    def _placed_task(self, index: int) -> Task:
-        task = self._task(index)
-        return replace(task, train=task.train.on_device())
-
     def _folder(self, index: int) -> str:
         return f"seed{self.seed}/{self.name}/task{index + 1}"
 
     @property
     def _holdout(self) -> float:
-        return getattr(self.settings.presets, preset_field(self.name)).holdout
+        return self.settings.preset(self.name).holdout
 
 
 def _keep(trainer: Trainer, folder: Path, kept: Learner, history: list[dict[str, Any]]) -> None:

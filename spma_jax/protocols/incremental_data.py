@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from spma_jax.config.incremental import IncrementalSettings
-from spma_jax.data.arrays import Domain, Split, first_per_class
+from spma_jax.data.arrays import Domain, Split, share_per_class
 from spma_jax.data.dataset import Dataset, View
 from spma_jax.errors import UsageError
 from spma_jax.training.procedure import Task, derive_rng, derive_seed
@@ -81,8 +81,7 @@ class TaskSequence:
     def held_out(self, index: int, holdout: float) -> np.ndarray:
         """The rows of the task's data that are not learned from."""
         labels = self._train.labels[self._rows[index]]
-        counts = (np.bincount(labels) * holdout).astype(int)
-        return first_per_class(labels, counts, derive_rng(self._seed, f"held out {index}"))
+        return share_per_class(labels, holdout, derive_rng(self._seed, f"held out {index}"))
 
     def _dataset(self, split: Split) -> Dataset:
         return Dataset.of(split, self._view)

@@ -1,6 +1,6 @@
 """Goes back to the old tasks' images for the diagnostics. Nothing here may reach learning."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -52,5 +52,4 @@ class Diagnosis:
         return classes, np.stack([features[labels == label].mean(0) for label in classes])
 
     def _task(self, index: int) -> Task:
-        task = self.sequence.task(index, self.holdout)
-        return replace(task, train=task.train.on_device())
+        return self.sequence.task(index, self.holdout).on_device()

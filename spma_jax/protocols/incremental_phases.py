@@ -21,8 +21,7 @@ class Phase(NamedTuple):
     task: Task
 
     def fit(self, trainer: Trainer, previous: Learner | None) -> Trained:
-        task = replace(self.task, train=self.task.train.on_device())
-        return trainer.fit(self.name, self.method, jax.device_put(previous), task)
+        return trainer.fit(self.name, self.method, jax.device_put(previous), self.task.on_device())
 
 
 def later_phases(strategy: Strategy, folder: str, task: Task) -> list[Phase]:

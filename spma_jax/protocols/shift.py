@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from spma_jax.config.shift import ShiftSettings
-from spma_jax.data.arrays import first_per_class
+from spma_jax.data.arrays import share_per_class
 from spma_jax.errors import UsageError
 from spma_jax.methods.buffer import Buffer
 from spma_jax.methods.own import OwnMethod
@@ -102,10 +102,10 @@ class ShiftProtocol:
 
     def _teacher_task(self, lineage: Lineage) -> Task:
         settings, train = lineage.settings, self._data.old.train
-        counts = (np.bincount(self._labels) * settings.teacher_holdout).astype(int)
-        if settings.teacher_holdout and not counts.any():
+        rng = derive_rng(lineage.seed, "held out")
+        held = share_per_class(self._labels, settings.teacher_holdout, rng)
+        if settings.teacher_holdout and not len(held):
             raise UsageError(f"teacher_holdout={settings.teacher_holdout} holds out no image")
-        held = first_per_class(self._labels, counts, derive_rng(lineage.seed, "held out"))
         return Task(
             train,
             np.setdiff1d(np.arange(len(self._labels)), held),

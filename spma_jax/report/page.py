@@ -11,7 +11,7 @@ from spma_jax.report.drawing import Plot, loss_terms, styled
 from spma_jax.report.metrics import METRICS
 from spma_jax.report.pool import Pool
 from spma_jax.report.ranking import best_of
-from spma_jax.report.tables import shown_metrics, tables
+from spma_jax.report.tables import TABLES, shown_metrics, tables
 from spma_jax.training.storage import write_whole
 
 _MOST_DRAWN = 16
@@ -23,6 +23,8 @@ _FIGURES: dict[str, tuple[Any, ...]] = {
 
 def write_report(pool: Pool, folder: Path, *, with_files: bool) -> None:
     drawn = best_of(pool, _MOST_DRAWN)
+    if with_files:
+        _remove_earlier_files(folder)
     with styled():
         plots: dict[str, Plot] = {
             draw.__name__: plot
@@ -39,6 +41,15 @@ def write_report(pool: Pool, folder: Path, *, with_files: bool) -> None:
     for name, table in tables(pool).items():
         for suffix, text in table.as_files().items():
             write_whole(folder / "tables" / f"{name}.{suffix}", text)
+
+
+def _remove_earlier_files(folder: Path) -> None:
+    """Those of another report, which would otherwise pass for this one's."""
+    figures = [draw.__name__ for draws in _FIGURES.values() for draw in (*draws, loss_terms)]
+    paths = [f"figures/{name}.{suffix}" for name in figures for suffix in ("svg", "pdf")]
+    paths += [f"tables/{name}.{suffix}" for name in TABLES for suffix in ("csv", "md", "tex")]
+    for path in paths:
+        (folder / path).unlink(missing_ok=True)
 
 
 def _page(pool: Pool, plots: dict[str, Plot], images: dict[str, bytes]) -> str:

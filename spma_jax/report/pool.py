@@ -43,7 +43,7 @@ class Pool:
 
     @property
     def class_names(self) -> list[str]:
-        return self.records[0].get("data", {}).get("class_names", [])
+        return self.records[0]["data"]["class_names"]
 
 
 def pool(workdirs: Sequence[str | os.PathLike[str]]) -> Pool:
@@ -73,7 +73,7 @@ def pool(workdirs: Sequence[str | os.PathLike[str]]) -> Pool:
 def logged_terms(run: Run) -> list[dict[str, float]]:
     """The log lines of the method's shifts or later tasks, with `step` counting through them."""
     logs: Path = run["logs"]
-    count = len(run.get("accuracy_matrix", ()))
+    count = len(run["accuracy_matrix"])
     folders = [logs, *(logs.with_name(f"{logs.name}-shift{n}") for n in range(2, count))]
     folders += [logs / f"task{number}" / "network" for number in range(2, count + 1)]
     lines: list[dict[str, float]] = []

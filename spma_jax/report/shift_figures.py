@@ -87,7 +87,7 @@ def _draw_ribbon(figure: Any, place: Any) -> None:
 
 
 def domains(pool: Pool) -> Plot | None:
-    if min(len(run.get("accuracy_matrix", ())) for run in pool.runs) < 3:
+    if min(len(run["accuracy_matrix"]) for run in pool.runs) < 3:
         return None
     figure = accuracy_matrices(pool, 0, "After shift", "Domain")
     return Plot("Every domain", "Domain 0 is the old data, and shift 0 the teacher.", figure)

@@ -1,7 +1,7 @@
 """The tables of a report."""
 
 import statistics
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -19,7 +19,6 @@ _COMPARED = ("old_after", "new_after", "harmonic_mean", "cka", "a_last", "a_inc"
 
 @dataclass(frozen=True)
 class Table:
-    title: str
     note: str
     rows: list[list[Any]]  # the first is the heading
     text_columns: int = 1
@@ -61,14 +60,7 @@ def results_table(runs: Sequence[Run]) -> str:
 
 def tables(pool: Pool) -> dict[str, Table]:
     """By the name of their files."""
-    found = {
-        "results": _results(pool.runs),
-        "ranking": _ranking(pool),
-        "differences": _differences(pool.methods),
-        "cost": _cost(pool.methods),
-        "published": _published(pool.config["protocol"]),
-        "classes": _classes(pool),
-    }
+    found = {name: make(pool) for name, make in TABLES.items()}
     return {name: table for name, table in found.items() if len(table.rows) > 1}
 
 
@@ -86,7 +78,7 @@ def _results(runs: Sequence[Run]) -> Table:
         rows.append([method, len(seeds), *texts])
         numbers.append([method, len(seeds), *(value for cell in cells for value in cell)])
     note = "The mean ± sample standard deviation over seeds. Accuracies are fractions."
-    return Table("Results", note, rows, numbers=numbers)
+    return Table(note, rows, numbers=numbers)
 
 
 def _mean_and_std(values: Sequence[Any]) -> tuple[float | None, float | None]:
@@ -117,7 +109,7 @@ def _ranking(pool: Pool) -> Table:
         else "The scores are of test images, so a choice made here flatters them. Choose with "
         "data.validation."
     )
-    return Table("Ranking", note, rows, 2, numbers)
+    return Table(note, rows, 2, numbers)
 
 
 def _differences(methods: dict[str, list[Run]]) -> Table:
@@ -138,7 +130,7 @@ def _differences(methods: dict[str, list[Run]]) -> Table:
         "Paired by seed, with Student's 95% confidence interval. Where it includes zero, these "
         "seeds do not tell the two apart. The intervals are not corrected for their number."
     )
-    return Table("Paired differences", note, rows, numbers=numbers)
+    return Table(note, rows, numbers=numbers)
 
 
 def training_seconds(run: Run) -> float:
@@ -156,7 +148,7 @@ def _cost(methods: dict[str, list[Run]]) -> Table:
         "The median time to train a seed, with its teacher or first task and any compiling. "
         "Stored bytes are those kept beyond the network and its head."
     )
-    return Table("Cost", note, rows)
+    return Table(note, rows)
 
 
 def _columns(metrics: Sequence[str], parts: Sequence[str]) -> list[str]:
@@ -168,13 +160,23 @@ def _published(protocol: str) -> Table:
     rows = [["Benchmark", "Method (published)", *(METRICS[name].heading for name in metrics)]]
     rows += [[f"{v:.3f}" if isinstance(v, float) else v or "" for v in row] for row in entries]
     note = f"{source} They compare only with a full-size run of the same benchmark."
-    return Table("Published figures", note, rows, 2, [rows[0], *map(list, entries)])
+    return Table(note, rows, 2, [rows[0], *map(list, entries)])
 
 
 def _classes(pool: Pool) -> Table:
     run = pool.runs[0]
     if "tasks" not in run:
         rows = [[index, name] for index, name in enumerate(pool.class_names)]
-        return Table("Classes", "", [["Index", "Class"], *rows], 2)
+        return Table("", [["Index", "Class"], *rows], 2)
     rows = [[number, ", ".join(names)] for number, names in enumerate(run["tasks"], 1)]
-    return Table("Classes", f"In the order of seed {run['seed']}.", [["Task", "Classes"], *rows], 2)
+    return Table(f"In the order of seed {run['seed']}.", [["Task", "Classes"], *rows], 2)
+
+
+TABLES: dict[str, Callable[[Pool], Table]] = {
+    "results": lambda pool: _results(pool.runs),
+    "ranking": _ranking,
+    "differences": lambda pool: _differences(pool.methods),
+    "cost": lambda pool: _cost(pool.methods),
+    "published": lambda pool: _published(pool.config["protocol"]),
+    "classes": _classes,
+}

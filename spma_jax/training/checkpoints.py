@@ -82,7 +82,7 @@ def _read(folder: Path) -> dict[str, Any] | None:
         ) from error
     position = restored["position"]
     require_known_format(position, folder)
-    notes = position.get("notes", {})
+    notes = position["notes"]
     return dict(step=step, seconds=position["seconds"], arrays=restored["arrays"], notes=notes)
 
 

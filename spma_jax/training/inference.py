@@ -6,6 +6,7 @@ from collections.abc import Callable, Hashable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from spma_jax.data.dataset import Dataset
@@ -67,3 +68,9 @@ def _map_chunk(
     seed: jax.Array | None,
 ) -> Any:
     return function(owner, learner, data.load(rows, None if seed is None else jax.random.key(seed)))
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def fresh_variables(network: Any, data: Dataset, seed: Any) -> Any:
+    """Initialises a Flax module on the first row."""
+    return network.init(jax.random.key(seed), data.load(jnp.arange(1)))

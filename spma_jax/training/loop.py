@@ -149,7 +149,7 @@ class _Fitting:
         state = jax.device_get(state)
         for path, array in jax.tree.leaves_with_path(state.learner.variables):
             if not np.isfinite(array).all():
-                name = jax.tree_util.keystr(path, simple=True, separator=".")
+                name = checkpoints.array_name(path)
                 raise DivergedError(f"{name} is not finite after step {self.step}")
         folder = self.trainer.checkpoint_folder(self.phase)
         checkpoints.save(folder, self.step, state, time.monotonic() - self.began_at)

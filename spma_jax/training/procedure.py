@@ -2,7 +2,7 @@
 
 import abc
 import zlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import jax
@@ -47,6 +47,9 @@ class Task:
     held_out: Dataset | None = None  # training images kept aside, to choose by
     drop_last: bool = False  # skip a short last batch, unless it is the only one
     pretrained: Any = None  # the variables that a fresh network's backbone takes
+
+    def on_device(self) -> "Task":
+        return replace(self, train=self.train.on_device())
 
     def starting_variables(self, fresh: dict[str, Any]) -> tuple[Any, Any]:
         """The params and batch statistics of a network that was just initialised."""

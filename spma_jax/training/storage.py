@@ -11,14 +11,14 @@ from spma_jax.errors import UsageError
 FORMAT_VERSION = 1
 
 
-def require_known_format(record: Any, origin: Path) -> None:
+def require_known_format(record: Any, origin: Path, newest: int = FORMAT_VERSION) -> None:
     version = record.get("format_version") if isinstance(record, dict) else None
     if not isinstance(version, int):
-        raise UsageError(f"{origin} was not written by spma_jax. Choose another --workdir.")
-    if version > FORMAT_VERSION:
+        raise UsageError(f"{origin} was not written by spma_jax. Choose another folder.")
+    if version > newest:
         raise UsageError(
-            f"{origin} has format version {version}, and this spma_jax reads up to "
-            f"{FORMAT_VERSION}. Upgrade spma_jax."
+            f"{origin} has format version {version}, and this spma_jax reads up to {newest}. "
+            "Upgrade spma_jax."
         )
 
 

@@ -19,7 +19,9 @@ from spma_jax.training.storage import FORMAT_VERSION, read_json, write_json
 class Workdir:
     """Every host calls its methods, and the leader alone reads and writes."""
 
-    def __init__(self, location: str | os.PathLike[str]) -> None:
+    def __init__(self, location: str | os.PathLike[str], flag: str = "--workdir") -> None:
+        """Errors tell the user to choose another `flag`."""
+        self._flag = flag
         if "://" in str(location):
             raise UsageError(f"workdir {location} must be a local or mounted folder")
         self.path = path = Path(os.path.expanduser(location))
@@ -57,17 +59,13 @@ class Workdir:
         except OSError as error:
             raise UsageError(f"cannot use {self.path} as a workdir: {error}") from error
 
-    def stored_setting(self, name: str, predating: Any) -> Any:
-        """A shared setting of the experiment here, or None if there is none yet.
+    def stored_precision(self) -> str | None:
+        """Of the experiment here, or None if there is none yet."""
 
-        A workdir that is older than the setting gives `predating`.
-        """
-
-        def read() -> Any:
+        def read() -> str | None:
             if not os.path.exists(self._config_path):
                 return None
-            stored = read_json(self._config_path, keys=("identity",))
-            return stored["identity"].get("shared", {}).get(name, predating)
+            return self.record()["identity"].get("shared", {}).get("precision")
 
         return hosts.from_leader(read)
 
@@ -86,7 +84,7 @@ class Workdir:
         """The contents of config.json, for a single process."""
         if not self._config_path.exists():
             raise UsageError(f"{self.path} is not a workdir: it has no config.json")
-        return read_json(self._config_path, keys=("config", "identity", "environments"))
+        return read_json(self._config_path, keys=("config", "data", "identity", "environments"))
 
     def results(self) -> dict[str, Any]:
         return hosts.from_leader(self.read_results)
@@ -107,7 +105,7 @@ class Workdir:
                 if (self.path / name).exists():
                     raise UsageError(
                         f"workdir {self.path} has {name} but no config.json to say what made "
-                        "it. Choose another --workdir."
+                        f"it. Choose another {self._flag}."
                     )
         self.read_results()  # A damaged file is better found before training than after.
         environments = stored["environments"]
@@ -137,5 +135,5 @@ class Workdir:
         if changes:
             raise UsageError(
                 f"workdir {self.path} holds another experiment: {'; '.join(changes)}. "
-                "Undo the change, or choose another --workdir."
+                f"Undo the change, or choose another {self._flag}."
             )

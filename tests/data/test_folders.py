@@ -10,7 +10,7 @@ from spma_jax import cli
 from spma_jax.config.settings import DataSettings
 from spma_jax.data import photos
 from spma_jax.data.arrays import fingerprint
-from spma_jax.data.sources import read_images
+from spma_jax.data.sources import read_images, read_more
 from tests import tiny
 from tests.photos import picture, save, write_classes
 
@@ -118,6 +118,13 @@ def test_the_hold_out_stays_when_a_class_is_added_even_one_named_train(tmp_path)
     domain = read(tmp_path)
     assert domain.class_names == ("bus", *NAMES, "train")
     np.testing.assert_array_equal(domain.test.inputs[2:-2], before)
+
+
+def test_a_lone_folder_is_an_archive_unless_it_is_in_train(tmp_path, capsys):
+    write_classes(tmp_path / "train/sparrow", ["2023", "2024"])
+    assert read_more(str(tmp_path), DataSettings(), (8, 8, 3)).class_names == ("sparrow",)
+    assert read(tmp_path / "train").class_names == ("2023", "2024")
+    assert "taking sparrow for the data set" in capsys.readouterr().err
 
 
 def test_both_spellings_of_an_accent_are_one_class(tmp_path):

@@ -40,6 +40,7 @@ def test_gatf_adds_a_class_merges_a_known_one_and_resumes(
     assert update(gatf_model, later, tmp_path / "stopped", slow) == 75
     assert not (tmp_path / "stopped").exists()
     assert update(gatf_model, home / "known", tmp_path / "stopped", slow) == 2
+    assert "choose another --output" in capsys.readouterr().err
     assert update(gatf_model, later, tmp_path / "stopped", slow) == 0
     assert "resuming after step 7" in capsys.readouterr().err
     assert (tmp_path / "stopped").read_bytes() == (tmp_path / "whole").read_bytes()
@@ -71,6 +72,9 @@ def test_an_spma_update_equals_a_further_source_of_the_run(home, spma_model, tmp
         ("spma", "dark", "--config.model.width=3", "cannot change model.width"),
         ("gatf", "later", "--config.methods=finetune", "cannot go on from what gatf has kept"),
         ("spma", "dark", "--config.presets.er.anchor=2", "trains spma, which does not read"),
+        ("spma", "dark", "--config.teacher_epochs=2", "does not read teacher_epochs"),
+        ("gatf", "later", "--config.presets.gatf.holdout=0.5", "does not read presets.gatf"),
+        ("gatf", "later", "--check=digits", "digits has only classes that the model lacks"),
         ("gatf", "later", "--config.seeds=1,2", "one method and one seed"),
     ],
 )
@@ -82,13 +86,21 @@ def test_a_bad_update_writes_nothing(
     assert not list(tmp_path.iterdir())
 
 
+def test_a_check_leaves_out_the_classes_that_the_model_lacks(home, spma_model, tmp_path, capsys):
+    assert update(spma_model, home / "dark", tmp_path / "new", f"--check={home / 'later'}") == 0
+    out, err = capsys.readouterr()
+    assert "left out 1 classes" in err
+    assert int(out.splitlines()[-1].split("|")[2]) == 2
+
+
 def test_feature_rows_train_the_mlp_whatever_the_backbone(tmp_path):
     arrays = {n: a.mean((1, 2)) / 99 if a.ndim > 1 else a for n, a in tiny.image_arrays().items()}
     np.savez(tmp_path / "rows.npz", **arrays)
     changes = {"model.backbone": "resnet18", "rotation": True, "num_tasks": 1, "epochs": 10}
-    changes["data.num_classes"] = 0
+    changes |= {"data.num_classes": 0, "precision": "bfloat16"}
     train(tmp_path / "run", tmp_path / "rows.npz", changes, "digits_incremental")
     model = spma_jax.load_model(export(tmp_path / "run", tmp_path / "model"))
+    assert read_model_file(tmp_path / "model").settings.precision == "float32"
     np.testing.assert_array_equal(model.predict(arrays["x_test"]).argmax(1), arrays["y_test"])
     with pytest.raises(ValueError, match=r"need data\.new_sources"):
         spma_jax.run(tiny.config({"data.source": tmp_path / "rows.npz"}), tmp_path / "shift")

@@ -173,6 +173,10 @@ def test_gaussians_are_fitted_to_plain_images_and_their_mirrors():
     )
 
 
+def test_even_a_short_run_begins_at_the_full_rate():
+    assert strategy("gatf", epochs=3).first.descent.milestones == (1, 1, 2)
+
+
 @pytest.mark.parametrize(
     ("epochs", "warmup", "milestones", "interval"),
     [(200, 2, (60, 120, 180), 10), (100, 1, (30, 60, 90), 5), (30, 0, (9, 18, 27), 1.5)],

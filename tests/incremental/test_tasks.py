@@ -6,6 +6,7 @@ import pytest
 import spma_jax
 from spma_jax import cli
 from spma_jax.config.loading import to_settings
+from spma_jax.data.arrays import share_per_class
 from spma_jax.data.sources import read_images
 from spma_jax.gaussians import ClassGaussians
 from spma_jax.protocols import diagnostics
@@ -47,6 +48,10 @@ def test_a_task_holds_its_own_classes_less_a_tenth_of_each():
     originals = domain.train.inputs[domain.train.labels == sequence.order[3]]
     np.testing.assert_array_equal(task.train.inputs[task.train.labels == 3], originals)
     assert len(sequence.task(1, holdout=0).rows) == 40
+
+
+def test_a_share_loses_no_row_to_rounding():
+    assert len(share_per_class(np.zeros(100, int), 0.29, np.random.RandomState(0))) == 29
 
 
 def test_accuracy_is_weighted_by_test_images_and_knows_no_task():
