@@ -69,12 +69,13 @@ def get_config(variant: str = "") -> ConfigDict:
         config.data.update(num_classes=50, trivial_augment=False)
         config.model.update(stem="imagenet", width=16, feature_dim=32)
         config.transport = dict(momentum=0.67, max_batches=4, num_samples=2000)
-        # Chosen with `data.validation`: two fifths of the published weights.
+        # Chosen with `data.validation`. docs/results.md lists what was tried.
+        config.transport.finetune_learning_rate = 0.1
         config.presets = dict(
             gatf=dict(anchoring=2.0, calibration=2.0),
             gatf_released=dict(anchoring=2.0, calibration=2.0, cycle=0.8),
             gatf_plus=dict(anchoring=2.0),
-            adagauss=dict(anchoring=4.0),
+            adagauss=dict(anchoring=1.5),
         )
     if "baselines" in variants:
         with_baselines(config)

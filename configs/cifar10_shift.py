@@ -34,7 +34,7 @@ def get_config(variant: str = "") -> ConfigDict:
         config.anchors.batch_size = 32
     if "medium" in variants:
         config.methods = ("er_kd", "spma_og", "spma_plus")
-        config.seeds = (11, 12, 13)
+        config.seeds = (21, 22, 23)
         config.epochs = 2
         config.model.update(stem="imagenet", width=16)
     return with_baselines(config) if "baselines" in variants else config

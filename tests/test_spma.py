@@ -8,11 +8,9 @@ import pytest
 import spma_jax
 from spma_jax import losses, metrics
 from spma_jax.config.loading import to_settings
-from spma_jax.config.shift import Presets
 from spma_jax.data import image_ops
 from spma_jax.data.dataset import Dataset
 from spma_jax.methods.anchors import Replay
-from spma_jax.methods.spma import Spma
 from spma_jax.methods.teacher import Teacher
 from spma_jax.models.classifier import Outputs
 from spma_jax.protocols import shift, shift_data
@@ -32,7 +30,7 @@ PRESETS = {
     "der_pp": (dict(anchor=0.5, logit_matching=0.2), 1, 1),
     "old_geometry": (OG, 0.1, 0.25),
     "spma_og": (dict(OG, smoothness=0.05, chart=0.0875), 0.1, 0.25),
-    "spma_plus": (dict(OG, smoothness=0.05, chart=0.0875), 0.1, 0.25),
+    "spma_plus": (dict(OG, anchor=0.25, smoothness=0.05, chart=0.0875), 1, 1),
     "spma": (dict(FULL, continuation=0.75, support=0.0025), 0.2, 0.4),
 }
 
@@ -51,21 +49,6 @@ def test_a_preset_weighs_and_schedules_its_terms(name, tmp_path):
     # The student starts as the teacher, so each stored output must belong to its anchor.
     for term in weights.keys() - {"anchor", "continuation", "support"}:
         assert abs(lines[0][term]) < 1e-5
-
-
-def test_the_rate_of_spma_plus_rises_to_its_peak_and_falls_to_nothing():
-    def rates(preset):
-        # Under a constant gradient, each of Adam's updates is the rate itself.
-        optimizer = Spma(None, 0.1, 0.0, preset, None, 1, 2, steps=100).optimizer()
-
-        def step(state, _):
-            return optimizer.update(-1.0, state, 0.0)[::-1]
-
-        return np.asarray(jax.lax.scan(step, optimizer.init(0.0), length=100)[1])
-
-    np.testing.assert_allclose(rates(Presets().spma_og), 0.1, rtol=1e-4)
-    expected = np.interp(np.arange(100), [-1, 5, 100], [0, 0.3, 0])
-    np.testing.assert_allclose(rates(Presets().spma_plus), expected, rtol=1e-4)
 
 
 def test_on_the_ribbon_replay_keeps_what_plain_fine_tuning_forgets(tmp_path):

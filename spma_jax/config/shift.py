@@ -49,7 +49,7 @@ class LossSettings:
 
 @dataclass(frozen=True)
 class Preset:
-    """The replay budget, loss weights and schedules that make one method of the objective."""
+    """The replay budget, loss weights, schedules and optimiser that make one method of the objective."""
 
     replay: CountOrZero = 0
     anchor: NonNegative = 0.0
@@ -65,6 +65,8 @@ class Preset:
     final_beta: NonNegative = 1.0
     rate_factor: Positive = 1.0
     falling_rate: bool = False
+    muon: bool = False
+    anchor_jitter: Fraction = 0.0
 
 
 _SPMA_OG = Preset(
@@ -88,6 +90,16 @@ _SPMA = replace(
     final_alpha=0.2,
     final_beta=0.4,
 )
+_SPMA_PLUS = replace(
+    _SPMA_OG,
+    anchor=0.25,
+    final_alpha=1.0,
+    final_beta=1.0,
+    rate_factor=4.0,
+    falling_rate=True,
+    muon=True,
+    anchor_jitter=0.125,
+)
 _OLD_GEOMETRY = replace(_SPMA_OG, smoothness=0.0, chart=0.0)
 
 
@@ -101,7 +113,7 @@ class Presets:
     old_geometry: Preset = _OLD_GEOMETRY
     spma_og: Preset = _SPMA_OG
     spma: Preset = _SPMA
-    spma_plus: Preset = replace(_SPMA_OG, rate_factor=3.0, falling_rate=True)
+    spma_plus: Preset = _SPMA_PLUS
     own: Preset = Preset(replay=512, anchor=1.0)
 
 

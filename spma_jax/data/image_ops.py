@@ -47,9 +47,11 @@ def blur(image: jax.Array, sigma: float) -> jax.Array:
     return (rows[:, 1:-1] + side * (rows[:, :-2] + rows[:, 2:])) / (1 + 2 * side) ** 2
 
 
-def random_crop(key: jax.Array, image: jax.Array, padding: int) -> jax.Array:
-    """A window of the image's own size, from the image padded with black."""
-    padded = jnp.pad(image, ((padding, padding), (padding, padding), (0, 0)))
+def random_crop(
+    key: jax.Array, image: jax.Array, padding: int, mode: str = "constant"
+) -> jax.Array:
+    """A window of the image's own size, from the image padded by `jnp.pad`: black by default."""
+    padded = jnp.pad(image, ((padding, padding), (padding, padding), (0, 0)), mode)
     top, left = jax.random.randint(key, (2,), 0, 2 * padding + 1)
     return jax.lax.dynamic_slice(padded, (top, left, 0), image.shape)
 

@@ -15,7 +15,7 @@ from spma_jax.models.classifier import Outputs
 
 
 class Anchors(struct.PyTreeNode):
-    """Stored old examples. The teacher has seen them once, and is not needed again."""
+    """Stored old examples, with what the teacher made of them."""
 
     data: Dataset
     teacher: Outputs

@@ -12,15 +12,17 @@ from spma_jax import losses
 from spma_jax._rows import masked_mean
 from spma_jax.charts import ChartMemory
 from spma_jax.config.shift import LossSettings, Preset
+from spma_jax.data.image_ops import random_crop
 from spma_jax.errors import UsageError
 from spma_jax.methods.anchors import Anchors, Replay
 from spma_jax.methods.classifying import ClassifierProcedure, cross_entropy
+from spma_jax.methods.student_optimizer import student_optimizer
 from spma_jax.models.classifier import Outputs
 from spma_jax.training.procedure import Learner, Report, Step, Task
 
 REPLAY_TERMS = ("anchor", "distillation", "logit_matching", "geometry", "smoothness", "chart")
 _SECOND_DRAW = 2**31 - 2  # past any count of passes over the anchors
-_WARMUP = 0.05  # the share of the steps in which a falling rate first rises
+_JITTER_DRAW = _SECOND_DRAW - 1
 
 # Loss terms by name, each computed only if its weight is not zero.
 LazyTerms = dict[str, Callable[[], jax.Array]]
@@ -45,13 +47,7 @@ class Replayed(NamedTuple):
 class Memory(NamedTuple):
     charts: ChartMemory
     replay: Replay | None
-    teacher_params: Any  # None unless the drift term needs them
-
-
-def rising_then_falling(peak: float, steps: int) -> optax.Schedule:
-    """Linear on both sides of the peak, and above zero in every step."""
-    rise = _WARMUP * steps
-    return lambda step: peak * jnp.minimum((step + 1) / (rise + 1), (steps - step) / (steps - rise))
+    teacher_params: Any  # None unless the drift term or jittered anchors need them
 
 
 @dataclass(frozen=True)
@@ -65,14 +61,12 @@ class Spma(ClassifierProcedure):
     steps: int
 
     def optimizer(self) -> optax.GradientTransformation:
-        rate = self.learning_rate * self.preset.rate_factor
-        schedule = rising_then_falling(rate, self.steps) if self.preset.falling_rate else rate
-        return optax.adamw(schedule, weight_decay=self.weight_decay)
+        return student_optimizer(self.preset, self.learning_rate, self.weight_decay, self.steps)
 
     def start_task(self, previous: Inheritance, task: Task) -> Learner:
         teacher, anchors = previous
         replay = Replay.select(anchors, self.preset.replay) if self.preset.replay else None
-        teacher_params = teacher.params if self.preset.drift else None
+        teacher_params = teacher.params if self.preset.drift or self.preset.anchor_jitter else None
         return teacher.replace(memory=Memory(anchors.charts, replay, teacher_params))
 
     def loss(self, learner: Learner, step: Step) -> tuple[jax.Array, Report]:
@@ -123,12 +117,24 @@ class Spma(ClassifierProcedure):
         """The outputs for `inputs`, and for this step's anchors in the order that `key` draws."""
         replay: Replay = learner.memory.replay
         rows, mask = replay.batch(key, step.index, self.anchor_batch_size)
+        anchors = replay.data.load(step.share(rows))
+        teacher = jax.tree.map(lambda array: array[rows], replay.teacher)
+        if self.preset.anchor_jitter and replay.data.view:
+            anchors = self._jittered(anchors, step, key)
+            original = learner.replace(params=learner.memory.teacher_params)
+            teacher = step.gather(self.predict(original, anchors))
         # With frozen statistics the rows are independent, so one pass serves both batches.
-        both = self.predict(learner, jnp.concatenate([inputs, replay.data.load(step.share(rows))]))
+        both = self.predict(learner, jnp.concatenate([inputs, anchors]))
         new = jax.tree.map(lambda array: array[: len(inputs)], both)
         student = step.gather(jax.tree.map(lambda array: array[len(inputs) :], both))
-        teacher = jax.tree.map(lambda array: array[rows], replay.teacher)
         return new, Replayed(student, teacher, replay.data.labels[rows], mask)
+
+    def _jittered(self, images: jax.Array, step: Step, key: jax.Array) -> jax.Array:
+        """Moves each anchor a little, so that the student cannot just learn the few by heart."""
+        key = jax.random.fold_in(jax.random.fold_in(key, _JITTER_DRAW), step.index)
+        keys = step.share(jax.random.split(key, self.anchor_batch_size))
+        reach = round(self.preset.anchor_jitter * min(images.shape[1:3]))
+        return jax.vmap(lambda k, image: random_crop(k, image, reach, "reflect"))(keys, images)
 
     def _logit_matching(self, learner: Learner, step: Step) -> jax.Array:
         """DER++'s squared error against the stored logits, on a second draw of anchors."""
