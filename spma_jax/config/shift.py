@@ -49,7 +49,7 @@ class LossSettings:
 
 @dataclass(frozen=True)
 class Preset:
-    """The replay budget, loss weights, schedules and optimiser that make one method of the objective."""
+    """The replay, loss weights, schedules and optimiser that make one method of the objective."""
 
     replay: CountOrZero = 0
     anchor: NonNegative = 0.0

@@ -96,7 +96,7 @@ def read_model_file(location: str | os.PathLike[str]) -> ModelFile:
     except (UsageError, KeyError) as error:
         raise UsageError(f"{path} needs a newer spma_jax: {error}") from error
     names, shape = (tuple(description[key]) for key in ("class_names", "input_shape"))
-    digests = description.get("method_digest", ""), metadata["checksum"]
+    digests = description["method_digest"], metadata["checksum"]
     return ModelFile(settings, names, shape, description["factory_digest"], arrays, *digests)
 
 

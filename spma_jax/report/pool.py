@@ -39,7 +39,7 @@ class Pool:
 
     @property
     def is_validation(self) -> bool:
-        return self.config.get("data", {}).get("validation", False)
+        return self.config["data"]["validation"]
 
     @property
     def class_names(self) -> list[str]:
