@@ -11,7 +11,6 @@ import pytest
 import spma_jax
 from spma_jax.config.shift import Presets
 from spma_jax.methods.spma import Spma
-from spma_jax.methods.student_optimizer import student_optimizer
 from spma_jax.training.procedure import Step
 from tests import tiny
 
@@ -21,7 +20,7 @@ PLUS = Presets().spma_plus
 def test_a_falling_rate_rises_to_its_peak_and_falls_to_nothing():
     def rates(preset):
         # Under a constant gradient, each of Adam's updates is the rate itself.
-        optimizer = student_optimizer(preset, 0.1, 0.0, steps=100)
+        optimizer = Spma(None, 0.1, 0.0, preset, None, 1, 2, steps=100).optimizer()
 
         def step(state, _):
             return optimizer.update(-1.0, state, 0.0)[::-1]
@@ -36,7 +35,7 @@ def test_a_falling_rate_rises_to_its_peak_and_falls_to_nothing():
 def test_muon_evens_out_a_kernels_directions_and_leaves_dense_layers_to_adam():
     matrix = (np.random.RandomState(0).randn(36, 4) * [1, 1, 0.1, 0.1]).astype(np.float32)
     gradients = {"kernel": matrix.reshape(3, 3, 4, 4), "dense": matrix}
-    optimizer = student_optimizer(replace(PLUS, falling_rate=False), 0.25, 0.0, steps=1)
+    optimizer = Spma(None, 0.25, 0.0, replace(PLUS, falling_rate=False), None, 1, 1, 1).optimizer()
     updates, _ = jax.jit(optimizer.update)(gradients, optimizer.init(gradients), gradients)
     kernel = np.reshape(updates["kernel"], (36, 4))
     assert np.linalg.cond(kernel) < 2 < 10 < np.linalg.cond(matrix)
@@ -77,6 +76,7 @@ def test_the_teacher_sees_the_moved_anchors_on_any_devices_and_through_a_stop(
     chex.assert_trees_all_close(*totals, rtol=1e-3)
     # The student starts as the teacher, so stored outputs in place of fresh ones would show here.
     assert abs(one[0]["geometry"]) + abs(one[0]["distillation"]) < 1e-6
+    assert one[-1]["distillation"] > 1e-5
     assert (
         abs(one[0]["anchor"] - tiny.logged(tmp_path / "one", f"seed7/{still}")[0]["anchor"]) > 1e-5
     )

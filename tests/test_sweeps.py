@@ -54,6 +54,9 @@ def test_a_method_takes_the_shared_axes_and_those_of_its_own_preset():
 def test_a_presets_axis_replaces_the_shared_one_and_an_idle_one_is_named(capsys):
     changes = {"sweep.grid.learning_rate": "1,2", "sweep.grid.presets.lwf.learning_rate": "3"}
     assert rows_of(to_settings(tiny.digits(changes)), "lwf") == ["lwf@learning_rate=3.0"]
+    clash = {"sweep.grid.learning_rate": "1,2", "sweep.variants.v.presets.lwf.learning_rate": 3}
+    with pytest.raises(ValueError, match=r"variants\.v set learning_rate"):
+        rows_of(to_settings(tiny.digits(clash)), "lwf")
     for methods in ("gatf", "lwf"):
         report_idle_axes(to_settings(tiny.digits(changes | {"methods": methods})))
         assert ("presets.lwf.learning_rate" in capsys.readouterr().err) == (methods == "gatf")

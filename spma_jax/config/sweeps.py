@@ -26,8 +26,6 @@ def with_checked_sweep(settings: Settings) -> Settings:
                 "digits, _, + and -"
             )
         values = leaves(changes)
-        if twice := values.keys() & grid.keys():
-            raise UsageError(f"both sweep.grid and sweep.variants.{name} set {min(twice)}")
         variants[name] = nested(
             {
                 path: checked(f"sweep.variants.{name}.{path}", value, swept_type(settings, path))
@@ -73,6 +71,10 @@ def rows_of(settings: Settings, method: str) -> list[str]:
         tuple(c for c in changes_for(method, nested(point)) if _field(c) not in chosen)
         for point in points
     )
+    axes = {_field(change) for suffix in suffixes for change in suffix}
+    for name in named:
+        if twice := axes.intersection(map(_field, changes_for(method, variants[name]))):
+            raise UsageError(f"both sweep.grid and sweep.variants.{name} set {min(twice)}")
     heads = [method, *(f"{method}@{name}" for name in named)]
     return ["@".join((head, *suffix)) for head in heads for suffix in suffixes]
 

@@ -33,7 +33,7 @@ _FIXED = (
 )
 # These shape a run's tasks and its first network.
 _UNREAD = (
-    *("num_tasks", "first_task_classes", "diagnostics", "teacher_", "shift."),
+    *("num_tasks", "first_task_classes", "diagnostics", "holdout", "teacher_", "shift."),
     *("data.num_classes", "data.class_order", "data.paper_"),
 )
 
@@ -116,15 +116,17 @@ def _overridden(settings: Any, overrides: Iterable[tuple[str, str]]) -> Any:
         if path.startswith(_FIXED):
             raise UsageError(f"an update cannot change {path}")
         override(config, path, text)
-        if path.startswith(_UNREAD) or path.endswith(".holdout"):
-            raise UsageError(f"an update does not read {path}")
     if len(config.methods) > 1 or len(config.seeds) > 1:
         raise UsageError("an update takes one method and one seed")
     if config.precision == "auto":
         config.precision = settings.precision
     (name,) = config.methods
     read = f"presets.{preset_field(name)}."
-    for path, _ in overrides:
+    unread = _UNREAD if preset_field(name) == "joint" else (*_UNREAD, "first_learning_rate")
+    in_name = [change.partition("=")[0] for change in name.split("@") if "=" in change]
+    for path in (*dict(overrides), *in_name):
+        if path.removeprefix(read).startswith(unread):
+            raise UsageError(f"an update does not read {path}")
         if path.startswith("presets.") and not path.startswith(read):
             raise UsageError(f"this update trains {name}, which does not read {path}")
     changed = to_settings(config).of(name)

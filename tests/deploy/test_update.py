@@ -72,7 +72,7 @@ def test_an_spma_update_equals_a_further_source_of_the_run(home, spma_model, tmp
         ("spma", "dark", "--config.model.width=3", "cannot change model.width"),
         ("gatf", "later", "--config.methods=finetune", "cannot go on from what gatf has kept"),
         ("spma", "dark", "--config.presets.er.anchor=2", "trains spma, which does not read"),
-        ("spma", "dark", "--config.teacher_epochs=2", "does not read teacher_epochs"),
+        ("spma", "dark", "--config.methods=spma@teacher_epochs=2", "does not read teacher_epochs"),
         ("gatf", "later", "--config.presets.gatf.holdout=0.5", "does not read presets.gatf"),
         ("gatf", "later", "--check=digits", "digits has only classes that the model lacks"),
         ("gatf", "later", "--config.seeds=1,2", "one method and one seed"),
