@@ -102,11 +102,12 @@ def product(left: jax.Array, right: jax.Array) -> jax.Array:
     return jnp.matmul(left, right, precision=HIGHEST)
 
 
-def shrunk_covariance(covariance: jax.Array, shrinkage: ArrayLike) -> jax.Array:
+def shrunk_covariance(covariance: ArrayLike, shrinkage: ArrayLike) -> jax.Array:
     """Adds `shrinkage` times the mean variance to each variance, and at least a rounding error.
 
     It takes a stack of matrices too. One with no spread becomes the identity.
     """
+    covariance = as_float(covariance)
     dim, dtype = covariance.shape[-1], covariance.dtype
     variance = jnp.trace(covariance, axis1=-2, axis2=-1) / dim
     added = jnp.maximum(shrinkage, 4 * dim * jnp.finfo(dtype).eps) * variance
