@@ -25,11 +25,10 @@ def with_checked_sweep(settings: Settings) -> Settings:
                 f"sweep.variants.{name} must be a dict of config fields, under a name of letters, "
                 "digits, _, + and -"
             )
-        values = leaves(changes)
         variants[name] = nested(
             {
                 path: checked(f"sweep.variants.{name}.{path}", value, swept_type(settings, path))
-                for path, value in values.items()
+                for path, value in leaves(changes).items()
             }
         )
     return replace(settings, sweep=replace(sweep, grid=nested(grid), variants=variants))

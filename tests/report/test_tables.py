@@ -15,18 +15,8 @@ def test_differences_are_paired_by_seed():
         for method, by_seed in scores.items()
         for seed, value in by_seed.items()
     ]
-    table = tables(
-        Pool(
-            [
-                {
-                    "config": {"protocol": "shift", "data": {"validation": False}},
-                    "data": {"class_names": []},
-                }
-            ],
-            runs,
-            0,
-        )
-    )["differences"]
+    config = {"protocol": "shift", "data": {"validation": False}}
+    table = tables(Pool([{"config": config, "data": {"class_names": []}}], runs, 0))["differences"]
     (row,) = csv.DictReader(table.as_files()["csv"].splitlines())
     expected = scipy.stats.ttest_rel([0.32, 0.45, 0.53], [0.3, 0.41, 0.52]).confidence_interval()
     assert (row["difference"], row["seeds"]) == ("spma_og minus er", "3")
