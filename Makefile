@@ -1,9 +1,9 @@
 # make install [PYTHON=python3.12] [EXTRAS=cuda]   builds .venv, with the dev and tfds extras too
-# make demo | test | lint | bench | reproduce      builds .venv if need be, and runs in it
-# make test-gpu [PLATFORM=tpu]                     the same, for the numerical tests on a device
+# make demo | test | lint | reproduce              installs what it needs into .venv, and runs there
+# make bench | bench-compile                       the same, with a second environment beside it
+# make test-gpu | gpu-check [PLATFORM=tpu]         the same, on a device
 # the same with USE=/path/to/python                runs in that interpreter, and installs nothing
 
-PYTHON ?= python3
 EXTRAS ?=
 USE ?=
 RUNS ?= runs
@@ -11,46 +11,62 @@ PLATFORM ?= cuda
 ARGS ?=
 
 comma := ,
-installed := .venv/.installed
 python := $(or $(USE),.venv/bin/python)
-environment := $(if $(USE),,$(installed))
+# An interpreter with PyTorch. Its CUDA libraries would clash with JAX's in one environment.
+TORCH ?= $(or $(USE),.venv-torch/bin/python)
+pins := pyproject.toml constraints.txt constraints-py311.txt
+# $(call needs,dev tfds) are the stamps of those extras in .venv.
+needs = $(if $(USE),,$(addprefix .venv/.has-,$(1)))
+needs_torch := $(if $(filter .venv-torch/%,$(TORCH)),.venv-torch/.has-torch)
+# Only `make install PYTHON=...` replaces an environment.
+unexport PYTHON
 
-# An existing .venv is kept, unless PYTHON= asks for a particular interpreter.
-define install
-$(if $(filter command,$(origin PYTHON)),,test -x .venv/bin/pip ||) $(PYTHON) -m venv --clear .venv
-.venv/bin/python -m pip install --quiet --editable ".[dev,tfds$(if $(EXTRAS),$(comma)$(EXTRAS))]"
-@touch $(installed)
-endef
+.PHONY: demo test test-gpu gpu-check lint bench bench-compile reproduce install
 
-.PHONY: demo test test-gpu lint bench reproduce install
-
-demo: $(environment)
+demo: $(call needs,core)
 	$(python) launch.py --config=configs/ribbon_shift.py --workdir=$(RUNS)/ribbon
 	$(python) launch.py --config=configs/digits_incremental.py --workdir=$(RUNS)/digits
 
-test: $(environment)
+test: $(call needs,dev tfds)
 	$(python) -m pytest --numprocesses=2 --dist=loadfile
 
 # In one process, since JAX takes most of a GPU's memory. It fails if there is no such device.
-test-gpu: $(environment)
+test-gpu: $(call needs,dev)
 	JAX_PLATFORMS=$(PLATFORM) $(python) -m pytest tests/maths tests/models \
-		tests/data/test_trivial_augment.py tests/data/test_views.py $(ARGS)
+		tests/training/test_dispatch.py tests/data/test_trivial_augment.py tests/data/test_views.py $(ARGS)
 
-lint: $(environment)
+gpu-check: $(call needs,dev tfds) $(needs_torch)
+	$(python) -m benchmarks.gpu_check --platform=$(PLATFORM) --torch=$(TORCH) $(ARGS)
+
+lint: $(call needs,dev)
 	$(python) -m ruff check
 	$(python) -m ruff format --check
 	$(python) -m mypy
 	$(python) -c "from importlinter.cli import lint_imports_command as lint; lint()"
 
-bench: $(environment)
-	$(if $(USE),,$(python) -m pip install --quiet --editable ".[bench]")
-	$(python) -m benchmarks $(ARGS)
+bench: $(call needs,core) $(needs_torch)
+	$(python) -m benchmarks --torch=$(TORCH) $(ARGS)
 
-reproduce: $(environment)
+bench-compile: $(if $(USE),,.venv-compile/.has-compiler)
+	JAX_PLATFORMS=cpu $(or $(USE),.venv-compile/bin/python) -m benchmarks.compiled $(ARGS)
+
+reproduce: $(call needs,tfds)
 	$(python) -m benchmarks.reproduce --runs=$(RUNS)/full $(ARGS)
 
 install:
-	$(install)
+	PYTHON="$(PYTHON)" scripts/install.sh .venv dev,tfds$(if $(EXTRAS),$(comma)$(EXTRAS)) --compile-bytecode
+	@touch .venv/.has-core .venv/.has-dev .venv/.has-tfds
 
-$(installed): pyproject.toml
-	$(install)
+.venv/.has-%: $(pins)
+	PYTHON="$(if $(wildcard .venv/bin/python),,$(PYTHON))" scripts/install.sh .venv "$(filter-out core,$*)"
+	@touch $@
+
+.venv-compile/.has-compiler: $(pins)
+	scripts/install.sh .venv-compile "" --group compiler
+	@touch $@
+
+# By pip, which follows the machine's own settings for where PyTorch's builds come from.
+.venv-torch/.has-torch: $(pins)
+	python3 -m venv --clear .venv-torch
+	.venv-torch/bin/pip install --quiet $$(grep '^torch==' constraints.txt) numpy pillow
+	@touch $@
