@@ -106,7 +106,8 @@ def _with_precision(settings: Settings, folder: Workdir) -> Settings:
 
 def _require_equal_hosts(settings: Settings, identity: Identity) -> None:
     values = {name: repr(value) for group in identity.values() for name, value in group.items()}
-    values |= {name: repr(getattr(settings, name)) for name in ("seeds", "methods", "sweep")}
+    for name in ("seeds", "methods", "sweep", "steps_per_dispatch"):
+        values[name] = repr(getattr(settings, name))
     values["data.stream_above_gb"] = repr(settings.data.stream_above_gb)
     leaders = hosts.from_leader(lambda: values)
 

@@ -35,6 +35,7 @@ _LONGEST_NAME = 200  # bytes, which leaves room for the endings of its folders
 # The methods of a workdir share their data, their kind of network and their launch.
 _SAME_FOR_ALL = (
     *("protocol", "methods", "seeds", "precision", "checkpoint_seconds", "log_every", "sweep."),
+    "steps_per_dispatch",
     *("diagnostics", "data.", "shift.", "num_tasks", "first_task_classes", "model."),
 )
 _IMAGE_SIZE = Rule(lambda side: side == 0 or 4 <= side <= 1024, "0, or between 4 and 1024")
@@ -96,6 +97,7 @@ class Settings:
     precision: Annotated[str, one_of("auto", "float32", "bfloat16")] = "auto"
     checkpoint_seconds: NonNegative = 300.0
     log_every: Count = 10
+    steps_per_dispatch: CountOrZero = 0
     data: DataSettings = DataSettings()
     model: ModelSettings = ModelSettings()
     sweep: Sweep = Sweep()

@@ -67,7 +67,7 @@ def first_per_class(
 
 def share_per_class(labels: np.ndarray, share: float, rng: np.random.RandomState) -> np.ndarray:
     """Sorted indices of a random share of each class, rounded down."""
-    counts = np.array([share_of(count, share) for count in np.bincount(labels)])
+    counts = np.array([share_of(count, share) for count in np.bincount(labels).tolist()])
     return first_per_class(labels, counts, rng)
 
 

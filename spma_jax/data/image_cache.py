@@ -1,6 +1,5 @@
 """Keeps decoded images on disk, so that a source is decoded once and need not fit in memory."""
 
-import functools
 import hashlib
 import math
 import tempfile
@@ -35,7 +34,10 @@ def cached(what: Any, state: Any, shape: Shape, images: Iterable[np.ndarray]) ->
         _write(path, tqdm(images, "decoding", shape[0], leave=False, unit="image", disable=None))
     # Held open, since another run may delete it as out of date.
     file = path.open("rb")
-    reopen = functools.partial(np.memmap, file, np.uint8, "r", shape=shape)
+
+    def reopen() -> np.ndarray:
+        return np.memmap(file, np.uint8, "r", shape=shape)
+
     weakref.finalize(reopen, file.close)
     return StoredImages.of(reopen)
 

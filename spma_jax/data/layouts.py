@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
-import scipy.io
+import scipy
 
 from spma_jax.data.listing import Finder, composed, is_image, subfolders
 from spma_jax.errors import UsageError

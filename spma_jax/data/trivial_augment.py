@@ -81,7 +81,7 @@ def _blend(pixels: jax.Array, chosen: dict[str, jax.Array], factor: jax.Array) -
 
 def _look_up(plane: jax.Array, chosen: dict[str, jax.Array], level: jax.Array) -> jax.Array:
     values, lowest, highest = jnp.arange(256), plane.min(), plane.max()
-    histogram = jnp.bincount(plane.ravel(), length=256)
+    histogram = jax.lax.platform_dependent(plane, tpu=count_by_product, default=count_by_scatter)
     darker, step = jnp.cumsum(histogram) - histogram, (plane.size - histogram[highest]) // 255
     dropped_bits = (level + 2) // 5
     tables = {
@@ -93,7 +93,32 @@ def _look_up(plane: jax.Array, chosen: dict[str, jax.Array], level: jax.Array) -
         "equalize": jnp.where(step > 0, (darker + step // 2) // jnp.maximum(step, 1), values),
     }
     table = jnp.select([chosen[name] for name in tables], list(tables.values()), values)
-    return jnp.clip(table, 0, 255)[plane]
+    table = jnp.clip(table, 0, 255)
+    return jax.lax.platform_dependent(table, plane, tpu=read_by_product, default=read_by_gather)
+
+
+def count_by_scatter(plane: jax.Array) -> jax.Array:
+    return jnp.bincount(plane.ravel(), length=256)
+
+
+def read_by_gather(table: jax.Array, plane: jax.Array) -> jax.Array:
+    return table[plane]
+
+
+def count_by_product(plane: jax.Array) -> jax.Array:
+    """A TPU may scatter and gather one value at a time, but multiplies matrices quickly."""
+    counts = jnp.einsum("yxh,yxl->hl", *_hex_digits(plane), preferred_element_type=jnp.float32)
+    return counts.ravel().astype(int)
+
+
+def read_by_product(table: jax.Array, plane: jax.Array) -> jax.Array:
+    high, low = _hex_digits(plane)
+    return jnp.sum(high @ table.reshape(16, 16).astype(high.dtype) * low, -1).astype(table.dtype)
+
+
+def _hex_digits(plane: jax.Array) -> list[jax.Array]:
+    """Both one-hot. bfloat16 holds every whole number up to 256."""
+    return [jax.nn.one_hot(digit, 16, dtype=jnp.bfloat16) for digit in jnp.divmod(plane, 16)]
 
 
 def _truncate(pixels: jax.Array) -> jax.Array:

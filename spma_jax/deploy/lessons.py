@@ -14,7 +14,12 @@ from spma_jax.errors import UsageError
 from spma_jax.methods.hooked import Hooked
 from spma_jax.methods.strategies import build_strategy
 from spma_jax.methods.strategy import Strategy
-from spma_jax.protocols.incremental_phases import check_stages, later_phases, learn_later_task
+from spma_jax.protocols.incremental_phases import (
+    check_stages,
+    concluded,
+    later_phases,
+    train_later_task,
+)
 from spma_jax.protocols.shift_data import Splits
 from spma_jax.protocols.shift_lineage import Lineage, build_teacher, check_students
 from spma_jax.training.devices import Devices
@@ -59,9 +64,8 @@ class NewClasses:
         self.steps = sum(phase.task.steps for phase in phases)
 
     def learn(self, trainer: Trainer) -> Learner:
-        return learn_later_task(
-            trainer, self._strategy, self._folder, self._task, self._kept
-        ).learner
+        trained = train_later_task(trainer, self._strategy, self._folder, self._task, self._kept)
+        return concluded(self._strategy, trained, self._kept, self._task).learner
 
 
 def _layout(strategy: Strategy, memory: Any) -> Any:

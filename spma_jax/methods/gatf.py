@@ -11,7 +11,13 @@ import optax
 
 from spma_jax import losses, transport
 from spma_jax.config.incremental import TransportPreset, TransportSettings
-from spma_jax.methods.new_classes import NewClasses, embed, fresh_params, network_only
+from spma_jax.methods.new_classes import (
+    NewClasses,
+    embed,
+    for_prediction,
+    fresh_params,
+    network_only,
+)
 from spma_jax.models.embedding import Embedding, FeatureMap
 from spma_jax.training.inference import map_rows
 from spma_jax.training.procedure import Learner, Report, Step, Task, derive_seed
@@ -41,6 +47,9 @@ class Gatf(NewClasses):
         anchor = transport.AffineMap(jnp.zeros((dim, dim)), jnp.zeros(dim))
         memory = {**learner.memory, "old": network_only(previous), "anchor": anchor}
         return Learner(learner.params | maps, learner.batch_stats, memory)
+
+    def memory_for_steps(self, memory: Any) -> Any:
+        return memory | {"old": for_prediction(self.network, memory["old"])}
 
     def is_frozen(self, name: str, epoch: jax.Array) -> Any:
         if name == "residual":
@@ -110,7 +119,8 @@ class Gatf(NewClasses):
         limit = self.settings.max_batches * task.batch_size
         count = min(limit, task.steps_per_epoch * task.batch_size)
         rows = np.random.RandomState(seed).permutation(task.rows)[:count]
-        pairs = map_rows(_feature_pairs, self.network, learner, task.train, rows, seed)
+        networks = learner.memory["old"], network_only(learner)
+        pairs = [map_rows(embed, self.network, each, task.train, rows, seed) for each in networks]
         # Padding gives tasks of any size one compiled solve.
         padded = np.arange(min(limit, len(task.train.labels)))
         old, new = (features[padded % len(rows)] for features in pairs)

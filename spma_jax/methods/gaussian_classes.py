@@ -60,12 +60,8 @@ def plain_features(network: Embedding, learner: Learner, task: Task) -> list[np.
     """Of the task's plain training images and, if training flips them, of their mirrors."""
     data, learner = task.train.unaugmented(), network_only(learner)
     mirrored = task.train.view is not None and task.train.view.flip
-    views = [embed, _embed_mirrored] if mirrored else [embed]
-    return [map_rows(view, network, learner, data, task.rows) for view in views]
-
-
-def _embed_mirrored(network: Embedding, learner: Learner, images: jax.Array) -> jax.Array:
-    return embed(network, learner, jnp.flip(images, 2))
+    views = (False, True) if mirrored else (False,)
+    return [map_rows(embed, network, learner, data, task.rows, mirrored=view) for view in views]
 
 
 @functools.partial(jax.jit, static_argnums=0)

@@ -12,8 +12,9 @@ import optax
 from spma_jax import losses
 from spma_jax.methods.classifying import cross_entropy
 from spma_jax.methods.optimizer import Descent
+from spma_jax.models.backbones import ResNet18
 from spma_jax.models.embedding import Embedding, Head
-from spma_jax.models.layers import Training
+from spma_jax.models.layers import Training, folded
 from spma_jax.training.inference import fresh_variables
 from spma_jax.training.procedure import Learner, Procedure, Report, Step, Task, derive_seed
 
@@ -126,6 +127,15 @@ class NewClasses(Procedure):
 def embed(network: Embedding, learner: Learner, inputs: jax.Array) -> jax.Array:
     """The features, under BatchNorm's running statistics."""
     return cast(jax.Array, network.apply(_variables(learner), inputs))
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def for_prediction(network: Embedding, learner: Learner) -> Learner:
+    """A frozen network in the form that `embed` runs fastest."""
+    if not isinstance(backbone := network.backbone, ResNet18):
+        return learner
+    weights = folded(learner.params["network"], learner.batch_stats, backbone.dtype)
+    return Learner({"network": weights}, {})
 
 
 def quarter_turns(

@@ -28,6 +28,9 @@ class Descent:
     def build(self, is_frozen: Callable[[str, jax.Array], Any]) -> optax.GradientTransformation:
         """`is_frozen(name, epoch)` holds an entry of the params still, decay and momentum too."""
 
+        def clip(gradients: Any, norm: jax.Array) -> Any:
+            return optax.tree.scale(self.clip_norm / jnp.maximum(norm, self.clip_norm), gradients)
+
         def decay(gradients: dict[str, Any], params: Any) -> dict[str, Any]:
             decayed = optax.tree.add_scale(gradients, self.weight_decay, params)
             if self.spares_idle_heads:
@@ -55,11 +58,12 @@ class Descent:
             }
 
         return optax.chain(
-            optax.clip_by_global_norm(self.clip_norm) if self.clip_norm else optax.identity(),
+            _given("gradient_norm", clip) if self.clip_norm else optax.identity(),
             optax.stateless(decay),
-            _by_epoch(hold),
+            _given("epoch", hold),
             optax.scale_by_adam() if self.adam else optax.trace(self.momentum),
-            _by_epoch(descend),
+            # Reading the epoch, and not a step count, lets tasks of any size share one step.
+            _given("epoch", descend),
         )
 
 
@@ -73,9 +77,10 @@ def _without_norms(updates: Any) -> Any:
     return path_aware_map(held, updates)
 
 
-def _by_epoch(change: Callable[[Any, jax.Array], Any]) -> optax.GradientTransformationExtraArgs:
-    # Reading the epoch, and not a step count, lets tasks of any size share one compiled step.
-    def update(updates: Any, state: Any, params: Any = None, **position: Any) -> tuple[Any, Any]:
-        return change(updates, position["epoch"]), state
+def _given(name: str, change: Callable[[Any, jax.Array], Any]) -> optax.GradientTransformation:
+    """Changes the updates by a value that the step hands to its optimiser."""
+
+    def update(updates: Any, state: Any, params: Any = None, **values: Any) -> tuple[Any, Any]:
+        return change(updates, values[name]), state
 
     return optax.GradientTransformationExtraArgs(optax.init_empty_state, update)

@@ -33,6 +33,8 @@ class Strategy(abc.ABC):
     first: NewClasses  # trains the first task, once for all strategies with an equal one
     later: tuple[Stage, ...]  # train each of the others
     revisits_old_tasks: bool = field(default=False, kw_only=True)
+    # Names the later tasks' training, if that reads only the network and head from before them.
+    shared_training: str = field(default="", kw_only=True)
 
     @property
     def network(self) -> Embedding:

@@ -7,7 +7,7 @@ from flax.typing import Initializer
 from spma_jax.config.settings import DataSettings, Settings
 from spma_jax.errors import UsageError
 from spma_jax.models.factory import users_backbone
-from spma_jax.models.layers import UNIFORM_FAN_IN, ConvNorm, Dense, Training
+from spma_jax.models.layers import UNIFORM_FAN_IN, ConvNorm, Dense, Training, max_pool, relu
 
 
 class BasicBlock(nn.Module):
@@ -16,11 +16,11 @@ class BasicBlock(nn.Module):
 
     @nn.compact
     def __call__(self, images: jax.Array, training: Training | None) -> jax.Array:
-        branch = ConvNorm(self.features, stride=self.stride, name="first")(images, training)
-        branch = ConvNorm(self.features, name="second")(nn.relu(branch), training)
+        first = ConvNorm(self.features, stride=self.stride, relu=True, name="first")
+        branch = ConvNorm(self.features, name="second")(first(images, training), training)
         if self.stride != 1:
             images = ConvNorm(self.features, 1, self.stride, name="shortcut")(images, training)
-        return nn.relu(branch + images)
+        return relu(branch + images)
 
 
 class ResNet18(nn.Module):
@@ -35,11 +35,11 @@ class ResNet18(nn.Module):
     def __call__(self, images: jax.Array, training: Training | None = None) -> jax.Array:
         images = images.astype(self.dtype)
         if self.stem == "cifar":
-            stem = ConvNorm(self.width, kernel_init=self.cifar_stem_init, name="stem")
-            maps = nn.relu(stem(images, training))
+            stem = ConvNorm(self.width, kernel_init=self.cifar_stem_init, relu=True, name="stem")
+            maps = stem(images, training)
         else:
-            maps = nn.relu(ConvNorm(self.width, 7, 2, name="stem")(images, training))
-            maps = nn.max_pool(maps, (3, 3), (2, 2), padding=((1, 1), (1, 1)))
+            maps = ConvNorm(self.width, 7, 2, relu=True, name="stem")(images, training)
+            maps = max_pool(maps)
         for stage in range(4):
             for block in range(2):
                 stride = 2 if stage > 0 and block == 0 else 1

@@ -1,41 +1,102 @@
 """NHWC convolution with symmetric padding, and its faster forms for CPUs."""
 
 import functools
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.lax import optimization_barrier as barrier
 
 from spma_jax.models import winograd
 
-# XLA has its fast CPU kernel only for more channels than this.
-_NARROW = 16
-# With fewer channels, Winograd's transforms cost more than they save. The two gradients share one.
-_WINOGRAD_FORWARD, _WINOGRAD_BACKWARD = 64, 16
-# For outputs of no more pixels than this a side, XLA's kernel is about forty times too slow.
-_TINY = 2
-_LAYOUT = ("NHWC", "HWIO", "NHWC")
+Gradients = tuple[jax.Array, jax.Array]  # of the images, and of the kernel
+
+_xla_convolve = functools.partial(
+    jax.lax.conv_general_dilated, dimension_numbers=("NHWC", "HWIO", "NHWC")
+)
 
 
 def convolve(images: jax.Array, kernel: jax.Array, stride: int) -> jax.Array:
     """Convolves with an odd, square HWIO kernel, padded by half its size on every side."""
-    implementation = cpu_convolve if jax.default_backend() == "cpu" else plain_convolve
-    return implementation(images, kernel, stride)
+    if len(kernel) == 1:
+        # The gradient of a strided convolution would write out all of its zeros.
+        images, stride = images[:, ::stride, ::stride], 1
+    return _convolve(images, kernel, stride)
 
 
 def plain_convolve(images: jax.Array, kernel: jax.Array, stride: int) -> jax.Array:
     # "SAME" would pad lopsidedly at stride 2.
-    padding = [(len(kernel) // 2,) * 2] * 2
-    return jax.lax.conv_general_dilated(
-        images, kernel, (stride, stride), padding, dimension_numbers=_LAYOUT
-    )
+    return _xla_convolve(images, kernel, (stride, stride), [(len(kernel) // 2,) * 2] * 2)
 
 
-def cpu_convolve(images: jax.Array, kernel: jax.Array, stride: int) -> jax.Array:
-    """`plain_convolve` up to rounding. It sums in float32, as accelerators do for bfloat16."""
-    operands = images.astype(jnp.float32), kernel.astype(jnp.float32)
-    is_tiny = max(images.shape[1:3]) <= _TINY * stride
-    convolution = _convolve_pixel_by_pixel if is_tiny else _fastest_convolve
-    return convolution(*operands, stride).astype(images.dtype)
+@functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
+def _convolve(images: jax.Array, kernel: jax.Array, stride: int) -> jax.Array:
+    return _by_platform(_cpu_convolve, plain_convolve, stride, images, kernel)
+
+
+def _forward(images: jax.Array, kernel: jax.Array, stride: int) -> tuple[jax.Array, Any]:
+    return _convolve(images, kernel, stride), (images, kernel)
+
+
+def _backward(stride: int, saved: Sequence[jax.Array], cotangent: jax.Array) -> Gradients:
+    return _by_platform(_cpu_gradients, _plain_gradients, stride, *saved, cotangent)
+
+
+_convolve.defvjp(_forward, _backward)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))  # Layers of one shape are traced once.
+def _by_platform(
+    on_cpu: Callable[..., Any], elsewhere: Callable[..., Any], stride: int, *operands: jax.Array
+) -> Any:
+    """Chooses when the program is lowered. A CPU sums in float32, as accelerators do."""
+
+    def in_float32(*operands: jax.Array) -> Any:
+        results = on_cpu(*(operand.astype(jnp.float32) for operand in operands), stride)
+        return jax.tree.map(lambda result: result.astype(operands[0].dtype), results)
+
+    default = functools.partial(elsewhere, stride=stride)
+    return jax.lax.platform_dependent(*operands, cpu=in_float32, default=default)
+
+
+def _plain_gradients(
+    images: jax.Array, kernel: jax.Array, cotangent: jax.Array, stride: int
+) -> Gradients:
+    return jax.vjp(functools.partial(plain_convolve, stride=stride), images, kernel)[1](cotangent)
+
+
+def _cpu_convolve(images: jax.Array, kernel: jax.Array, stride: int) -> jax.Array:
+    if winograd.suits(images, kernel, stride):
+        return winograd.convolve(images, kernel)
+    if len(kernel) == 1:
+        return images @ kernel[0, 0]
+    if _is_tiny(images, stride):
+        return _convolve_pixel_by_pixel(images, kernel, stride)
+    return plain_convolve(images, kernel, stride)
+
+
+def _cpu_gradients(
+    images: jax.Array, kernel: jax.Array, cotangent: jax.Array, stride: int
+) -> Gradients:
+    if winograd.suits(images, kernel, stride):
+        return winograd.gradients(images, kernel, cotangent)
+    if len(kernel) == 1 or _is_tiny(images, stride):
+        products = functools.partial(_cpu_convolve, stride=stride)
+        return jax.vjp(products, images, kernel)[1](cotangent)
+    if (len(kernel), stride) == (3, 2):
+        _, height, width, _ = images.shape
+        image_gradient = _strided_image_gradient(kernel, cotangent)[:, :height, :width]
+    else:
+        image_gradient, _ = _plain_gradients(images, kernel, cotangent, stride)
+    # XLA's own form transposes both. That is ten times as fast if nothing is fused into it.
+    images, cotangent = barrier((images, cotangent))
+    return image_gradient, _plain_gradients(images, kernel, cotangent, stride)[1]
+
+
+def _is_tiny(images: jax.Array, stride: int) -> bool:
+    """For outputs of at most 2x2 pixels, XLA's kernel is up to a hundred times too slow."""
+    return max(images.shape[1:3]) <= 2 * stride
 
 
 def _convolve_pixel_by_pixel(images: jax.Array, kernel: jax.Array, stride: int) -> jax.Array:
@@ -55,67 +116,14 @@ def _convolve_pixel_by_pixel(images: jax.Array, kernel: jax.Array, stride: int) 
     return jnp.stack([jnp.stack([pixel(y, x) for x in xs], 1) for y in ys], 1)
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
-def _fastest_convolve(images: jax.Array, kernel: jax.Array, stride: int) -> jax.Array:
-    _, _, width, channels = images.shape
-    if winograd.applies(images, kernel, stride) and channels >= _WINOGRAD_FORWARD:
-        return winograd.convolve(images, kernel)
-    if stride == 1 and kernel.shape[-1] <= _NARROW and width % 2 == 0:
-        return _convolve_in_pairs(images, kernel)
-    return plain_convolve(images, kernel, stride)
+def _strided_image_gradient(kernel: jax.Array, cotangent: jax.Array) -> jax.Array:
+    """Of a 3x3 kernel at stride 2. XLA's own form dilates the cotangent, and has no fast kernel.
 
-
-def _convolve_in_pairs(images: jax.Array, kernel: jax.Array) -> jax.Array:
-    """Computes two neighbouring pixels as one of twice the channels, which is the same memory."""
-    left, right = (jnp.pad(kernel, ((0, 0), sides, (0, 0), (0, 0))) for sides in ((0, 1), (1, 0)))
-    padding = [(len(kernel) // 2,) * 2] * 2
-    pairs = jax.lax.conv_general_dilated(
-        images, jnp.concatenate([left, right], -1), (1, 2), padding, dimension_numbers=_LAYOUT
-    )
-    return pairs.reshape(*images.shape[:3], -1)
-
-
-def _forward(
-    images: jax.Array, kernel: jax.Array, stride: int
-) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
-    return _fastest_convolve(images, kernel, stride), (images, kernel)
-
-
-def _backward(
-    stride: int, saved: tuple[jax.Array, jax.Array], cotangent: jax.Array
-) -> tuple[jax.Array, jax.Array]:
-    images, kernel = saved
-    channels = images.shape[-1]
-    if winograd.applies(images, kernel, stride) and channels >= _WINOGRAD_BACKWARD:
-        return winograd.gradients(images, kernel, cotangent)
-    _, pull_back = jax.vjp(functools.partial(plain_convolve, stride=stride), images, kernel)
-    image_gradient, kernel_gradient = pull_back(cotangent)
-    if channels > _NARROW:
-        kernel_gradient = _kernel_gradient(images, cotangent, len(kernel), stride)
-    return image_gradient, kernel_gradient
-
-
-def _kernel_gradient(images: jax.Array, cotangent: jax.Array, size: int, stride: int) -> jax.Array:
-    """As one matrix product, which XLA runs faster than its own form."""
-    inputs, outputs = images.shape[-1], cotangent.shape[-1]
-    by_row = _shifted_copies(images, 1, size, stride)
-    if stride == 1:
-        # Shifting the cotangent's columns instead of the image's copies each side `size`
-        # times, where patches would copy the image `size` squared times.
-        by_column = _shifted_copies(cotangent, 2, size, 1)
-        product = by_row.reshape(-1, size * inputs).T @ by_column.reshape(-1, size * outputs)
-        return product.reshape(size, inputs, size, outputs).swapaxes(1, 2)[:, ::-1]
-    patches = _shifted_copies(by_row, 2, size, stride).reshape(-1, size * size * inputs)
-    product = patches.T @ cotangent.reshape(-1, outputs)
-    return product.reshape(size, size, inputs, outputs).swapaxes(0, 1)
-
-
-def _shifted_copies(images: jax.Array, axis: int, size: int, stride: int) -> jax.Array:
-    """The view from each of `size` kernel offsets along `axis`, joined along the channels."""
-    padded = jnp.pad(images, [(size // 2,) * 2 if at == axis else (0, 0) for at in range(4)])
-    length = images.shape[axis]
-    views = [jax.lax.slice_in_dim(padded, at, at + length, stride, axis) for at in range(size)]
-    return jnp.concatenate(views, axis=-1)
-
-
-_fastest_convolve.defvjp(_forward, _backward)
+    Each 2x2 block of the image meets 2x2 outputs, so a 2x2 convolution gives a block at a time.
+    """
+    count, height, width, outputs = cotangent.shape
+    taps = jnp.pad(kernel, ((1, 0), (1, 0), (0, 0), (0, 0))).reshape(2, 2, 2, 2, -1, outputs)
+    taps = taps[::-1, :, ::-1].transpose(0, 2, 5, 1, 3, 4).reshape(2, 2, outputs, -1)
+    blocks = _xla_convolve(cotangent, taps, (1, 1), [(0, 1)] * 2)
+    blocks = blocks.reshape(count, height, width, 2, -1).swapaxes(2, 3)
+    return barrier(blocks).reshape(count, 2 * height, 2 * width, -1)

@@ -1,19 +1,20 @@
 """Layers that initialise and normalise as PyTorch's do, since the papers' recipes assume it."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 from flax.typing import Initializer
+from jax.typing import DTypeLike
 
+from spma_jax.models.batch_norm import EPSILON, batch_norm
 from spma_jax.models.convolution import convolve
 
 HE_FAN_OUT = nn.initializers.variance_scaling(2.0, "fan_out", "normal")
 UNIFORM_FAN_IN = nn.initializers.variance_scaling(1 / 3, "fan_in", "uniform")
 
 _NORM_DECAY = 0.9
-_NORM_EPSILON = 1e-5
 
 
 class Training(NamedTuple):
@@ -39,8 +40,32 @@ class Dense(nn.Module):
         return rows @ kernel + bias
 
 
+@jax.custom_jvp
+def relu(maps: jax.Array) -> jax.Array:
+    """Its gradient reads the output, so that a GPU can fuse it into the convolution before it."""
+    return jnp.maximum(maps, 0)
+
+
+# XLA would turn "greater than 0" back into a test of the input.
+relu.defjvps(lambda tangent, outputs, _: jnp.where(outputs == 0, 0, tangent))
+
+
+def max_pool(maps: jax.Array) -> jax.Array:
+    """Over 3x3 windows at stride 2, padded by 1. The first of equal values gets the gradient.
+
+    The gradient of `nn.max_pool` is a scatter, which a deterministic GPU runs as a serial loop.
+    """
+    for axis in (2, 1):
+        padding = [(1, 1) if at == axis else (0, 0) for at in range(maps.ndim)]
+        padded, length = jnp.pad(maps, padding, constant_values=-jnp.inf), maps.shape[axis]
+        maps, *others = (jax.lax.slice_in_dim(padded, at, at + length, 2, axis) for at in range(3))
+        for other in others:
+            maps = jnp.where(other > maps, other, maps)
+    return maps
+
+
 class ConvNorm(nn.Module):
-    """A bias-free convolution and its BatchNorm.
+    """A bias-free convolution, its BatchNorm, and perhaps a ReLU.
 
     Unlike `nn.BatchNorm`, it stays exact when devices hold unequal numbers of real rows, and
     its running variance is unbiased. The convolution and the result have the images' type;
@@ -51,41 +76,63 @@ class ConvNorm(nn.Module):
     size: int = 3
     stride: int = 1
     kernel_init: Initializer = HE_FAN_OUT
+    relu: bool = False
 
     @nn.compact
     def __call__(self, images: jax.Array, training: Training | None) -> jax.Array:
+        if self.has_variable("params", "folded"):
+            return self._frozen(images, *self.get_variable("params", "folded"))
         shape = (self.size, self.size, images.shape[-1], self.features)
         kernel = self.param("kernel", self.kernel_init, shape, "float32")
         scale = self.param("scale", nn.initializers.ones, shape[-1:], "float32")
         bias = self.param("bias", nn.initializers.zeros, shape[-1:], "float32")
         running_mean = self.variable("batch_stats", "mean", jnp.zeros, shape[-1:], "float32")
         running_var = self.variable("batch_stats", "var", jnp.ones, shape[-1:], "float32")
-
         if training is None:
-            # Frozen statistics fold into the kernel, which saves passes over the activations.
-            gain = scale * jax.lax.rsqrt(running_var.value + _NORM_EPSILON)
-            outputs = convolve(images, (kernel * gain).astype(images.dtype), self.stride)
-            return (outputs + (bias - running_mean.value * gain)).astype(images.dtype)
+            statistics = running_mean.value, running_var.value
+            return self._frozen(images, *_fold(images.dtype, kernel, scale, bias, *statistics))
 
-        outputs = convolve(images, kernel.astype(images.dtype), self.stride).astype(jnp.float32)
-        mean, var, count = _batch_moments(outputs, training)
+        outputs = convolve(images, kernel.astype(images.dtype), self.stride)
+        outputs, (mean, var, count) = batch_norm(outputs, scale, bias, *training, self.relu)
         unbiased_var = var * count / jnp.maximum(count - 1, 1)
         running_mean.value = _NORM_DECAY * running_mean.value + (1 - _NORM_DECAY) * mean
         running_var.value = _NORM_DECAY * running_var.value + (1 - _NORM_DECAY) * unbiased_var
-        outputs = (outputs - mean) * (scale * jax.lax.rsqrt(var + _NORM_EPSILON)) + bias
-        return outputs.astype(images.dtype)
+        return outputs
+
+    def _frozen(self, images: jax.Array, kernel: jax.Array, bias: jax.Array) -> jax.Array:
+        outputs = _add_bias(convolve(images, kernel, self.stride), bias)
+        return relu(outputs) if self.relu else outputs
 
 
-def _batch_moments(images: jax.Array, training: Training) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """Each channel's mean and variance over the real rows of all devices, and their count."""
-    kept = training.mask[:, None]
-    sums = (
-        jnp.sum(images.sum((1, 2)), axis=0, where=kept),
-        jnp.sum(jnp.square(images).sum((1, 2)), axis=0, where=kept),
-        kept.sum(dtype=images.dtype) * images.shape[1] * images.shape[2],
-    )
-    if training.axis_name is not None:
-        sums = jax.lax.psum(sums, training.axis_name)
-    total, total_squares, count = sums
-    mean = total / count
-    return mean, jnp.maximum(total_squares / count - jnp.square(mean), 0), count
+def folded(params: Any, batch_stats: Any, dtype: str) -> Any:
+    """Params for a network that only predicts: each `ConvNorm` becomes one kernel and bias."""
+    if "mean" in batch_stats:
+        return {"folded": _fold(dtype, **params, **batch_stats)}
+    return params | {name: folded(params[name], part, dtype) for name, part in batch_stats.items()}
+
+
+def _fold(
+    dtype: DTypeLike,
+    kernel: jax.Array,
+    scale: jax.Array,
+    bias: jax.Array,
+    mean: jax.Array,
+    var: jax.Array,
+) -> tuple[jax.Array, jax.Array]:
+    """Frozen statistics fold into the kernel, which saves passes over the feature maps."""
+    gain = scale * jax.lax.rsqrt(var + EPSILON)
+    return (kernel * gain).astype(dtype), (bias - mean * gain).astype(dtype)
+
+
+@jax.custom_jvp
+def _add_bias(maps: jax.Array, bias: jax.Array) -> jax.Array:
+    """Adds in the maps' type, as cuDNN's fused kernels do, but sums the gradient in float32."""
+    return maps + bias
+
+
+_add_bias.defjvps(
+    lambda tangent, *_: tangent,
+    lambda tangent, outputs, *_: jnp.broadcast_to(
+        tangent.astype(jnp.float32), outputs.shape
+    ).astype(outputs.dtype),
+)

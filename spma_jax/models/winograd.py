@@ -1,81 +1,94 @@
-"""A 3x3 convolution by Winograd's F(4x4, 3x3) (Lavin and Gray, 2016), in matrix products alone.
+"""A 3x3 convolution by Winograd's F(4x4, 3x3) (Lavin and Gray, 2016), for CPUs.
 
 Each 4x4 tile of the output takes 36 multiplications for a pair of channels, and not 144. The result
 differs from the direct sum only by rounding.
+
+The transforms are sums of scaled slices, along the rows and then along the columns. XLA compiles
+each pass to one loop that also does the tiling. The barriers keep it from fusing two passes, which
+would compute the first one six times over.
 """
+
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.lax import optimization_barrier as barrier
 
 _TILE = 4
 _SPAN = _TILE + 2
+_FEWEST_CHANNELS = 32  # With fewer, the transforms cost as much as they save.
 # With infinity, the points of the polynomial interpolation. These round less than 0, +-1 and +-2.
 _POINTS = (0, 0.625, -0.625, 1.5, -1.5)
 
 
 def _evaluation(coefficients: int) -> np.ndarray:
-    """The matrix that evaluates a polynomial in two variables at every pair of points."""
-    finite = np.vander(_POINTS, coefficients, increasing=True)
-    one_axis = np.vstack([finite, np.eye(coefficients)[-1]])
-    return np.kron(one_axis, one_axis)
+    """The matrix that evaluates a polynomial with so many coefficients at every point."""
+    return np.vstack([np.vander(_POINTS, coefficients, increasing=True), np.eye(coefficients)[-1]])
 
 
-_FROM_KERNEL = _evaluation(3).astype(np.float32)
+_FROM_KERNEL = np.kron(_evaluation(3), _evaluation(3)).astype(np.float32)  # both axes at once
 _FROM_TILE = _evaluation(_TILE).astype(np.float32)
 _FROM_PATCH = np.linalg.inv(_evaluation(_SPAN)).T.astype(np.float32)
 
 
-def applies(images: jax.Array, kernel: jax.Array, stride: int) -> bool:
-    """To NHWC images and an HWIO kernel."""
-    _, height, width, _ = images.shape
-    return len(kernel) == 3 and stride == 1 and height % _TILE == width % _TILE == 0
+def suits(images: jax.Array, kernel: jax.Array, stride: int) -> bool:
+    """Whether it applies to NHWC images and an HWIO kernel, and is the fastest form."""
+    _, height, width, channels = images.shape
+    is_tiled = height % _TILE == width % _TILE == 0
+    return len(kernel) == 3 and stride == 1 and is_tiled and channels >= _FEWEST_CHANNELS
 
 
 def convolve(images: jax.Array, kernel: jax.Array) -> jax.Array:
-    return _finish(_patch_values(images), kernel, images.shape)
+    products = _to_points(images, _FROM_PATCH) @ _kernel_at_points(kernel, _FROM_KERNEL)
+    return _to_images(products, images.shape)
 
 
 def gradients(
     images: jax.Array, kernel: jax.Array, cotangent: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
-    """Both come from the cotangent's patches, which are the costliest part to make."""
-    patch_values = _patch_values(cotangent)
-    image_gradient = _finish(patch_values, kernel[::-1, ::-1].swapaxes(2, 3), images.shape)
-    tiles = _tiles(images).reshape(_TILE**2, -1, images.shape[-1]).swapaxes(1, 2)
-    mirrored = _mix(_FROM_KERNEL.T[::-1], _mix(_FROM_TILE, tiles) @ patch_values)
-    return image_gradient, mirrored.reshape(kernel.shape)
+    """Of the images and of the kernel. Both come from one transform of the cotangent."""
+    patches = _to_points(cotangent, _FROM_PATCH)
+    mirrored = _kernel_at_points(kernel, _FROM_KERNEL[:, ::-1])
+    image_gradient = _to_images(jnp.einsum("pto,pio->pti", patches, mirrored), images.shape)
+    # Otherwise XLA transforms every layer's images during the forward pass, and keeps them all.
+    images, patches = barrier((images, patches))
+    # Alone and flattened, the transpose is one fast copy. The product would do it slowly.
+    tiles = barrier(barrier(_to_points(images, _FROM_TILE)).mT.ravel())
+    tiles = tiles.reshape(_SPAN**2, images.shape[-1], -1)
+    kernel_gradient = _FROM_KERNEL.T[::-1] @ (tiles @ patches).reshape(_SPAN**2, -1)
+    return image_gradient, kernel_gradient.reshape(kernel.shape)
 
 
-def _tiles(images: jax.Array) -> jax.Array:
-    """(row in the tile, column in the tile, image, the tile's row, the tile's column, channel)."""
-    count, height, width, channels = images.shape
-    tiles = images.reshape(count, height // _TILE, _TILE, width // _TILE, _TILE, channels)
-    return tiles.transpose(2, 4, 0, 1, 3, 5)
+def _kernel_at_points(kernel: jax.Array, transform: np.ndarray) -> jax.Array:
+    return (transform @ kernel.reshape(9, -1)).reshape(-1, *kernel.shape[2:])
 
 
-def _patch_values(images: jax.Array) -> jax.Array:
-    """The transformed 6x6 patch around each tile, as (36, tiles, channels)."""
-    # Borrowing the neighbours' edges runs faster than a gather, or than 36 strided slices.
-    t = _tiles(images)
-    t = jnp.concatenate([_moved(t[:, -1:], 4, 1), t, _moved(t[:, :1], 4, -1)], 1)
-    t = jnp.concatenate([_moved(t[-1:], 3, 1), t, _moved(t[:1], 3, -1)], 0)
-    return _mix(_FROM_PATCH, t.reshape(_SPAN**2, -1, images.shape[-1]))
+def _to_points(images: jax.Array, transform: np.ndarray) -> jax.Array:
+    """Each tile, with its border if `transform` takes one, as (36, tiles, channels)."""
+    _, height, width, channels = images.shape
+    offsets = range(transform.shape[1])
+    border = (len(offsets) - _TILE) // 2
+    padded = jnp.pad(images, ((0, 0), (border, border), (border, border), (0, 0)))
+    rows = barrier(_mix(transform, [padded[:, at : at + height : _TILE] for at in offsets], 0))
+    both = _mix(transform, [rows[:, :, :, at : at + width : _TILE] for at in offsets], 1)
+    return both.reshape(_SPAN**2, -1, channels)
 
 
-def _moved(array: jax.Array, axis: int, places: int) -> jax.Array:
-    padding = [(places, -places, 0) if at == axis else (0, 0, 0) for at in range(array.ndim)]
-    return jax.lax.pad(array, jnp.zeros((), array.dtype), padding)
-
-
-def _finish(patch_values: jax.Array, kernel: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+def _to_images(products: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+    """From (36, tiles, channels) to NHWC, for images with that number, height and width."""
     count, height, width, _ = shape
-    products = patch_values @ _mix(_FROM_KERNEL, kernel.reshape(9, *kernel.shape[2:]))
-    tiles = _mix(_FROM_TILE.T, products).reshape(
-        _TILE, _TILE, count, height // _TILE, width // _TILE, -1
+    by_point = products.reshape(_SPAN, _SPAN, *products.shape[1:])
+    columns = _mix(_FROM_TILE.T, [by_point[:, point] for point in range(_SPAN)], 2)
+    columns = barrier(columns).reshape(_SPAN, count * height // _TILE, -1)
+    return barrier(_mix(_FROM_TILE.T, list(columns), 1)).reshape(count, height, width, -1)
+
+
+def _mix(matrix: np.ndarray, parts: Sequence[jax.Array], axis: int) -> jax.Array:
+    """Each row of `matrix` weighs the parts. Their weighted sums lie along a new axis."""
+    shape = [-1 if at == axis else 1 for at in range(parts[0].ndim + 1)]
+    weighted = zip(matrix.T, parts, strict=True)
+    first, *others = (
+        weights.reshape(shape) * jnp.expand_dims(part, axis) for weights, part in weighted
     )
-    return tiles.transpose(2, 3, 0, 4, 1, 5).reshape(count, height, width, -1)
-
-
-def _mix(matrix: np.ndarray, stacked: jax.Array) -> jax.Array:
-    return (matrix @ stacked.reshape(len(stacked), -1)).reshape(-1, *stacked.shape[1:])
+    return sum(others, first)

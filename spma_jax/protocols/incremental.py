@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -13,11 +13,12 @@ from spma_jax.data.arrays import fingerprint
 from spma_jax.data.dataset import Dataset
 from spma_jax.data.sources import read_images
 from spma_jax.errors import DivergedError
+from spma_jax.methods.hooked import with_head
 from spma_jax.methods.new_classes import network_only
 from spma_jax.methods.own import OwnMethod
 from spma_jax.methods.strategies import build_strategy
 from spma_jax.methods.strategy import Strategy
-from spma_jax.protocols import diagnostics
+from spma_jax.protocols import diagnostics, shared_networks
 from spma_jax.protocols import kept as kept_models
 from spma_jax.protocols.incremental_data import TaskSequence, task_sizes
 from spma_jax.protocols.incremental_diagnosis import Diagnosis
@@ -27,7 +28,7 @@ from spma_jax.protocols.incremental_phases import (
     check_stages,
     concluded,
     later_phases,
-    learn_later_task,
+    train_later_task,
 )
 from spma_jax.protocols.incremental_scores import score_rows, summarise, task_accuracies
 from spma_jax.training import checkpoints
@@ -72,6 +73,7 @@ class IncrementalProtocol:
             for run in self._runs(seed, methods)
             for index in range(self._settings.num_tasks)
             for phase in run.phases(index)
+            if not run.sharing.follows
         }
         return sum(phases.values())
 
@@ -89,15 +91,31 @@ class IncrementalProtocol:
             stored = sum(a.nbytes for a in jax.tree.leaves(run.strategy.learned_memory(kept)))
             cost = {} if run.strategy.revisits_old_tasks else {"stored_bytes": stored}
             yield {"method": run.name, **summarise(history), **order, **cost}
+        checkpoints.delete(shared_networks.folder(trainer, seed))
 
     def _runs(self, seed: int, methods: Sequence[str]) -> list["_Run"]:
         def run(name: str) -> _Run:
             settings = self._settings.of(name)
             sequence = TaskSequence(settings, self._domain, seed, self._pretrained)
             mark = self._settings.mark(name, _AFTER_THE_FIRST_TASK)
-            return _Run(settings, seed, name, self._strategies[name], sequence, mark)
+            training, strategy = trainings[name], self._strategies[name]
+            alike = [other for other in methods if training and trainings[other] == training]
+            sharing = _Sharing(training, follows=name in alike[1:], leads=name in alike[:-1])
+            return _Run(settings, seed, name, strategy, sequence, mark, sharing)
 
+        trainings = {name: self._shared_training(name) for name in methods}
         return list(map(run, methods))
+
+    def _shared_training(self, name: str) -> str:
+        """Equal for methods that train every task alike, and empty for one that trains alone."""
+        training = self._strategies[name].shared_training
+        return training and training + self._settings.mark(name, ("transport.", "classifier."))
+
+
+class _Sharing(NamedTuple):
+    training: str
+    follows: bool  # An earlier method of this launch trains the same networks.
+    leads: bool  # A later one needs them.
 
 
 @dataclass(frozen=True)
@@ -110,6 +128,7 @@ class _Run:
     strategy: Strategy
     sequence: TaskSequence
     first_mark: str
+    sharing: _Sharing
 
     def phases(self, index: int) -> list[Phase]:
         task, first = self._task(index), self.strategy.first
@@ -138,15 +157,36 @@ class _Run:
 
         for index in range(1, self.settings.num_tasks):
             if index < len(history):
-                trainer.progress.start_phase("", sum(p.task.steps for p in self.phases(index)))
+                self._pass_over(trainer, index)
             else:
-                before, name, task = kept, self._folder(index), self._task(index).on_device()
-                kept, seconds = learn_later_task(trainer, self.strategy, name, task, kept)
+                before, task = kept, self._task(index).on_device()
+                trained = self._train(trainer, index, task, before)
+                kept, seconds = concluded(self.strategy, trained, before, task)
                 history.append(self._record(index, before, kept, test, seconds))
                 _keep(trainer, folder, kept, history)
             if index < self.settings.num_tasks - 1:
                 checkpoints.delete(trainer.checkpoint_folder(self._folder(index)))
         return kept, history
+
+    def _train(self, trainer: Trainer, index: int, task: Task, before: Learner) -> Trained:
+        name = self._folder(index)
+        if not self.sharing.training:
+            return train_later_task(trainer, self.strategy, name, task, before)
+        root, start = shared_networks.folder(trainer, self.seed), with_head(before)
+        shared = shared_networks.SharedNetwork.of(root, self.sharing.training, index, start)
+        if trained := shared.load(like=start):
+            self._pass_over(trainer, index)
+            return trained
+        trained = train_later_task(trainer, self.strategy, name, task, before)
+        if self.sharing.leads:
+            with trainer.interrupts.deferred():
+                shared.save(trained)
+        return trained
+
+    def _pass_over(self, trainer: Trainer, index: int) -> None:
+        """Takes a task that needs no training out of the steps to do. A follower's are not in."""
+        if not self.sharing.follows:
+            trainer.progress.start_phase("", sum(p.task.steps for p in self.phases(index)))
 
     def _record(
         self, index: int, before: Learner, kept: Learner, test: Dataset, seconds: float

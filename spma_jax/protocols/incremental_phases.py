@@ -40,15 +40,15 @@ def later_phases(strategy: Strategy, folder: str, task: Task) -> list[Phase]:
     ]
 
 
-def learn_later_task(
+def train_later_task(
     trainer: Trainer, strategy: Strategy, folder: str, task: Task, kept: Learner
 ) -> Trained:
-    """What is kept after the task, from what was kept before it."""
+    """The learner of the task's last stage, from what was kept before the task."""
     learner, seconds = kept, 0.0
     for phase in later_phases(strategy, folder, task):
         learner, spent = phase.fit(trainer, learner)
         seconds += spent
-    return concluded(strategy, Trained(learner, seconds), kept, task)
+    return Trained(learner, seconds)
 
 
 def concluded(strategy: Strategy, trained: Trained, kept: Learner | None, task: Task) -> Trained:

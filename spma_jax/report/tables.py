@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import scipy.stats
+import scipy
 
 from spma_jax.report.formats import csv_text, latex_text, markdown_text
 from spma_jax.report.metrics import METRICS

@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import jax
-import orbax.checkpoint as ocp
 
 from spma_jax.errors import UsageError
 from spma_jax.training import hosts
@@ -52,6 +51,8 @@ def delete(folder: Path) -> None:
 
 
 def _write(folder: Path, arrays: dict[str, Any], position: dict[str, Any]) -> None:
+    import orbax.checkpoint as ocp  # It is slow to load, and no first step needs it.
+
     items = ocp.args.Composite(
         arrays=ocp.args.StandardSave(arrays), position=ocp.args.JsonSave(position)
     )
@@ -65,6 +66,8 @@ def _write(folder: Path, arrays: dict[str, Any], position: dict[str, Any]) -> No
 def _read(folder: Path) -> dict[str, Any] | None:
     if not folder.exists():
         return None
+    import orbax.checkpoint as ocp
+
     try:
         with _manager(folder) as manager:
             if (step := manager.latest_step()) is None:
@@ -86,7 +89,9 @@ def _read(folder: Path) -> dict[str, Any] | None:
     return dict(step=step, seconds=position["seconds"], arrays=restored["arrays"], notes=notes)
 
 
-def _manager(folder: Path) -> ocp.CheckpointManager:
+def _manager(folder: Path) -> Any:
+    import orbax.checkpoint as ocp
+
     # Orbax would otherwise wait for the other hosts, and it then makes no folder itself.
     alone = ocp.options.MultiprocessingOptions(active_processes={0})
     folder.mkdir(parents=True, exist_ok=True)

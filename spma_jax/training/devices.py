@@ -1,6 +1,8 @@
 """The devices of a run, and how arrays are laid out on them."""
 
-from typing import NamedTuple, TypeVar
+import functools
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import numpy as np
@@ -11,6 +13,25 @@ from spma_jax.errors import UsageError
 Tree = TypeVar("Tree")
 
 AXIS_NAME = "devices"
+
+# XLA otherwise leaves half of an AVX-512 register unused. Other back ends ignore it.
+COMPILER_OPTIONS = {"xla_cpu_prefer_vector_width": 512}
+
+
+@functools.cache
+def compiled(
+    function: Callable[..., Any], device_count: int, *static: Hashable, donates: bool = False
+) -> Any:
+    """`function(*static, axis_name, ...)`, for arguments that so many `Devices` have placed.
+
+    If it `donates`, it may overwrite the first of those arguments.
+    """
+    donated = (0,) if donates else ()
+    if device_count == 1:
+        bound = functools.partial(function, *static, None)
+        return jax.jit(bound, donate_argnums=donated, compiler_options=COMPILER_OPTIONS)
+    bound = functools.partial(function, *static, AXIS_NAME)
+    return jax.pmap(bound, AXIS_NAME, donate_argnums=donated)
 
 
 class Devices(NamedTuple):

@@ -1,5 +1,6 @@
 """Describes the software and hardware of a launch, for the workdir's record."""
 
+import collections
 import os
 import platform
 import subprocess
@@ -31,6 +32,32 @@ def describe_environment() -> dict[str, Any]:
             "platform": platform.platform(),
         },
     }
+
+
+def describe_devices() -> str:
+    """Such as "8 x NVIDIA H100 80GB HBM3 on 2 hosts"."""
+    kinds = collections.Counter(device.device_kind for device in jax.devices())
+    where = f" on {jax.process_count()} hosts" if jax.process_count() > 1 else ""
+    return ", ".join(f"{count} x {kind}" for kind, count in kinds.items()) + where
+
+
+def unused_gpu_warning() -> str | None:
+    """JAX falls back to the CPU if its CUDA plugin is missing, or does not suit the driver."""
+    if jax.default_backend() != "cpu":
+        return None
+    query = ["nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader"]
+    try:
+        listed = subprocess.run(query, capture_output=True, text=True, timeout=10, check=True)
+    except (OSError, subprocess.SubprocessError):
+        return None
+    name, _, driver = listed.stdout.partition("\n")[0].rpartition(", ")
+    if not name:
+        return None
+    return (
+        f"this host has a GPU ({name}, driver {driver}), but JAX runs on the CPU. Unless "
+        "JAX_PLATFORMS or CUDA_VISIBLE_DEVICES hides it, install the `cuda` extra, or `cuda12` "
+        "for a driver before 580 or a V100. A workdir that is begun on a CPU stays in float32."
+    )
 
 
 def _commit() -> str | None:

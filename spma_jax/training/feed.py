@@ -19,8 +19,8 @@ class Feed:
         # The labels stay on the devices even where the images do not.
         self._placed = devices.place(data.replace(inputs=None) if data.is_streamed else data)
 
-    def batches(self, batches: np.ndarray) -> Iterator[Dataset]:
-        """For each row of `batches`, data on the devices that can load it."""
+    def batches(self, batches: Iterable[np.ndarray]) -> Iterator[Dataset]:
+        """For each batch of rows, data on the devices that can load it."""
         if self._data.is_streamed:
             return _read_ahead(self._window, batches)
         return (self._placed for _ in batches)

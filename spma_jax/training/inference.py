@@ -1,4 +1,4 @@
-"""Runs a network over a data set, in chunks of one fixed size."""
+"""Runs a network over a data set, in chunks of one fixed size that all devices share."""
 
 import functools
 import math
@@ -9,14 +9,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from spma_jax._rows import all_rows
 from spma_jax.data.dataset import Dataset
-from spma_jax.training.allocator import return_freed_memory
-from spma_jax.training.devices import Devices
+from spma_jax.training.devices import Devices, compiled
 from spma_jax.training.feed import Feed
-from spma_jax.training.procedure import Learner, Procedure
+from spma_jax.training.procedure import Learner, Procedure, device_share
 
-_CHUNK_SIZE, _CHUNK_SIZE_OF_LARGE_IMAGES = 128, 16
-_LARGE_IMAGE = 100 * 100 * 3
+# The most rows, and pixels, in one device's share of a chunk. A CPU's should fit its cache.
+_CPU_SHARE, _ACCELERATOR_SHARE = (64, 2**19), (512, 2**23)
 _CHUNKS_IN_FLIGHT = 2
 
 # Takes a hashable owner, a learner and a batch of inputs; returns a pytree of rows.
@@ -24,7 +24,9 @@ RowFunction = Callable[[Any, Learner, jax.Array], Any]
 
 
 def chunk_size(shape: tuple[int, ...]) -> int:
-    return _CHUNK_SIZE if math.prod(shape) < _LARGE_IMAGE else _CHUNK_SIZE_OF_LARGE_IMAGES
+    """For inputs of that shape, over all devices."""
+    rows, pixels = _CPU_SHARE if jax.default_backend() == "cpu" else _ACCELERATOR_SHARE
+    return Devices.all().size * min(rows, max(pixels // math.prod(shape[:-1]), 1))
 
 
 def predict_rows(method: Procedure, learner: Learner, data: Dataset) -> Any:
@@ -39,35 +41,48 @@ def map_rows(
     data: Dataset,
     rows: np.ndarray,
     seed: np.uint32 | None = None,
+    *,
+    mirrored: bool = False,
 ) -> Any:
-    """`function`'s outputs for `rows` of the data, as NumPy arrays. `seed` draws the view anew."""
-    size = chunk_size(data.inputs.shape[1:])
-    padded = np.pad(rows, (0, -len(rows) % size), mode="edge")
-    chunks = padded.astype(np.int32).reshape(-1, size)
-    learner = jax.device_put(learner)
+    """`function`'s outputs for `rows` of the data, as NumPy arrays. Every host must call it.
+
+    `seed` draws the view anew, and `mirrored` flips the images that the view gives.
+    """
+    devices, size = Devices.all(), chunk_size(data.inputs.shape[1:])
+    chunks = np.pad(rows, (0, -len(rows) % size), mode="edge").astype(np.int32).reshape(-1, size)
+    # Compiled apart, so that data of another length or view does not compile the network again.
+    load = compiled(_load, devices.size, mirrored)
+    apply = compiled(_apply, devices.size, function, owner)
+    learner, seed = devices.place((learner, seed))
     outputs: list[Any] = []
-    return_freed_memory()
-    for chunk, window in zip(chunks, Feed(data, Devices(1)).batches(chunks), strict=True):
-        outputs.append(_map_chunk(function, owner, learner, window, chunk, seed))
-        # Each chunk in the queue holds its images and scratch space.
-        jax.block_until_ready(outputs[-_CHUNKS_IN_FLIGHT:][0])
-    return jax.tree.map(lambda *parts: np.concatenate(parts)[: len(rows)], *jax.device_get(outputs))
+    for chunk, window in zip(chunks, Feed(data, devices).batches(chunks), strict=True):
+        outputs.append(apply(learner, load(window, devices.place(chunk), seed)))
+        if len(outputs) > _CHUNKS_IN_FLIGHT:  # Each chunk in the queue holds its images.
+            jax.block_until_ready(outputs[-1 - _CHUNKS_IN_FLIGHT])
+    parts = jax.device_get(devices.single_copy(outputs))
+    return jax.tree.map(lambda *parts: np.concatenate(parts)[: len(rows)], *parts)
 
 
 def accuracy(scores: np.ndarray, labels: np.ndarray | jax.Array) -> float:
     return float(np.mean(scores.argmax(1) == np.asarray(labels)))
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _map_chunk(
+def _load(
+    mirrored: bool, axis_name: str | None, data: Dataset, rows: jax.Array, seed: jax.Array | None
+) -> jax.Array:
+    key = None if seed is None else jax.random.key(seed)
+    inputs = data.load(device_share(rows, axis_name), key)
+    return jnp.flip(inputs, 2) if mirrored else inputs
+
+
+def _apply(
     function: RowFunction,
     owner: Hashable,
+    axis_name: str | None,
     learner: Learner,
-    data: Dataset,
-    rows: jax.Array,
-    seed: jax.Array | None,
+    inputs: jax.Array,
 ) -> Any:
-    return function(owner, learner, data.load(rows, None if seed is None else jax.random.key(seed)))
+    return jax.tree.map(lambda share: all_rows(share, axis_name), function(owner, learner, inputs))
 
 
 @functools.partial(jax.jit, static_argnums=0)

@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -10,6 +11,7 @@ import jax
 from spma_jax.config.settings import Settings
 from spma_jax.training import hosts
 from spma_jax.training.devices import Devices
+from spma_jax.training.environment import describe_devices, unused_gpu_warning
 from spma_jax.training.interrupts import Interrupts
 from spma_jax.training.loop import Trainer
 from spma_jax.training.progress import Progress
@@ -31,13 +33,16 @@ class Launch:
     @contextlib.contextmanager
     def trainer(self, folder: Workdir, settings: Settings, steps: int) -> Iterator[Trainer]:
         with contextlib.closing(Progress(steps, silent=not hosts.is_leader())) as progress:
-            intervals = settings.checkpoint_seconds, settings.log_every
+            progress.say(f"Running on {describe_devices()}, in {settings.precision}")
+            intervals = settings.checkpoint_seconds, settings.log_every, settings.steps_per_dispatch
             yield Trainer(folder.path, self.devices, progress, self.interrupts, *intervals)
 
 
 @contextlib.contextmanager
 def launched() -> Iterator[Launch]:
     devices = Devices.all()
+    if warning := unused_gpu_warning():
+        print(f"warning: {warning}", file=sys.stderr)
     interrupts = Interrupts(hosts.any_of if devices.hosts > 1 else None)
     with interrupts.installed(), _advice_on_memory():
         yield Launch(devices, interrupts)

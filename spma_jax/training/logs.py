@@ -7,29 +7,29 @@ from pathlib import Path
 from typing import Any
 
 import jax
-from tensorboardX import SummaryWriter
 
 from spma_jax.errors import DivergedError
+from spma_jax.training.procedure import Task
 from spma_jax.training.storage import FORMAT_VERSION
 
-# Terms are read this many steps late, so the device always has its next step queued.
-_STEPS_IN_FLIGHT = 2
+# Terms are read this many dispatches late, so the device always has its next one queued.
+_DISPATCHES_IN_FLIGHT = 2
 
 
 class TermLog:
     """The log of one phase. With no folder, it only checks the terms."""
 
-    def __init__(
-        self, folder: Path | None, resumed_step: int, last_step: int, log_every: int
-    ) -> None:
+    def __init__(self, folder: Path | None, resumed_step: int, task: Task, log_every: int) -> None:
         self._files = None if folder is None else _Files(folder, resumed_step)
-        self._last_step, self._log_every = last_step, log_every
-        self._pending: collections.deque[tuple[int, int, Any]] = collections.deque()
+        self._task, self._log_every = task, log_every
+        self._pending: collections.deque[tuple[range, Any]] = collections.deque()
 
-    def add(self, step: int, epoch: int, terms: Any) -> None:
-        """Queues the terms of a step that may still be running. Both numbers count from 1."""
-        self._pending.append((step, epoch, terms))
-        if len(self._pending) > _STEPS_IN_FLIGHT:
+    def add(self, steps: range, terms: dict[str, jax.Array]) -> None:
+        """Queues the terms of a dispatch that may still be running. Steps count from 1."""
+        for term in terms.values():
+            term.copy_to_host_async()
+        self._pending.append((steps, terms))
+        if len(self._pending) > _DISPATCHES_IN_FLIGHT:
             self._record(*self._pending.popleft())
 
     def flush(self) -> None:
@@ -43,21 +43,29 @@ class TermLog:
         if self._files:
             self._files.close()
 
-    def _record(self, step: int, epoch: int, terms: Any) -> None:
-        # Under pmap, a term has one equal entry for each device.
-        values = {name: float(value.flat[0]) for name, value in jax.device_get(terms).items()}
-        if broken := {name: value for name, value in values.items() if not math.isfinite(value)}:
-            causes = broken.keys() - {"total", "gradient_norm"} or broken.keys()
-            found = ", ".join(f"{name} is {broken[name]}" for name in sorted(causes))
-            raise DivergedError(f"{found} at step {step}")
-        if self._files and (step % self._log_every == 0 or step in (1, self._last_step)):
-            self._files.write(step, epoch, values)
+    def _record(self, steps: range, terms: Any) -> None:
+        terms = jax.device_get(terms)
+        for index, step in enumerate(steps):
+            # Under pmap, further equal rows follow for the other devices.
+            values = {name: float(term.flat[index]) for name, term in terms.items()}
+            _require_finite(values, step)
+            if self._files and (step % self._log_every == 0 or step in (1, self._task.steps)):
+                self._files.write(step, 1 + (step - 1) // self._task.steps_per_epoch, values)
+
+
+def _require_finite(values: dict[str, float], step: int) -> None:
+    if broken := {name: value for name, value in values.items() if not math.isfinite(value)}:
+        causes = broken.keys() - {"total", "gradient_norm"} or broken.keys()
+        found = ", ".join(f"{name} is {broken[name]}" for name in sorted(causes))
+        raise DivergedError(f"{found} at step {step}")
 
 
 class _Files:
     """Opening them drops what was logged after `resumed_step`."""
 
     def __init__(self, folder: Path, resumed_step: int) -> None:
+        from tensorboardX import SummaryWriter  # It is slow to load.
+
         folder.mkdir(parents=True, exist_ok=True)
         self._lines = (folder / "terms.jsonl").open("a+b")
         self._lines.seek(0)

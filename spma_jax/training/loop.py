@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,13 +15,15 @@ import optax
 from spma_jax.errors import DivergedError
 from spma_jax.training import checkpoints, hosts
 from spma_jax.training.allocator import return_freed_memory
+from spma_jax.training.blas import one_blas_thread
 from spma_jax.training.devices import Devices
+from spma_jax.training.dispatch import dispatch_length, dispatches
 from spma_jax.training.feed import Feed
 from spma_jax.training.interrupts import Interrupts
 from spma_jax.training.logs import TermLog
 from spma_jax.training.procedure import Learner, Procedure, Task
 from spma_jax.training.progress import Progress
-from spma_jax.training.step import Carry, Epoch, compiled_step
+from spma_jax.training.step import Carry, compiled_steps
 
 # Hosts must agree on when to save, and asking the others stalls the devices.
 _STEPS_BETWEEN_POLLS = 16
@@ -48,6 +51,7 @@ class Trainer:
     interrupts: Interrupts
     checkpoint_seconds: float
     log_every: int
+    steps_per_dispatch: int = 0  # 0 chooses by the device
 
     def checkpoint_folder(self, phase: str) -> Path:
         return self.workdir / "checkpoints" / phase
@@ -66,11 +70,13 @@ class Trainer:
             return Trained(state.learner, seconds)
 
         folder = self.workdir / "logs" / phase if hosts.is_leader() else None
-        log = hosts.on_all(lambda: TermLog(folder, step, task.steps, self.log_every))
+        log = hosts.on_all(lambda: TermLog(folder, step, task, self.log_every))
         fitting = _Fitting(self, phase, method, task, log, step, seconds)
-        with self.interrupts.deferred(), contextlib.closing(log):
+        with self.interrupts.deferred(), contextlib.closing(log), one_blas_thread():
+            fitting.place(state)
+            del learner, state, saved  # They would stay alive beside the step's own copy.
             try:
-                return fitting.run(state)
+                return fitting.run()
             except DivergedError as error:
                 kept = fitting.saved_step
                 outcome = f"Its checkpoint of step {kept} is kept." if kept else "It saved nothing."
@@ -90,56 +96,71 @@ class _Fitting:
     earlier_seconds: float
 
     def __post_init__(self) -> None:
+        self.first_step = self.step
         self.saved_step, self.saved_at = self.step, time.monotonic()
         self.began_at = self.saved_at - self.earlier_seconds
 
-    def run(self, state: State) -> Trained:
+    def run(self) -> Trained:
         task, method = self.task, self.method
         feed = Feed(task.train, self.trainer.devices)
-        self._place(state)
+        return_freed_memory()
         while self.step < task.steps:
             epoch, position = divmod(self.step, task.steps_per_epoch)
             if position == 0 and method.acts_before(epoch, task):
-                learner, optimizer = self._state()
-                self._place(State(method.start_epoch(learner, task, epoch), optimizer))
-            self._finish_epoch(epoch, feed)
+                self._start_epoch(epoch)
+            hooks = (e for e in range(epoch + 1, task.epochs) if method.acts_before(e, task))
+            self._train_until(next(hooks, task.epochs) * task.steps_per_epoch, feed)
         self.log.flush()
+        return_freed_memory()
         learner, optimizer = self._state()
         state = State(method.end_task(learner, task), optimizer)
         self._save(state)
         return Trained(state.learner, self.saved_at - self.began_at)
 
-    def _place(self, state: State) -> None:
+    def _start_epoch(self, epoch: int) -> None:
+        self.log.flush()  # A hook must not meet the weights of a step that diverged.
+        learner, optimizer = self._state()
+        self.place(State(self.method.start_epoch(learner, self.task, epoch), optimizer))
+
+    def place(self, state: State) -> None:
         learner, place = state.learner, self.trainer.devices.place_state
-        carry = Carry(learner.params, learner.batch_stats, state.optimizer, np.int32(self.step))
         # The step consumes its carry, whose arrays the memory or the caller may still hold.
-        self.carry, self.memory = place((_copy(carry), learner.memory))
+        carry = jax.device_put(
+            Carry(learner.params, learner.batch_stats, state.optimizer), may_alias=False
+        )
+        self.memory = learner.memory
+        self.carry, self.step_memory = place((carry, self.method.memory_for_steps(self.memory)))
 
     def _state(self) -> State:
-        carry, memory = self.trainer.devices.single_copy((self.carry, self.memory))
-        return State(Learner(carry.params, carry.batch_stats, memory), carry.optimizer)
+        carry = self.trainer.devices.single_copy(self.carry)
+        return State(Learner(carry.params, carry.batch_stats, self.memory), carry.optimizer)
 
-    def _finish_epoch(self, epoch: int, feed: Feed) -> None:
+    def _train_until(self, stop: int, feed: Feed) -> None:
         trainer, task = self.trainer, self.task
-        train_step = compiled_step(self.method, trainer.devices.size)
-        first_step = epoch * task.steps_per_epoch
-        return_freed_memory()
-        batches = epoch_batches(task, epoch)
-        schedule = (batches, np.int32(epoch), np.int32(first_step), task.seed)
-        plan = Epoch(self.memory, *trainer.devices.place(schedule))
-        for data in feed.batches(batches[self.step - first_step : task.steps_per_epoch]):
-            self.carry, terms = train_step(self.carry, plan, data)
-            self.step += 1
-            self.log.add(self.step, epoch + 1, terms)
-            trainer.progress.advance(ends_phase=self.step == task.steps)
+        train_steps = compiled_steps(self.method, trainer.devices.size)
+        length = dispatch_length(task, trainer.steps_per_dispatch)
+        for_steps, for_feed = itertools.tee(dispatches(task, self.step, stop, length))
+        batches = feed.batches(positions.batch[0] for positions in for_feed)
+        for positions, data in zip(for_steps, batches, strict=True):
+            placed = trainer.devices.place(positions)
+            self.carry, terms = train_steps(self.carry, self.step_memory, placed, data)
+            if self.step == self.first_step:
+                # What compiling and the first step have freed is too cut up for later steps to use.
+                jax.block_until_ready(terms)
+                return_freed_memory()
+            steps = range(self.step + 1, min(self.step + length, stop) + 1)
+            self.step = steps[-1]
+            self.log.add(steps, terms)
+            for step in steps:
+                trainer.progress.advance(ends_phase=step == task.steps)
             # The last step is saved after `end_task`, and so marks the phase as finished.
-            if self.step < task.steps and self._should_save():
+            if self.step < task.steps and self._should_save(steps):
                 self._save(self._state())
                 trainer.interrupts.check()
 
-    def _should_save(self) -> bool:
+    def _should_save(self, steps: range) -> bool:
         trainer = self.trainer
-        if trainer.devices.hosts > 1 and self.step % _STEPS_BETWEEN_POLLS:
+        if trainer.devices.hosts > 1 and all(step % _STEPS_BETWEEN_POLLS for step in steps):
             return False
         overdue = time.monotonic() - self.saved_at >= trainer.checkpoint_seconds
         return hosts.any_of(overdue or trainer.interrupts.requested)
@@ -156,22 +177,6 @@ class _Fitting:
         self.saved_step, self.saved_at = self.step, time.monotonic()
 
 
-def epoch_batches(task: Task, epoch: int) -> np.ndarray:
-    """The task's rows, shuffled for this epoch, as (steps, batch size).
-
-    -1 pads them to the length of the data, so that the shape does not depend on the rows.
-    """
-    order = np.random.RandomState([int(task.seed), epoch]).permutation(task.rows)
-    size = len(task.train.labels)
-    padded = np.pad(order, (0, size + -size % task.batch_size - len(order)), constant_values=-1)
-    return padded.astype(np.int32).reshape(-1, task.batch_size)
-
-
 @functools.partial(jax.jit, static_argnums=0)
 def _fresh_optimizer(method: Procedure, params: Any) -> optax.OptState:
     return method.optimizer().init(params)
-
-
-@jax.jit
-def _copy(carry: Carry) -> Carry:
-    return jax.tree.map(jax.numpy.copy, carry)

@@ -126,7 +126,10 @@ class Procedure(abc.ABC):
 
     @abc.abstractmethod
     def optimizer(self) -> optax.GradientTransformation:
-        """The optimiser, which starts afresh in each task. Its `update` may take `epoch=`."""
+        """The optimiser, which starts afresh in each task.
+
+        Its `update` may take `epoch=` and `gradient_norm=`.
+        """
 
     @abc.abstractmethod
     def loss(self, learner: Learner, step: Step) -> tuple[jax.Array, Report]:
@@ -135,6 +138,10 @@ class Procedure(abc.ABC):
     @abc.abstractmethod
     def predict(self, learner: Learner, inputs: jax.Array) -> Any:
         """A pytree of outputs with one row for each input."""
+
+    def memory_for_steps(self, memory: Any) -> Any:
+        """The memory as `loss` gets it. Work that every step would repeat is done here once."""
+        return memory
 
     def acts_before(self, epoch: int, task: Task) -> bool:
         """Whether to call `start_epoch`. Otherwise the state never leaves the devices."""

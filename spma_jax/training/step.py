@@ -9,11 +9,11 @@ import jax.numpy as jnp
 import optax
 
 from spma_jax.data.dataset import Dataset
-from spma_jax.training.devices import AXIS_NAME
+from spma_jax.training.devices import compiled
+from spma_jax.training.packing import pack, unpack
 from spma_jax.training.procedure import Learner, Procedure, Report, Step, device_share
 
-# XLA otherwise leaves half of an AVX-512 register unused.
-_CPU_OPTIONS = {"xla_cpu_prefer_vector_width": 512}
+Terms = dict[str, jax.Array]
 
 
 class Carry(NamedTuple):
@@ -22,16 +22,14 @@ class Carry(NamedTuple):
     params: Any
     batch_stats: Any
     optimizer: optax.OptState
-    step: Any
 
 
-class Epoch(NamedTuple):
-    """What the steps of an epoch read, all of it on the device beforehand."""
+class Position(NamedTuple):
+    """Where a step stands in its task. For a dispatch, each field has a further first axis."""
 
-    memory: Any
-    batches: Any  # (steps, batch size) rows of the data; -1 pads
-    index: Any
-    first_step: Any
+    batch: Any  # rows of the data; -1 pads, and a batch of only padding changes nothing
+    step: Any  # from 0
+    epoch: Any
     task_seed: Any
 
 
@@ -42,39 +40,59 @@ def step_keys(task_seed: Any, step: Any) -> tuple[jax.Array, jax.Array]:
 
 
 def train_step(
-    method: Procedure, axis_name: str | None, carry: Carry, epoch: Epoch, data: Dataset
-) -> tuple[Carry, dict[str, jax.Array]]:
-    batch = epoch.batches[carry.step - epoch.first_step]
-    rows = jnp.where(batch >= 0, batch, batch[0])
-    view_key, task_key = step_keys(epoch.task_seed, carry.step)
+    method: Procedure, axis_name: str | None, carry: Carry, memory: Any, at: Position, data: Dataset
+) -> tuple[Carry, Terms]:
+    rows = jnp.where(at.batch >= 0, at.batch, at.batch[0])
+    view_key, task_key = step_keys(at.task_seed, at.step)
     step = Step(
-        inputs=data.load(device_share(rows, axis_name), view_key),
+        # XLA would otherwise repeat the augmentation's last part in each of its readers.
+        inputs=jax.lax.optimization_barrier(data.load(device_share(rows, axis_name), view_key)),
         labels=data.labels[rows],
-        mask=batch >= 0,
-        index=carry.step,
-        epoch=epoch.index,
+        mask=at.batch >= 0,
+        index=at.step,
+        epoch=at.epoch,
         task_key=task_key,
         axis_name=axis_name,
     )
 
     def loss(params: Any) -> tuple[jax.Array, Report]:
-        return method.loss(Learner(params, carry.batch_stats, epoch.memory), step)
+        return method.loss(Learner(params, carry.batch_stats, memory), step)
 
     (total, report), gradients = jax.value_and_grad(loss, has_aux=True)(carry.params)
     if axis_name is not None:
         gradients = jax.lax.pmean(gradients, axis_name)
+    norm = optax.tree.norm(pack(gradients))
     update = optax.with_extra_args_support(method.optimizer()).update
-    updates, optimizer = update(gradients, carry.optimizer, carry.params, epoch=epoch.index)
+    updates, optimizer = update(
+        gradients, carry.optimizer, carry.params, epoch=at.epoch, gradient_norm=norm
+    )
     params = optax.apply_updates(carry.params, updates)
-    terms = {**report.terms, "total": total, "gradient_norm": optax.tree.norm(gradients)}
-    return Carry(params, report.batch_stats, optimizer, carry.step + 1), terms
+    terms = {**report.terms, "total": total, "gradient_norm": norm}
+    return Carry(params, report.batch_stats, optimizer), terms
 
 
-@functools.cache
-def compiled_step(method: Procedure, device_count: int) -> Callable[..., Any]:
-    # One step to a dispatch: on a CPU, convolutions inside lax.scan run many times slower.
-    if device_count == 1:
-        options = _CPU_OPTIONS if jax.default_backend() == "cpu" else None
-        step = functools.partial(train_step, method, None)
-        return jax.jit(step, donate_argnums=0, compiler_options=options)
-    return jax.pmap(functools.partial(train_step, method, AXIS_NAME), AXIS_NAME, donate_argnums=0)
+def train_steps(
+    method: Procedure,
+    axis_name: str | None,
+    carry: Carry,
+    memory: Any,
+    positions: Position,
+    data: Dataset,
+) -> tuple[Carry, Terms]:
+    """One dispatch. Each term has a value for each of its steps."""
+    step = functools.partial(train_step, method, axis_name, memory=memory, data=data)
+    if len(positions.step) == 1:
+        carry, terms = step(carry, at=jax.tree.map(lambda field: field[0], positions))
+        return carry, jax.tree.map(lambda term: term[None], terms)
+
+    def packed_step(before: Any, at: Position) -> tuple[Any, Any]:
+        after, terms = step(unpack(before, carry), at=at)
+        # A loop of fixed length never asks the host whether to go on, and compiles only once.
+        return optax.tree.where(at.batch[0] >= 0, pack(after), before), terms
+
+    packed, terms = jax.lax.scan(packed_step, pack(carry), positions)
+    return unpack(packed, carry), terms
+
+
+def compiled_steps(method: Procedure, device_count: int) -> Callable[..., Any]:
+    return compiled(train_steps, device_count, method, donates=True)

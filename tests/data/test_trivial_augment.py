@@ -6,6 +6,7 @@ import pytest
 from PIL import Image
 
 from benchmarks.pillow_operations import PILLOW
+from spma_jax.data import trivial_augment as module
 from spma_jax.data.trivial_augment import OPERATIONS, apply_operation, trivial_augment
 
 LEVELS, SIGNS = np.tile(np.arange(31), 2), np.repeat([1, -1], 31)
@@ -28,6 +29,23 @@ def test_an_operation_matches_pillow_at_every_strength(name):
         errors = np.abs(ours - np.reshape(expected, ours.shape))
         assert errors.max() <= 1
         assert errors.mean() < 0.05
+
+
+def test_a_tpus_products_count_and_look_up_exactly():
+    rng = np.random.RandomState(0)
+    for plane in (rng.randint(0, 256, (24, 40)), np.full((33, 31), 255)):
+        table = rng.permutation(256)
+        assert (module.count_by_product(plane) == np.bincount(plane.ravel(), minlength=256)).all()
+        assert (module.read_by_product(table, plane) == table[plane]).all()
+
+
+def test_a_tpu_is_given_no_histogram_to_scatter():
+    def scattered(platform):
+        arguments = np.zeros((8, 8, 3), np.float32), 0, 0, 1
+        exported = jax.export.export(jax.jit(apply_operation), platforms=[platform])(*arguments)
+        return "scatter-add" in exported.mlir_module()
+
+    assert (scattered("cuda"), scattered("tpu")) == (True, False)
 
 
 def test_operations_strengths_and_signs_are_drawn_evenly(monkeypatch):

@@ -125,7 +125,9 @@ def test_only_our_residual_learns_a_nonlinear_drift(name, learns):
 
     def step(_, carry):
         params, state = carry
-        updates, state = optimizer.update(jax.grad(calibration)(params), state, params, epoch=5)
+        slopes = jax.grad(calibration)(params)
+        norm = optax.tree.norm(slopes)
+        updates, state = optimizer.update(slopes, state, params, epoch=5, gradient_norm=norm)
         return optax.apply_updates(params, updates), state
 
     params, _ = jax.lax.fori_loop(0, 300, step, (learner.params, optimizer.init(learner.params)))
@@ -194,9 +196,11 @@ def test_sgd_clips_then_decays_then_adds_momentum_and_holds_the_network_in_the_w
     optimizer = strategy("gatf").first.optimizer()
     params = {"network": jnp.array(100.0), "head": jnp.array(200.0)}
     gradients = {"network": jnp.array(3.0), "head": jnp.array(4.0)}
-    updates, state = optimizer.update(gradients, optimizer.init(params), params, epoch=1)
+    updates, state = optimizer.update(
+        gradients, optimizer.init(params), params, epoch=1, gradient_norm=5.0
+    )
     chex.assert_trees_all_close(updates, {"network": 0.0, "head": -0.1 * 0.9})
-    updates, _ = optimizer.update(gradients, state, params, epoch=60)
+    updates, _ = optimizer.update(gradients, state, params, epoch=60, gradient_norm=5.0)
     chex.assert_trees_all_close(updates, {"network": -0.01 * 0.65, "head": -0.01 * 1.9 * 0.9})
 
 

@@ -69,8 +69,9 @@ def test_each_term_has_a_gradient_and_only_efc_freezes_batch_norm(name, expected
     assert reached == expected | {"cross_entropy": BOTH}
 
     optimizer = procedure.optimizer()
+    slopes, state = gradients["cross_entropy"], optimizer.init(learner.params)
     updates, _ = jax.jit(optimizer.update)(
-        gradients["cross_entropy"], optimizer.init(learner.params), learner.params, epoch=0
+        slopes, state, learner.params, epoch=0, gradient_norm=optax.tree.norm(slopes)
     )
     stem = updates["network"]["backbone"]["stem"]
     moved = [stem["scale"].any(), stem["bias"].any(), batch_stats["backbone"]["stem"]["mean"].any()]

@@ -1,6 +1,7 @@
 import functools
 
 import chex
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -8,8 +9,8 @@ import pytest
 
 from spma_jax.models.backbones import ResNet18
 from spma_jax.models.classifier import Classifier
-from spma_jax.models.convolution import cpu_convolve, plain_convolve
-from spma_jax.models.layers import ConvNorm, Dense, Training
+from spma_jax.models.convolution import convolve, plain_convolve
+from spma_jax.models.layers import ConvNorm, Dense, Training, folded, max_pool
 
 IMAGES = np.random.RandomState(0).normal(1, 2, size=(6, 5, 5, 3)).astype(np.float32)
 KEY = jax.random.key(0)
@@ -49,19 +50,17 @@ def test_stride_2_pads_both_sides():
 @pytest.mark.parametrize(
     ("shape", "size", "stride", "xla_convolutions"),
     [
-        pytest.param((2, 7, 8, 3), 3, 1, 3, id="pairs"),
-        pytest.param((2, 7, 8, 3), 7, 1, 3, id="pairs, large kernel"),
-        pytest.param((2, 7, 8, 3), 7, 2, 3, id="plain"),
-        pytest.param((2, 6, 7, 17), 3, 1, 2, id="shifted cotangent"),
-        pytest.param((2, 7, 8, 17), 3, 2, 2, id="patches"),
-        pytest.param((2, 7, 8, 17), 1, 2, 2, id="patches of one pixel"),
-        pytest.param((2, 4, 4, 16), 3, 1, 1, id="Winograd backward"),
-        pytest.param((2, 8, 12, 64), 3, 1, 0, id="Winograd"),
+        pytest.param((2, 7, 8, 3), 3, 1, 3, id="plain"),
+        pytest.param((2, 7, 8, 3), 7, 2, 3, id="plain, large kernel"),
+        pytest.param((2, 7, 8, 17), 3, 2, 3, id="blocks of the image's gradient"),
         pytest.param((2, 2, 1, 17), 3, 1, 0, id="tiny"),
         pytest.param((2, 3, 4, 17), 3, 2, 0, id="tiny, with a stride"),
+        pytest.param((2, 7, 8, 17), 1, 2, 0, id="one pixel"),
+        pytest.param((2, 4, 4, 32), 3, 1, 0, id="Winograd, one tile"),
+        pytest.param((2, 8, 12, 64), 3, 1, 0, id="Winograd"),
     ],
 )
-def test_each_cpu_convolution_equals_the_plain_one(shape, size, stride, xla_convolutions):
+def test_each_convolution_equals_the_plain_one(shape, size, stride, xla_convolutions):
     rng = np.random.RandomState(0)
     images = np.float32(rng.normal(size=shape))
     kernel = np.float32(rng.normal(size=(size, size, shape[-1], 5)) / np.sqrt(shape[-1]))
@@ -72,10 +71,27 @@ def test_each_cpu_convolution_equals_the_plain_one(shape, size, stride, xla_conv
         return outputs, backward(cotangent)
 
     ours, plain = (
-        jax.jit(functools.partial(outputs_and_gradients, f)) for f in (cpu_convolve, plain_convolve)
+        jax.jit(functools.partial(outputs_and_gradients, f)) for f in (convolve, plain_convolve)
     )
-    assert ours.lower().as_text().count("stablehlo.convolution") == xla_convolutions
+    # The form follows the platform that the program is for, wherever it is traced.
+    for platform, expected in (("cpu", xla_convolutions), ("cuda", 3), ("tpu", 3)):
+        lowered = ours.trace().lower(lowering_platforms=(platform,))
+        assert lowered.as_text().count("stablehlo.convolution") == expected
     chex.assert_trees_all_close(ours(), plain(), atol=2e-4)
+
+
+@pytest.mark.parametrize("shape", [(2, 8, 8, 3), (2, 7, 1, 3)])
+def test_max_pool_equals_flaxs_even_on_ties_and_needs_no_scatter(shape):
+    maps = np.random.RandomState(0).randint(-3, 0, shape).astype(np.float32)
+
+    def outputs_and_gradient(pool):
+        outputs, backward = jax.vjp(pool, maps)
+        return outputs, backward(jnp.arange(outputs.size, dtype="float32").reshape(outputs.shape))
+
+    ours = jax.jit(functools.partial(outputs_and_gradient, max_pool))
+    flaxs = outputs_and_gradient(lambda maps: nn.max_pool(maps, (3, 3), (2, 2), ((1, 1), (1, 1))))
+    chex.assert_trees_all_equal(ours(), flaxs)
+    assert "stablehlo.select_and_scatter" not in ours.lower().as_text()
 
 
 @pytest.fixture(scope="module")
@@ -110,6 +126,50 @@ def test_training_batch_norm_ignores_padding_and_keeps_an_unbiased_variance(laye
     batch = {"mean": real.mean(0), "var": real.var(0, ddof=1)}
     expected = jax.tree.map(lambda old, new: 0.9 * old + 0.1 * new, variables["batch_stats"], batch)
     chex.assert_trees_all_close(updated["batch_stats"], expected, rtol=1e-5)
+
+
+@pytest.mark.parametrize("relu", [False, True])
+@pytest.mark.parametrize("mask", [None, np.arange(6) < 4], ids=["frozen", "training"])
+def test_batch_norms_gradient_is_that_of_its_formula(layer, mask, relu):
+    variables = layer[1]
+
+    def ours(params, images):
+        training = None if mask is None else Training(mask)
+        module = ConvNorm(4, relu=relu)
+        return module.apply(variables | {"params": params}, images, training, mutable=True)[0]
+
+    def formula(params, images):
+        maps, stats = plain_convolve(images, params["kernel"], 1), variables["batch_stats"]
+        if mask is not None:
+            stats = {"mean": maps[mask].mean((0, 1, 2)), "var": maps[mask].var((0, 1, 2))}
+        scaled = (maps - stats["mean"]) / jnp.sqrt(stats["var"] + 1e-5) * params["scale"]
+        return nn.relu(scaled + params["bias"]) if relu else scaled + params["bias"]
+
+    weights = np.random.RandomState(2).normal(size=(6, 5, 5, 4)).astype(np.float32)
+    gradients = (jax.vjp(f, variables["params"], IMAGES - 1)[1](weights) for f in (ours, formula))
+    chex.assert_trees_all_close(*gradients, atol=1e-3, rtol=1e-4)
+
+
+def test_a_bias_gradient_is_summed_in_float32(layer):
+    module, variables = layer
+    images = jnp.ones((1, 48, 48, 3), "bfloat16")
+
+    def total(params):
+        return module.apply(variables | {"params": params}, images, None).sum(dtype="float32")
+
+    assert jax.grad(total)(variables["params"])["bias"].tolist() == [48 * 48] * 4
+
+
+def test_a_folded_network_predicts_the_same():
+    model, rng = Classifier(ResNet18(2), 4, 3), np.random.RandomState(0)
+    shapes = jax.eval_shape(model.init, KEY, IMAGES)
+    variables = jax.tree.map(lambda s: rng.uniform(0.1, 0.5, s.shape).astype("float32"), shapes)
+    params = jax.jit(folded, static_argnums=2)(
+        *map(variables.get, ("params", "batch_stats")), "float32"
+    )
+    assert len(jax.tree.leaves(params)) == 2 * 20 + 4
+    outputs = (jax.jit(model.apply)(each, IMAGES) for each in ({"params": params}, variables))
+    chex.assert_trees_all_close(*outputs, rtol=1e-5)
 
 
 @pytest.mark.parametrize("real_rows", [2, 4])

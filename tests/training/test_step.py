@@ -2,25 +2,23 @@
 
 import chex
 import jax
-import numpy as np
 import pytest
 
 import spma_jax
-from spma_jax.data.dataset import Dataset
 from spma_jax.training import loop, step
-from spma_jax.training.procedure import Task
+from spma_jax.training.devices import compiled
 from tests import tiny
 
 
 def test_a_new_epoch_a_last_batch_or_a_new_seed_adds_no_trace(tmp_path, monkeypatch):
     traced, train_step = [], step.train_step
 
-    def counting_step(method, axis_name, *arguments):
+    def counting_step(method, axis_name, *arguments, **named):
         traced.append((type(method).__name__, axis_name))
-        return train_step(method, axis_name, *arguments)
+        return train_step(method, axis_name, *arguments, **named)
 
     monkeypatch.setattr(step, "train_step", counting_step)
-    step.compiled_step.cache_clear()
+    compiled.cache_clear()
     for devices in (2, 1):
         monkeypatch.setattr(jax, "local_device_count", lambda devices=devices: devices)
         spma_jax.run(tiny.config({"seeds": "7,8"}), tmp_path / str(devices))
@@ -41,13 +39,13 @@ def test_a_further_seed_compiles_nothing_at_all(tmp_path, one_device, caplog):
     with jax.log_compiles():
         spma_jax.run(tiny.config({"seeds": 8}), tmp_path)
         jax.jit(lambda x: x + 1)(0)
-    compiled = [record.message for record in caplog.records if "Compiling" in record.message]
-    assert len(compiled) == 1, compiled
+    messages = [record.message for record in caplog.records if "Compiling" in record.message]
+    assert len(messages) == 1, messages
 
 
 @pytest.mark.parametrize("devices", [1, 2])
 def test_steps_take_nothing_from_the_host_and_donate_their_state(devices, tmp_path, monkeypatch):
-    compile_step, donated = step.compiled_step, []
+    compile_step, donated = step.compiled_steps, []
 
     def guarded(method, size):
         def call(carry, *arguments):
@@ -58,17 +56,7 @@ def test_steps_take_nothing_from_the_host_and_donate_their_state(devices, tmp_pa
 
         return call
 
-    monkeypatch.setattr(loop, "compiled_step", guarded)
+    monkeypatch.setattr(loop, "compiled_steps", guarded)
     monkeypatch.setattr(jax, "local_device_count", lambda: devices)
     spma_jax.run(tiny.config(), tmp_path)
     assert donated == [True] * 2 * tiny.STEPS
-
-
-def test_an_epoch_takes_each_row_once_in_a_new_order():
-    data = Dataset(None, np.zeros(12), None, None)
-    task = Task(data, np.arange(1, 12), epochs=2, batch_size=4, seed=np.uint32(1))
-    first, second = (loop.epoch_batches(task, epoch) for epoch in (0, 1))
-    assert first.shape == (3, 4)
-    assert first[-1, -1] == -1
-    assert sorted(first.flat) == sorted(second.flat) == [-1, *range(1, 12)]
-    assert (first != second).any()

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from scipy.spatial.distance import cdist
+import scipy
 
 from spma_jax.config.baselines import AdcPreset
 from spma_jax.methods.baselines.prototypes import MovedMeans, feature_pairs
@@ -21,7 +21,7 @@ class Adc(MovedMeans):
     def moved(self, means: np.ndarray, task: FinishedTask) -> np.ndarray:
         (old, new), drifts = feature_pairs(task), []
         old_network, network = jax.device_put((task.old_network, task.network))
-        for index, distances in enumerate(cdist(means, old)):
+        for index, distances in enumerate(scipy.spatial.distance.cdist(means, old)):
             rows = np.argsort(distances, kind="stable")[: self.preset.attack_images]
             inputs = task.inputs(rows, augmented=True)
             bounds = inputs.min(), inputs.max()
@@ -30,7 +30,7 @@ class Adc(MovedMeans):
                     old_network, inputs, means[index], self.preset.attack_size, bounds
                 )
             before, after = (np.asarray(_features(n, inputs)) for n in (old_network, network))
-            fooled = cdist(before, means).argmin(1) == index
+            fooled = scipy.spatial.distance.cdist(before, means).argmin(1) == index
             drift = (after - before)[fooled] if fooled.any() else (new - old)[rows]
             drifts.append(drift.mean(0))
         return means + np.array(drifts)

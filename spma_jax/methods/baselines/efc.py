@@ -5,7 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-import scipy.special
+import scipy
 
 from spma_jax._rows import HIGHEST, product
 from spma_jax.config.baselines import EfcPreset

@@ -4,8 +4,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from scipy.spatial.distance import cdist
-from sklearn.svm import LinearSVC
+import scipy
 
 from spma_jax._rows import product, unit_rows
 from spma_jax.config.baselines import FetrilPreset
@@ -26,6 +25,8 @@ class Fetril(Baseline):
         return {"means": blank_means(setup), "weights": blank_means(setup), "biases": biases}
 
     def end_task(self, task: FinishedTask) -> dict[str, Any]:
+        from sklearn.svm import LinearSVC  # It is slow to load.
+
         features, weights, biases = task.features(), task.memory["weights"], task.memory["biases"]
         means = task.memory["means"] + task.class_means(features)
         rows, labels = with_translations(features, task.labels, means, task.old_classes)
@@ -47,7 +48,7 @@ def with_translations(
     """Adds, for each old class, the rows of the nearest new class, moved onto the old mean."""
     new, rows, names = np.unique(labels), [features], [labels]
     for label in np.flatnonzero(old_classes):
-        source = new[cdist(means[[label]], means[new]).argmin()]
+        source = new[scipy.spatial.distance.cdist(means[[label]], means[new]).argmin()]
         rows.append(features[labels == source] - means[source] + means[label])
         names.append(np.full(len(rows[-1]), label))
     return np.concatenate(rows), np.concatenate(names)

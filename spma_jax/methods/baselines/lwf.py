@@ -1,5 +1,7 @@
 """Learning without Forgetting (Li and Hoiem, 2016). SDC, LDC, ADC and DPCR train by it too."""
 
+from dataclasses import fields
+
 import jax
 import jax.numpy as jnp
 
@@ -14,7 +16,8 @@ class Lwf(Baseline):
 
     @property
     def recipe(self) -> Recipe:
-        return Recipe(Head(self.preset.head))
+        own = {field.name: getattr(self.preset, field.name) for field in fields(LwfPreset)}
+        return Recipe(Head(self.preset.head), trained_by=Lwf(LwfPreset(**own)))
 
     def loss(self, batch: Batch) -> dict[str, jax.Array]:
         old, temperature = batch.old_classes, self.preset.temperature

@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 import numpy as np
-import scipy.special
+import scipy
 
 from spma_jax._rows import product, unit_rows
 from spma_jax.methods.baselines.lwf import Lwf

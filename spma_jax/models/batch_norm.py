@@ -1,0 +1,89 @@
+"""BatchNorm in training, with a gradient that passes over the feature maps as seldom as it can."""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+EPSILON = 1e-5
+
+
+class Moments(NamedTuple):
+    """Of each channel, over the real rows of all devices."""
+
+    mean: jax.Array
+    variance: jax.Array
+    pixels: jax.Array
+
+
+def batch_norm(
+    maps: jax.Array,
+    scale: jax.Array,
+    bias: jax.Array,
+    mask: jax.Array,
+    axis_name: str | None,
+    relu: bool,
+) -> tuple[jax.Array, Moments]:
+    """Normalises NHWC maps by the rows that `mask` keeps. The moments pass no further gradient."""
+    moments = _moments(jax.lax.stop_gradient(maps), mask, axis_name)
+    return _normalise(maps, scale, bias, mask, moments, axis_name, relu), moments
+
+
+def _moments(maps: jax.Array, mask: jax.Array, axis_name: str | None) -> Moments:
+    maps = maps.astype(jnp.float32)
+    sums = _channel_sums(maps, jnp.square(maps), where=mask[:, None, None])
+    count = mask.sum(dtype=maps.dtype) * maps.shape[1] * maps.shape[2]
+    (total, total_squares), count = jax.lax.psum((sums, count), axis_name or ())
+    mean = total / count
+    return Moments(mean, jnp.maximum(total_squares / count - jnp.square(mean), 0), count)
+
+
+def _channel_sums(*maps: jax.Array, where: jax.Array | None = None) -> jax.Array:
+    """Shaped (maps, channels). Summing each image first lets one small kernel finish them all."""
+    return jnp.stack([part.sum((1, 2)) for part in maps], 1).sum(0, where=where)
+
+
+def _affine(maps: jax.Array, scale: jax.Array, bias: jax.Array, moments: Moments) -> jax.Array:
+    return (maps - moments.mean) * (scale * jax.lax.rsqrt(moments.variance + EPSILON)) + bias
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(5, 6))
+def _normalise(
+    maps: jax.Array,
+    scale: jax.Array,
+    bias: jax.Array,
+    mask: jax.Array,
+    moments: Moments,
+    axis_name: str | None,
+    relu: bool,
+) -> jax.Array:
+    outputs = _affine(maps, scale, bias, moments)
+    return (jnp.maximum(outputs, 0) if relu else outputs).astype(maps.dtype)
+
+
+def _backward(
+    axis_name: str | None, relu: bool, saved: tuple[Any, ...], cotangent: jax.Array
+) -> tuple[jax.Array | None, ...]:
+    """One pass sums what the whole batch contributes, and a second gives the maps' gradient."""
+    maps, scale, bias, mask, moments = saved
+    inverse_std = jax.lax.rsqrt(moments.variance + EPSILON)
+
+    def slope(cotangent: jax.Array, maps: jax.Array) -> jax.Array:
+        is_active = _affine(maps, scale, bias, moments) > 0 if relu else True
+        return jnp.where(is_active, cotangent.astype(jnp.float32), 0)
+
+    # The barriers make each pass compute the slope anew, which costs less than storing it.
+    maps, cotangent = jax.lax.optimization_barrier((maps, cotangent)) if relu else (maps, cotangent)
+    slopes = slope(cotangent, maps)
+    sums = _channel_sums(slopes, slopes * maps)
+    maps, cotangent, sums = jax.lax.optimization_barrier((maps, cotangent, sums))
+    own = sums[0], sums[1] - moments.mean * sums[0]
+    total, along_maps = jax.lax.psum(own, axis_name or ())
+    through_moments = total + (maps - moments.mean) * (along_maps * jnp.square(inverse_std))
+    weights = (mask / moments.pixels)[:, None, None, None]
+    gradient = (slope(cotangent, maps) - weights * through_moments) * (scale * inverse_std)
+    return gradient.astype(maps.dtype), own[1] * inverse_std, own[0], None, None
+
+
+_normalise.defvjp(lambda *arguments: (_normalise(*arguments), arguments[:5]), _backward)

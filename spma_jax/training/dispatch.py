@@ -1,0 +1,41 @@
+"""Cuts a task's steps into dispatches: the runs of steps that the devices take without Python."""
+
+import functools
+from collections.abc import Iterator
+
+import jax
+import numpy as np
+
+from spma_jax.training.procedure import Task
+from spma_jax.training.step import Position
+
+# Some tens of milliseconds at the papers' size. It divides the steps between GATF's anchor solves.
+STEPS_ON_AN_ACCELERATOR = 10
+
+
+def dispatch_length(task: Task, asked: int) -> int:
+    """The steps in each dispatch. It depends on the data's padded size, and not on the rows."""
+    if task.train.is_streamed:  # Each step waits for its own images.
+        return 1
+    # On a CPU a step takes long enough, and convolutions run slower inside a loop.
+    usual = 1 if jax.default_backend() == "cpu" else STEPS_ON_AN_ACCELERATOR
+    return min(asked or usual, -(-len(task.train.labels) // task.batch_size))
+
+
+def dispatches(task: Task, start: int, stop: int, length: int) -> Iterator[Position]:
+    """The steps from `start` up to `stop`, across epochs. Empty batches pad the last dispatch."""
+    shuffled = functools.lru_cache(1)(functools.partial(epoch_batches, task))
+    for first in range(start, stop, length):
+        steps = np.arange(first, first + length, dtype=np.int32)
+        epochs, places = np.divmod(steps, task.steps_per_epoch)
+        batches = np.full((length, task.batch_size), -1, np.int32)
+        for index in range(min(length, stop - first)):
+            batches[index] = shuffled(epochs[index])[places[index]]
+        yield Position(batches, steps, epochs, np.full(length, task.seed))
+
+
+def epoch_batches(task: Task, epoch: int) -> np.ndarray:
+    """The task's rows, shuffled for this epoch, as (steps, batch size). -1 pads the last."""
+    order = np.random.RandomState([int(task.seed), epoch]).permutation(task.rows)
+    padded = np.pad(order, (0, -len(order) % task.batch_size), constant_values=-1)
+    return padded.astype(np.int32).reshape(-1, task.batch_size)

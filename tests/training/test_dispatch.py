@@ -1,0 +1,149 @@
+"""Several steps in one dispatch, as on an accelerator, change nothing but the number of calls."""
+
+import collections
+import logging
+
+import chex
+import jax
+import numpy as np
+import pytest
+
+import spma_jax
+from spma_jax.data.dataset import Dataset
+from spma_jax.training import loop
+from spma_jax.training.dispatch import dispatch_length, dispatches, epoch_batches
+from spma_jax.training.packing import pack, unpack
+from spma_jax.training.procedure import Task
+from tests import tiny
+
+TASK = Task(Dataset(None, np.zeros(12), None, None), np.arange(1, 12), 3, 4, np.uint32(1))
+PHASES = {
+    "ribbon_shift": ("seed7/teacher", "seed7/spma"),
+    "digits_incremental": ("seed1/gatf/task3/network",),
+}
+
+
+@pytest.fixture(autouse=True)
+def full_float32():
+    with jax.default_matmul_precision("highest"):
+        yield
+
+
+def test_an_epoch_takes_each_row_once_in_a_new_order():
+    first, second = (epoch_batches(TASK, epoch) for epoch in (0, 1))
+    assert first.shape == (3, 4)
+    assert first[-1, -1] == -1
+    assert sorted(first.flat) == sorted(second.flat) == [-1, *range(1, 12)]
+    assert (first != second).any()
+
+
+def test_dispatches_cross_epochs_and_the_last_is_padded():
+    first, last = dispatches(TASK, 2, 8, 4)
+    every = np.concatenate([epoch_batches(TASK, epoch) for epoch in range(3)])
+    assert np.concatenate([first.batch, last.batch[:2]]).tolist() == every[2:8].tolist()
+    assert (first.step.tolist(), first.epoch.tolist()) == ([2, 3, 4, 5], [0, 1, 1, 1])
+    assert (last.batch[2:] == -1).all()
+
+
+@pytest.mark.parametrize(("backend", "expected"), [("cpu", 1), ("gpu", 10), ("tpu", 10)])
+def test_only_an_accelerator_takes_several_steps_unasked(backend, expected, monkeypatch):
+    monkeypatch.setattr(jax, "default_backend", lambda: backend)
+    long = Task(Dataset(None, np.zeros(400), None, None), np.arange(400), 1, 4, np.uint32(1))
+    assert (dispatch_length(long, 0), dispatch_length(long, 7)) == (expected, 7)
+    assert dispatch_length(TASK, 7) == TASK.steps_per_epoch
+
+
+def test_packing_joins_the_vectors_and_is_undone():
+    kernel = np.arange(24.0, dtype=np.float32).reshape(1, 2, 3, 4)
+    tree = {"a": kernel[0, 0, 0], "count": np.arange(2), "kernel": kernel, "z": kernel[0, 1, 2]}
+    vectors, others = packed = pack(tree)
+    assert (vectors.shape, [leaf.shape for leaf in others]) == ((8,), [(2,), (4, 1, 2, 3)])
+    chex.assert_trees_all_equal(unpack(packed, tree), tree)
+
+
+def assert_same_run(workdir, other, phases):
+    for phase in phases:
+        chex.assert_trees_all_close(
+            *(tiny.saved(w, phase).arrays for w in (workdir, other)), atol=1e-4, rtol=1e-4
+        )
+        chex.assert_trees_all_close(*(tiny.logged(w, phase) for w in (workdir, other)), atol=1e-4)
+
+
+@pytest.mark.parametrize("name", PHASES)
+def test_results_logs_and_resuming_do_not_depend_on_the_steps_in_a_dispatch(
+    name, tmp_path, monkeypatch
+):
+    def run(folder, length):
+        spma_jax.run(tiny.config({"steps_per_dispatch": length}, name), tmp_path / folder)
+
+    run("one", 1)
+    run("many", 5)
+    assert_same_run(tmp_path / "one", tmp_path / "many", PHASES[name])
+    # It stops inside what would be a longer dispatch, and then at the end of one.
+    for length, steps in ((1, 7), (5, 2)):
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            tiny.signal_after(patch, steps)
+            run("mixed", length)
+    run("mixed", 1)
+    assert_same_run(tmp_path / "one", tmp_path / "mixed", PHASES[name])
+
+
+def test_a_resnet_trains_alike_in_a_loop(tmp_path, one_block):
+    np.savez(tmp_path / "images.npz", **tiny.image_arrays(per_class=12, classes=4))
+    fields = {"data.source": tmp_path / "images.npz", "data.num_classes": 4, "num_tasks": 2}
+    fields |= {"model.backbone": "resnet18", "model.width": 6, "precision": "float32"}
+    fields |= {"batch_size": 8, "epochs": 2, "transport.refreshes": 1}
+    for length in (1, 3):
+        spma_jax.run(tiny.digits(fields | {"steps_per_dispatch": length}), tmp_path / str(length))
+    assert_same_run(tmp_path / "1", tmp_path / "3", ["seed1/gatf/task2/network"])
+
+
+@pytest.mark.parametrize("length", [1, 5])
+def test_a_non_finite_step_is_named_inside_a_dispatch(length, tmp_path):
+    config = tiny.config({"steps_per_dispatch": length, "learning_rate": 1e30})
+    with pytest.raises(FloatingPointError, match=r"seed7/spma diverged: .* at step 2\. It saved"):
+        spma_jax.run(config, tmp_path)
+
+
+def costs(workdir, monkeypatch, caplog, **changes):
+    """Of a GATF run. A round trip is a read for which the devices must finish all their work."""
+    counts, queue = collections.Counter(), []
+    compile_steps, read = loop.compiled_steps, jax.device_get
+
+    def counted_steps(*key):
+        def dispatch(*arguments):
+            carry, terms = compile_steps(*key)(*arguments)
+            counts["dispatches"] += 1
+            queue.append(terms)
+            return carry, terms
+
+        return dispatch
+
+    def counted_read(tree):
+        if any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(tree)):
+            counts["round trips"] += not any(tree is earlier for earlier in queue[:-1])
+        return read(tree)
+
+    rows = np.random.RandomState(0).normal(size=(400, 6)).astype(np.float32)
+    labels, source = np.arange(400) % 20, workdir.with_suffix(".npz")
+    np.savez(source, x_train=rows, y_train=labels, x_test=rows[:60], y_test=labels[:60])
+    fields = {"data.source": source, "data.num_classes": 20, "steps_per_dispatch": 3}
+    jax.clear_caches()
+    caplog.clear()
+    with monkeypatch.context() as patch, jax.log_compiles(), caplog.at_level(logging.WARNING):
+        patch.setattr(loop, "compiled_steps", counted_steps)
+        patch.setattr(jax, "device_get", counted_read)
+        spma_jax.run(tiny.digits(fields | {"diagnostics": False} | changes), workdir)
+    counts["compilations"] = sum("Compiling" in record.message for record in caplog.records)
+    return counts
+
+
+def test_round_trips_grow_not_with_steps_and_compilations_not_with_tasks(
+    tmp_path, monkeypatch, caplog, one_device
+):
+    short = costs(tmp_path / "short", monkeypatch, caplog, num_tasks=10, epochs=4)
+    long = costs(tmp_path / "long", monkeypatch, caplog, num_tasks=10, epochs=24)
+    few = costs(tmp_path / "few", monkeypatch, caplog, num_tasks=4, epochs=4)
+    assert long["dispatches"] > 3 * short["dispatches"]
+    assert 0 < long["round trips"] == short["round trips"] <= 15 * 10
+    assert 0 < long["compilations"] == short["compilations"] == few["compilations"]
