@@ -16,10 +16,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from benchmarks import small_runs
 from benchmarks.cases import CASES, EPOCHS_PER_REFRESH, Case
 from spma_jax.training.allocator import keep_freed_memory
 
-ROUNDS = 9
+ROUNDS = 15
 TOLERANCE = 2e-3
 
 
@@ -37,8 +38,8 @@ class Side:
 
 
 @contextlib.contextmanager
-def started(name: str, case: Case, folder: str) -> Iterator[Side]:
-    command = [sys.executable, "-m", "benchmarks", "--serve", name, json.dumps(case), folder]
+def started(python: str, name: str, case: Case, folder: str) -> Iterator[Side]:
+    command = [python, "-m", "benchmarks", "--serve", name, json.dumps(case), folder]
     # JAX would otherwise take most of a GPU that PyTorch needs too.
     choices = {"JAX_PLATFORMS": case.device, "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
     with subprocess.Popen(
@@ -64,7 +65,7 @@ def compare(case: Case, ours: Side, theirs: Side) -> float:
     step, torch_step = (spent / case.steps_at_once for spent in medians("seconds"))
     cores = [f"{busy:.1f}" for busy in medians("cores")]
     ratios = sorted(b["seconds"] / a["seconds"] for a, b in rounds)
-    peaks = [f"{answer['peak'] / 1e9:.1f}" for answer in rounds[-1]]
+    peak, torch_peak = (answer["peak"] / 1e9 for answer in rounds[-1])
     augment = statistics.median(ours.ask("augment")["seconds"] for _ in range(ROUNDS))
     print(
         f"{case.method}, width {case.width}, {case.rows} images a step, {case.precision} on "
@@ -74,7 +75,8 @@ def compare(case: Case, ours: Side, theirs: Side) -> float:
         f"{torch_step / step:.2f} (single rounds {ratios[0]:.2f} to {ratios[-1]:.2f})\n"
         f"  compile: {ours.greeting['compile']:.1f} s\n"
         f"  busy cores: {' against '.join(cores)}\n"
-        f"  peak host memory: {' against '.join(peaks)} GB\n"
+        f"  peak host memory: {peak:.2f} against {torch_peak:.2f} GB, "
+        f"so {peak / torch_peak:.2f}\n"
         f"  augmentation: {augment / step:.1%} of our step"
     )
     if case.method == "gatf":
@@ -93,6 +95,11 @@ def main() -> None:
     parser.add_argument(
         "--platform", choices=CASES, help="by default, cuda if JAX is installed for a GPU"
     )
+    parser.add_argument(
+        "--torch", default=sys.executable, metavar="PYTHON", help="an interpreter with PyTorch"
+    )
+    parser.add_argument("--quick", action="store_true", help="leave out the `:small` runs")
+    small_runs.add_sources(parser)
     arguments = parser.parse_args()
     if serve := arguments.serve:
         keep_freed_memory()  # on both sides, since PyTorch gains from it too
@@ -103,13 +110,16 @@ def main() -> None:
         return
     speeds = []
     has_gpu = shutil.which("nvidia-smi") and importlib.util.find_spec("jax_plugins")
-    for case in CASES[arguments.platform or ("cuda" if has_gpu else "cpu")]:
-        with (
-            tempfile.TemporaryDirectory() as folder,
-            started("jax", case, folder) as ours,
-            started("torch", case, folder) as theirs,
-        ):
-            speeds.append(compare(case, ours, theirs))
+    platform = arguments.platform or ("cuda" if has_gpu else "cpu")
+    for case in CASES[platform]:
+        with tempfile.TemporaryDirectory() as folder:
+            with (
+                started(sys.executable, "jax", case, folder) as ours,
+                started(arguments.torch, "torch", case, folder) as theirs,
+            ):
+                speeds.append(compare(case, ours, theirs))
+            if platform == "cpu" and case.epochs and not arguments.quick:
+                small_runs.compare(case.method, arguments.sources, arguments.torch, Path(folder))
     print(f"step speed over PyTorch: {statistics.geometric_mean(speeds):.2f}")
 
 

@@ -24,6 +24,8 @@ class Case(NamedTuple):
     precision: str = "float32"
     steps_at_once: int = 1  # timed together, so that a GPU's queue stays full
     device: str = "cpu"
+    steps_per_dispatch: int = 0  # as in the config
+    stem: str = "cifar"
 
     @property
     def rows(self) -> int:
@@ -42,6 +44,11 @@ CASES = {
     "cuda": (
         Case("spma_og", 64, 256, 96, 50_000, 5, "bfloat16", 50, "cuda"),
         Case("gatf", 64, 256, 0, 4500, 200, "bfloat16", 50, "cuda"),
+    ),
+    # Tiny, to take the GPU's cases through all of their code on a CPU.
+    "rehearsal": (
+        Case("spma_og", 4, 16, 8, 64, 2, "bfloat16", 4, "cpu", 2),
+        Case("gatf", 4, 16, 0, 64, 2, "bfloat16", 4, "cpu", 2),
     ),
 }
 

@@ -15,16 +15,16 @@ from spma_jax.methods.strategies import build_strategy
 from spma_jax.methods.teacher import Teacher
 from spma_jax.models.backbones import ResNet18
 from spma_jax.models.classifier import Classifier
+from spma_jax.training.dispatch import dispatch_length, dispatches
 from spma_jax.training.inference import predict_rows
-from spma_jax.training.loop import epoch_batches
 from spma_jax.training.procedure import Procedure, Task
-from spma_jax.training.step import Carry, Epoch, compiled_step
+from spma_jax.training.step import Carry, compiled_steps
 
 CLASSES = 10
 
 
 def noise(count: int, view: View, seed: int) -> Dataset:
-    images = np.random.RandomState(seed).randint(0, 256, (count, 32, 32, 3), np.uint8)
+    images = np.random.RandomState(seed).randint(0, 256, (count, 32, 32, 3), dtype=np.uint8)
     return Dataset(images, np.arange(count, dtype=np.int32) % CLASSES, np.uint32(0), view)
 
 
@@ -32,7 +32,7 @@ def spma_phase(case: Case, settings: Any) -> tuple[Procedure, Any, Task]:
     data = noise(case.images, View(shift=settings.shift), 0).on_device()
     task = Task(data, np.arange(case.images), settings.epochs, case.batch_size, np.uint32(1))
     model = Classifier(
-        ResNet18(case.width, dtype=case.precision), settings.model.feature_dim, CLASSES
+        ResNet18(case.width, case.stem, dtype=case.precision), settings.model.feature_dim, CLASSES
     )
     optimiser = model, settings.learning_rate, settings.weight_decay
     teacher = Teacher(*optimiser)
@@ -53,7 +53,7 @@ def gatf_phase(case: Case, settings: Any) -> tuple[Procedure, Any, Task]:
     data = noise(case.images, view, 0).on_device()
     rows = np.arange(case.images)
     task = Task(data, rows, settings.epochs, case.batch_size, np.uint32(1), drop_last=True)
-    model = replace(settings.model, width=case.width)
+    model = replace(settings.model, width=case.width, stem=case.stem)
     settings = replace(settings, model=model, precision=case.precision)
     strategy = build_strategy("gatf", settings, (32, 32, 3), CLASSES)
     return strategy.later[0].method, strategy.first.start_task(None, task), task
@@ -65,27 +65,38 @@ class Phase:
         config.epochs = case.epochs or EPOCHS_PER_REFRESH
         if case.method == "gatf":
             if case.batch_size < config.batch_size:
-                config.model.feature_dim = 32  # Anti-collapse needs more rows than features.
+                # Anti-collapse needs more rows than features.
+                config.model.feature_dim = min(32, case.batch_size // 2)
             config.transport.refreshes = max(config.epochs // EPOCHS_PER_REFRESH, 1)
+        else:
+            config.anchors.batch_size = case.anchor_batch_size
         self.settings = to_settings(config)
         build = gatf_phase if case.method == "gatf" else spma_phase
         self.method, self.previous, self.task = method, previous, task = build(case, self.settings)
         self.learner = learner = method.start_task(previous, task)
         if method.acts_before(0, task):
             self.learner = learner = method.start_epoch(learner, task, 0)
-        position = np.int32(TIMED_EPOCH), np.int32(0), task.seed
-        self.plan = jax.device_put(Epoch(learner.memory, epoch_batches(task, 0), *position))
+        self.memory = jax.device_put(method.memory_for_steps(learner.memory))
+        length = dispatch_length(task, case.steps_per_dispatch)
+        positions = next(dispatches(task, 0, task.steps, length))
+        self.positions = jax.device_put(
+            positions._replace(epoch=np.full_like(positions.epoch, TIMED_EPOCH))
+        )
         optimizer = jax.jit(method.optimizer().init)(learner.params)
-        start = Carry(learner.params, learner.batch_stats, optimizer, np.int32(0))
-        self.carry = jax.device_put(jax.tree.map(np.array, start))
+        start = Carry(learner.params, learner.batch_stats, optimizer)
+        self.carry = jax.device_put(start, may_alias=False)
+
+    @property
+    def arguments(self) -> tuple[Any, ...]:
+        return self.carry, self.memory, self.positions, self.task.train
 
     def compile(self) -> Any:
-        step: Any = compiled_step(self.method, 1)
-        return step.lower(self.carry, self.plan, self.task.train).compile()
+        steps: Any = compiled_steps(self.method, 1)
+        return steps.lower(*self.arguments).compile()
 
-    def run(self, step: Any, times: int = 1) -> dict[str, float]:
-        """Takes compiled steps on the first batch, and returns the last one's terms."""
-        for _ in range(times):
-            carry = self.carry._replace(step=jax.device_put(np.int32(0)))
-            self.carry, terms = step(carry, self.plan, self.task.train)
-        return jax.tree.map(float, jax.block_until_ready((terms, self.carry))[0])
+    def run(self, compiled: Any, steps: int = 1) -> dict[str, float]:
+        """Repeats the first dispatch for so many steps, and returns its first step's terms."""
+        for _ in range(0, steps, len(self.positions.step)):
+            self.carry, terms = compiled(*self.arguments)
+        jax.block_until_ready(self.carry)
+        return {name: float(values[0]) for name, values in jax.device_get(terms).items()}

@@ -1,6 +1,7 @@
 """The usual input pipeline of PyTorch: a DataLoader whose workers transform images by Pillow."""
 
 import math
+import os
 import random
 from typing import Any
 
@@ -15,8 +16,10 @@ _OPERATIONS = tuple(PILLOW.values())
 
 
 class Images(torch.utils.data.Dataset):
-    def __init__(self, images: np.ndarray, labels: np.ndarray, settings: Any) -> None:
-        self.images, self.labels, self.settings = images, labels, settings
+    def __init__(
+        self, images: np.ndarray, labels: np.ndarray, settings: Any, *, plain: bool = False
+    ) -> None:
+        self.images, self.labels, self.settings, self.plain = images, labels, settings, plain
         self.mean, self.std = (
             torch.tensor(settings["data"][name])[:, None, None] for name in ("mean", "std")
         )
@@ -26,8 +29,11 @@ class Images(torch.utils.data.Dataset):
 
     def __getitem__(self, row: int) -> tuple[Tensor, int]:
         view = self._shifted if self.settings["protocol"] == "shift" else self._augmented
-        pixels = view(Image.fromarray(self.images[row]))
+        pixels = (_tensor if self.plain else view)(Image.fromarray(self.images[row]))
         return (pixels - self.mean) / self.std, int(self.labels[row])
+
+    def stacked(self) -> Tensor:
+        return torch.stack([self[row][0] for row in range(len(self))])
 
     def _shifted(self, image: Image.Image) -> Tensor:
         shift = self.settings["shift"]
@@ -46,6 +52,18 @@ class Images(torch.utils.data.Dataset):
         image = image.crop((left, top, left + image.width, top + image.height))
         image = ImageOps.mirror(image) if random.random() < 0.5 else image
         return _tensor(random.choice(_OPERATIONS)(image, random.randint(-30, 30) / 30))
+
+
+def loader(data: Images, batch_size: int, device: str) -> torch.utils.data.DataLoader:
+    return torch.utils.data.DataLoader(
+        data,
+        batch_size,
+        shuffle=True,
+        num_workers=len(os.sched_getaffinity(0)),
+        drop_last=True,
+        persistent_workers=True,
+        pin_memory=device != "cpu",
+    )
 
 
 def _tensor(image: Image.Image) -> Tensor:

@@ -98,41 +98,66 @@ class Gatf:
             fused=True,
         )
 
+    @torch.no_grad()
+    def start_task(self, previous: Network | None, outputs: int) -> None:
+        """Goes on from `previous`, with a new head."""
+        params = self.network.params
+        for name in ("head.kernel", "head.bias"):
+            params[name].data = torch.zeros(*params[name].shape[:-1], outputs).uniform_(-0.18, 0.18)
+        if previous:
+            self.old = previous
+            self.network.stats = {name: value.clone() for name, value in previous.stats.items()}
+            for name in params:
+                if name.startswith(("backbone.", "projection.")):
+                    params[name].copy_(previous.params[name])
+
     def terms(self, images: Tensor, labels: Tensor) -> dict[str, Tensor]:
-        network, settings, preset = self.network, self.settings, self.settings["presets"]["gatf"]
         with torch.no_grad():
-            old = _embed(self.old, images)
-        new = _embed(network, images, training=True)
-        adapted = old @ self.anchor["matrix"] + self.anchor["bias"]
-        adapted = adapted + network.feature_map("residual", old)
+            old = embed(self.old, images)
+        new = embed(self.network, images, training=True)
+        terms = self.new_class_terms(new, labels) | {
+            "anchoring": mse_loss(self.network.feature_map("distiller", new), old),
+            "calibration": mse_loss(self.adapt(old), new.detach()),
+        }
+        return terms | {"total": self.weighted(terms)}
+
+    def new_class_terms(self, new: Tensor, labels: Tensor) -> dict[str, Tensor]:
         centred, jitter = new - new.mean(0), 1e-6 * torch.eye(new.shape[1], device=new.device)
         # Unlike `cov` and `cholesky`, these do not wait for the device.
         root, _ = torch.linalg.cholesky_ex(centred.T @ centred / (len(new) - 1) + jitter)
-        terms = {
-            "cross_entropy": cross_entropy(network.dense("head", new), labels),
-            "anti_collapse": -root.diagonal().clamp(max=settings["anti_collapse_beta"]).mean(),
-            "anchoring": mse_loss(network.feature_map("distiller", new), old),
-            "calibration": mse_loss(adapted, new.detach()),
+        return {
+            "cross_entropy": cross_entropy(self.network.dense("head", new), labels),
+            "anti_collapse": -root.diagonal().clamp(max=self.settings["anti_collapse_beta"]).mean(),
         }
-        weights = {"cross_entropy": 1, "anti_collapse": settings["anti_collapse"], **preset}
-        terms["total"] = sum(weights[name] * term for name, term in terms.items())
-        return terms
+
+    def weighted(self, terms: dict[str, Tensor]) -> Tensor:
+        weights = {"cross_entropy": 1, "anti_collapse": self.settings["anti_collapse"]}
+        weights |= self.settings["presets"]["gatf"]
+        return sum(weights[name] * term for name, term in terms.items())
+
+    def adapt(self, old: Tensor) -> Tensor:
+        affine = old @ self.anchor["matrix"] + self.anchor["bias"]
+        return affine + self.network.feature_map("residual", old)
 
     def step(self, images: Tensor, labels: Tensor, epoch: int) -> dict[str, Tensor]:
-        network, settings, terms = self.network, self.settings, self.terms(images, labels)
+        terms = self.terms(images, labels)
+        return terms | {"gradient_norm": self.descend(terms["total"], epoch)}
+
+    def descend(self, total: Tensor, epoch: int) -> Tensor:
+        """Returns the gradient's norm."""
+        settings = self.settings
         self.optimizer.zero_grad()
-        terms["total"].backward()
-        clip = torch.nn.utils.clip_grad_norm_
-        terms["gradient_norm"] = clip(network.params.values(), settings["clip_norm"])
+        total.backward()
+        norm = torch.nn.utils.clip_grad_norm_(self.network.params.values(), settings["clip_norm"])
         drops = sum(epoch >= int(share * settings["epochs"]) for share in settings["milestones"])
         self.optimizer.param_groups[0]["lr"] = settings["learning_rate"] * 0.1**drops
         self.optimizer.step()
-        return terms
+        return norm
 
     def refresh(self, batches: Iterable[Tensor], is_first: bool) -> None:
         options = self.settings["transport"]
         with torch.no_grad():
-            pairs = [(_embed(self.old, images), _embed(self.network, images)) for images in batches]
+            pairs = [(embed(self.old, images), embed(self.network, images)) for images in batches]
         old, new = (torch.cat(side) for side in zip(*pairs, strict=True))
         dim, moments = old.shape[1], torch.cat([old, new], 1).T.cov(correction=0)
         gamma, v = torch.linalg.eigh(moments[:dim, :dim])
@@ -144,7 +169,7 @@ class Gatf:
             self.anchor[name].lerp_(fresh, 1 if is_first else 1 - options["momentum"])
 
 
-def _embed(network: Network, images: Tensor, training: bool = False) -> Tensor:
+def embed(network: Network, images: Tensor, training: bool = False) -> Tensor:
     return network.dense("projection", network.backbone(images, training))
 
 

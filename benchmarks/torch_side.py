@@ -2,8 +2,7 @@
 
 import itertools
 import json
-import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +10,7 @@ import numpy as np
 import torch
 
 from benchmarks.cases import EPOCHS_PER_REFRESH, TIMED_EPOCH, Case, seconds, serve
-from benchmarks.torch_data import Images
+from benchmarks.torch_data import Images, loader
 from benchmarks.torch_methods import Gatf, SpmaOg
 from benchmarks.torch_network import Setup, under
 
@@ -42,6 +41,7 @@ def main(case: Case, folder: Path) -> None:
         return min((torch.channels_last, torch.contiguous_format), key=trial)
 
     eager_layout = layout = fastest_layout(autocast=False)
+    (folder / "layout").write_text(str(layout).removeprefix("torch."))
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         terms = run(build(layout), times=1)
     if is_mixed:
@@ -61,29 +61,27 @@ def main(case: Case, folder: Path) -> None:
 
 
 def whole_run(case: Case, method: Any, data: Images, folder: Path) -> None:
-    loader = torch.utils.data.DataLoader(
-        data,
-        case.batch_size,
-        shuffle=True,
-        num_workers=len(os.sched_getaffinity(0)),
-        drop_last=True,
-        persistent_workers=True,
-        pin_memory=case.device != "cpu",
-    )
+    train(method, loader(data, case.batch_size, case.device), case.epochs)
+    torch.save(method.network.params, folder / "weights.pt")
+
+
+def train(
+    method: Any, data: Iterable[Any], epochs: int, epochs_per_refresh: int = EPOCHS_PER_REFRESH
+) -> None:
+    device = method.network.setup.device
 
     def batches() -> Iterator[list[torch.Tensor]]:
-        return ([part.to(case.device, non_blocking=True) for part in batch] for batch in loader)
+        return ([part.to(device, non_blocking=True) for part in batch] for batch in data)
 
     if isinstance(method, SpmaOg):
         count = int(method.memory["replay.count"])
-        orders = (torch.randperm(count, device=case.device) for _ in itertools.count())
-        passes = (order.split(case.anchor_batch_size) for order in orders)
+        orders = (torch.randperm(count, device=device) for _ in itertools.count())
+        passes = (order.split(method.settings["anchors"]["batch_size"]) for order in orders)
         anchors = itertools.chain.from_iterable(passes)
-    for epoch in range(case.epochs):
-        if isinstance(method, Gatf) and epoch % EPOCHS_PER_REFRESH == 0:
+    for epoch in range(epochs):
+        if isinstance(method, Gatf) and epoch % epochs_per_refresh == 0:
             method.refresh((images for images, _ in batches()), is_first=epoch == 0)
         for images, labels in batches():
             replayed = [next(anchors)] if isinstance(method, SpmaOg) else []
             if not method.step(images, labels, epoch, *replayed)["total"].isfinite():
                 raise FloatingPointError(f"PyTorch diverged in epoch {epoch}")
-    torch.save(method.network.params, folder / "weights.pt")
