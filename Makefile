@@ -15,27 +15,32 @@ python := $(or $(USE),.venv/bin/python)
 # An interpreter with PyTorch. Its CUDA libraries would clash with JAX's in one environment.
 TORCH ?= $(or $(USE),.venv-torch/bin/python)
 pins := pyproject.toml constraints.txt constraints-py311.txt
-# $(call needs,dev tfds) are the stamps of those extras in .venv.
-needs = $(if $(USE),,$(addprefix .venv/.has-,$(1)))
+# $(call needs,dev tfds) are the stamps in .venv of those extras, and of EXTRAS.
+needs = $(if $(USE),,$(addprefix .venv/.has-,$(1) $(subst $(comma), ,$(EXTRAS))))
+for_device := $(if $(EXTRAS)$(wildcard .venv/.has-cuda12),,$(filter-out cpu,$(PLATFORM)))
 needs_torch := $(if $(filter .venv-torch/%,$(TORCH)),.venv-torch/.has-torch)
 # Only `make install PYTHON=...` replaces an environment.
 unexport PYTHON
 
 .PHONY: demo test test-gpu gpu-check lint bench bench-compile reproduce install
 
+# Each keeps about one CPU core busy, so they run side by side.
 demo: $(call needs,core)
-	$(python) launch.py --config=configs/ribbon_shift.py --workdir=$(RUNS)/ribbon
-	$(python) launch.py --config=configs/digits_incremental.py --workdir=$(RUNS)/digits
+	@mkdir -p $(RUNS)
+	export JAX_PLATFORMS=cpu; \
+	$(python) launch.py --config=configs/ribbon_shift.py --workdir=$(RUNS)/ribbon >$(RUNS)/ribbon.log 2>&1 & \
+	$(python) launch.py --config=configs/digits_incremental.py --workdir=$(RUNS)/digits; digits=$$?; \
+	wait $$!; ribbon=$$?; echo; grep -v ' steps, ' $(RUNS)/ribbon.log; exit $$((digits | ribbon))
 
 test: $(call needs,dev tfds)
 	$(python) -m pytest --numprocesses=2 --dist=loadfile
 
 # In one process, since JAX takes most of a GPU's memory. It fails if there is no such device.
-test-gpu: $(call needs,dev)
+test-gpu: $(call needs,dev $(for_device))
 	JAX_PLATFORMS=$(PLATFORM) $(python) -m pytest tests/maths tests/models \
 		tests/training/test_dispatch.py tests/data/test_trivial_augment.py tests/data/test_views.py $(ARGS)
 
-gpu-check: $(call needs,dev tfds) $(needs_torch)
+gpu-check: $(call needs,dev tfds $(for_device)) $(needs_torch)
 	$(python) -m benchmarks.gpu_check --platform=$(PLATFORM) --torch=$(TORCH) $(ARGS)
 
 lint: $(call needs,dev)
@@ -55,7 +60,7 @@ reproduce: $(call needs,tfds)
 
 install:
 	PYTHON="$(PYTHON)" scripts/install.sh .venv dev,tfds$(if $(EXTRAS),$(comma)$(EXTRAS)) --compile-bytecode
-	@touch .venv/.has-core .venv/.has-dev .venv/.has-tfds
+	@touch $(addprefix .venv/.has-,core dev tfds $(subst $(comma), ,$(EXTRAS)))
 
 .venv/.has-%: $(pins)
 	PYTHON="$(if $(wildcard .venv/bin/python),,$(PYTHON))" scripts/install.sh .venv "$(filter-out core,$*)"

@@ -85,7 +85,6 @@ def compare(case: Case, ours: Side, theirs: Side) -> float:
     if case.epochs:
         run, torch_run = (side.ask("whole_run")["seconds"] for side in (ours, theirs))
         print(f"  whole run: {run:.0f} s against {torch_run:.0f} s, so {torch_run / run:.2f}")
-    sys.stdout.flush()
     return torch_step / step
 
 
@@ -108,6 +107,7 @@ def main() -> None:
         side = importlib.import_module(f"benchmarks.{name}_side")
         side.main(Case(*json.loads(case)), Path(folder))
         return
+    sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
     speeds = []
     has_gpu = shutil.which("nvidia-smi") and importlib.util.find_spec("jax_plugins")
     platform = arguments.platform or ("cuda" if has_gpu else "cpu")

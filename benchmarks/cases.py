@@ -1,10 +1,10 @@
 """What is timed, and how a side of the comparison talks to the driver."""
 
 import json
-import resource
 import sys
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, NamedTuple
 
 # Past the warm-up, and before any fall of the rate.
@@ -60,8 +60,9 @@ def seconds(action: Callable[[], Any]) -> float:
 
 
 def peak_bytes() -> int:
-    """Of the host's memory."""
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    """Of this process on the host. Unlike `ru_maxrss`, it does not start from the parent's peak."""
+    status = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
+    return int(status["VmHWM"].split()[0]) * 1024
 
 
 def serve(greeting: dict[str, Any], actions: dict[str, Callable[[], Any]]) -> None:

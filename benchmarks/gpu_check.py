@@ -29,6 +29,7 @@ _REHEARSED_RUNS = {
     "spma_og": _REHEARSAL | {"teacher_epochs": 1, "data.train_per_class": 64},
     "gatf": _REHEARSAL | {"num_tasks": 2, "data.train_per_class": 32},
 }
+_running: set[int] = set()
 
 
 class Outcome(NamedTuple):
@@ -42,14 +43,23 @@ def run(command: list[str], deadline: float) -> Outcome:
     with subprocess.Popen(
         command, stdout=subprocess.PIPE, text=True, start_new_session=True
     ) as process:
+        _running.add(process.pid)
         try:
             output, _ = process.communicate(timeout=deadline - started)
             failure = f"Failed with exit code {process.returncode}" if process.returncode else ""
         except subprocess.TimeoutExpired:
             os.killpg(process.pid, signal.SIGKILL)  # with the processes that it started
             output, failure = process.communicate()[0], "Stopped at the time limit"
+        _running.remove(process.pid)
     print(output, end="", flush=True)
     return Outcome(failure, output.strip(), time.monotonic() - started)
+
+
+def stop(*_: object) -> None:
+    """Ctrl-C does not reach the parts, whose process groups are their own."""
+    for group in list(_running):
+        os.killpg(group, signal.SIGKILL)
+    os._exit(130)
 
 
 def section(title: str, outcome: Outcome, found: str) -> str:
@@ -93,6 +103,7 @@ def main() -> None:
     parser.add_argument("--output", type=Path, help="in place of docs/gpu.md")
     small_runs.add_sources(parser, ("tfds:cifar10", "tfds:cifar100"))
     arguments = parser.parse_args()
+    signal.signal(signal.SIGINT, stop)
     # Several processes share the device, and JAX would give most of its memory to the first.
     os.environ |= {"JAX_PLATFORMS": arguments.platform, "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
     device = run([sys.executable, "-c", _DESCRIBE], time.monotonic() + 120)

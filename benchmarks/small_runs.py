@@ -3,11 +3,13 @@
 import argparse
 import dataclasses
 import json
+import multiprocessing
 import os
 import subprocess
 import sys
 import time
 from collections.abc import Sequence
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -58,7 +60,9 @@ def first_run(workdir: Path) -> dict[str, Any]:
 
 def compare(method: str, sources: Sequence[str], torch_python: str, folder: Path) -> None:
     """`folder` holds the untrained network that the step's comparison left there."""
-    _write_problem(method, source_of(method, sources), folder)
+    # In a process of its own, since a child's peak memory starts from its parent's.
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        pool.submit(_write_problem, method, source_of(method, sources), folder).result()
     # PyTorch's run has no diagnostics, and ours starts with no compiled code.
     fields = {"diagnostics": False} if method == "gatf" else {}
     ours = train_command(method, str(folder / "small.npz"), folder / "run", **fields)

@@ -16,10 +16,8 @@ _OPERATIONS = tuple(PILLOW.values())
 
 
 class Images(torch.utils.data.Dataset):
-    def __init__(
-        self, images: np.ndarray, labels: np.ndarray, settings: Any, *, plain: bool = False
-    ) -> None:
-        self.images, self.labels, self.settings, self.plain = images, labels, settings, plain
+    def __init__(self, images: np.ndarray, labels: np.ndarray, settings: Any) -> None:
+        self.images, self.labels, self.settings = images, labels, settings
         self.mean, self.std = (
             torch.tensor(settings["data"][name])[:, None, None] for name in ("mean", "std")
         )
@@ -29,10 +27,14 @@ class Images(torch.utils.data.Dataset):
 
     def __getitem__(self, row: int) -> tuple[Tensor, int]:
         view = self._shifted if self.settings["protocol"] == "shift" else self._augmented
-        pixels = (_tensor if self.plain else view)(Image.fromarray(self.images[row]))
+        pixels = view(Image.fromarray(self.images[row]))
         return (pixels - self.mean) / self.std, int(self.labels[row])
 
-    def stacked(self) -> Tensor:
+    def plain(self) -> Tensor:
+        """All images, with no shift or augmentation."""
+        return (torch.from_numpy(self.images).permute(0, 3, 1, 2) / 255 - self.mean) / self.std
+
+    def viewed(self) -> Tensor:
         return torch.stack([self[row][0] for row in range(len(self))])
 
     def _shifted(self, image: Image.Image) -> Tensor:

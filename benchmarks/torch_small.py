@@ -28,8 +28,7 @@ _TURNS = 4
 def shift(method: SpmaOg, data: Arrays, settings: Any, folder: Path) -> dict[str, float]:
     network, batch_size = method.network, settings["batch_size"]
 
-    def images(split: str, *, plain: bool) -> Images:
-        return Images(data[f"x_{split}"], data[f"y_{split}"], settings, plain=plain)
+    old, test = (Images(data[f"x_{s}"], data[f"y_{s}"], settings) for s in ("train", "test"))
 
     def outputs(batch: Tensor, training: bool = False) -> tuple[Tensor, Tensor]:
         features = network.dense("latent", network.backbone(batch, training)).relu()
@@ -37,36 +36,36 @@ def shift(method: SpmaOg, data: Arrays, settings: Any, folder: Path) -> dict[str
 
     rate, decay = settings["teacher_learning_rate"], settings["weight_decay"]
     optimizer = torch.optim.AdamW(network.params.values(), rate, weight_decay=decay, fused=True)
-    batches = loader(images("train", plain=True), batch_size, "cpu")
+    images, labels = old.plain(), torch.from_numpy(old.labels).long()
     for _ in range(settings["teacher_epochs"]):
-        for batch, labels in batches:
+        for batch in torch.randperm(len(labels)).split(batch_size):
             optimizer.zero_grad()
-            cross_entropy(outputs(batch, training=True)[1], labels).backward()
+            cross_entropy(outputs(images[batch], training=True)[1], labels[batch]).backward()
             optimizer.step()
     torch.save(network.params, folder / "teacher.pt")
-    old_test, new_test = (images("test", plain=plain).stacked() for plain in (True, False))
+    old_test, new_test = test.plain(), test.viewed()
     teacher_features, _ = _in_chunks(outputs, old_test)
 
     per_class, count = settings["anchors"]["per_class"], int(method.memory["replay.count"])
     places = [np.flatnonzero(data["y_train"] == label) for label in np.unique(data["y_train"])]
     rows = np.stack([found[:per_class] for found in places], 1).ravel()
-    anchors = torch.from_numpy(data["x_train"][rows]).permute(0, 3, 1, 2) / 255
+    anchors = images[rows]
     features, logits = _in_chunks(outputs, anchors)
     method.anchor_images = anchors[:count]
     method.teacher_params = [value.detach().clone() for value in network.params.values()]
     method.memory |= _charts(features, settings["anchors"]) | {
         "replay.teacher.features": features[:count],
         "replay.teacher.logits": logits[:count],
-        "replay.data.labels": torch.from_numpy(data["y_train"][rows[:count]]),
+        "replay.data.labels": labels[rows[:count]],
     }
-    train(method, loader(images("train", plain=False), batch_size, "cpu"), settings["epochs"])
+    train(method, loader(old, batch_size, "cpu"), settings["epochs"])
     torch.save(network.params, folder / "student.pt")
 
-    (features, old), (_, new) = (_in_chunks(outputs, test) for test in (old_test, new_test))
+    (features, on_old), (_, on_new) = (_in_chunks(outputs, each) for each in (old_test, new_test))
     x, y = (side - side.mean(0) for side in (teacher_features, features))
     return {
-        "old_after": _accuracy(old, data["y_test"]),
-        "new_after": _accuracy(new, data["y_test"]),
+        "old_after": _accuracy(on_old, data["y_test"]),
+        "new_after": _accuracy(on_new, data["y_test"]),
         "cka": float((x.T @ y).square().sum() / (x.T @ x).norm() / (y.T @ y).norm()),
     }
 
@@ -90,7 +89,7 @@ def incremental(
     build: Callable[[], Gatf], data: Arrays, settings: Any, folder: Path
 ) -> dict[str, float]:
     size = settings["data"]["num_classes"] // settings["num_tasks"]
-    test = Images(data["x_test"], data["y_test"], settings, plain=True).stacked()
+    test = Images(data["x_test"], data["y_test"], settings).plain()
     classes: list[tuple[Tensor, Tensor]] = []
     accuracies, previous = [], None
     for index in range(settings["num_tasks"]):
@@ -109,7 +108,7 @@ def incremental(
             _train_first_task(method, batches, size)
         torch.save(network.params, folder / "weights.pt")
 
-        plain = Images(*task, plain=True).stacked()
+        plain = Images(*task).plain()
         features = _features(network, torch.cat([plain, plain.flip(3)]))
         for label in range(size):
             own = features[np.tile(task[1], 2) == label]

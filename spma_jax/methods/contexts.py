@@ -12,6 +12,7 @@ from flax import struct
 
 from spma_jax._rows import masked_mean
 from spma_jax.methods.classifying import cross_entropy
+from spma_jax.training import hosts
 from spma_jax.training.inference import map_rows
 from spma_jax.training.procedure import Learner, Task, derive_rng, derive_seed
 
@@ -110,6 +111,8 @@ class FinishedTask:
 
     def inputs(self, rows: np.ndarray, *, augmented: bool = False) -> np.ndarray:
         """What a network takes, for some places in `labels`."""
+        # Hosts share this pass, but may have chosen their rows with other rounding.
+        rows = hosts.from_leader(lambda: np.asarray(rows))
         return self._map(_inputs, None, self._task.rows[rows], augmented)
 
     def class_means(self, features: np.ndarray) -> np.ndarray:

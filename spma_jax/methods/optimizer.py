@@ -29,7 +29,8 @@ class Descent:
         """`is_frozen(name, epoch)` holds an entry of the params still, decay and momentum too."""
 
         def clip(gradients: Any, norm: jax.Array) -> Any:
-            return optax.tree.scale(self.clip_norm / jnp.maximum(norm, self.clip_norm), gradients)
+            factor = self.clip_norm / jnp.maximum(norm, self.clip_norm)
+            return jax.tree.map(lambda part: factor.astype(part.dtype) * part, gradients)
 
         def decay(gradients: dict[str, Any], params: Any) -> dict[str, Any]:
             decayed = optax.tree.add_scale(gradients, self.weight_decay, params)

@@ -131,7 +131,7 @@ def _hooked(
         replace(plain, rotation=later.rotation),
         shape,
         revisits_old_tasks=recipe.revisits_old_tasks,
-        shared_training=repr(recipe.trained_by) if recipe.trained_by else "",
+        shared_training=repr(recipe.trains_as) if recipe.trains_as else "",
     )
 
 

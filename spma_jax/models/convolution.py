@@ -1,7 +1,7 @@
 """NHWC convolution with symmetric padding, and its faster forms for CPUs."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax.lax import optimization_barrier as barrier
 
 from spma_jax.models import winograd
+from spma_jax.models.tangents import tangent_with_transpose
 
 Gradients = tuple[jax.Array, jax.Array]  # of the images, and of the kernel
 
@@ -30,20 +31,26 @@ def plain_convolve(images: jax.Array, kernel: jax.Array, stride: int) -> jax.Arr
     return _xla_convolve(images, kernel, (stride, stride), [(len(kernel) // 2,) * 2] * 2)
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
+@functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
 def _convolve(images: jax.Array, kernel: jax.Array, stride: int) -> jax.Array:
     return _by_platform(_cpu_convolve, plain_convolve, stride, images, kernel)
 
 
-def _forward(images: jax.Array, kernel: jax.Array, stride: int) -> tuple[jax.Array, Any]:
-    return _convolve(images, kernel, stride), (images, kernel)
+@_convolve.defjvp
+def _with_tangent(stride: int, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    outputs = _convolve(*primals, stride)
+    return outputs, _tangent(outputs, *primals, *tangents, stride=stride)
 
 
-def _backward(stride: int, saved: Sequence[jax.Array], cotangent: jax.Array) -> Gradients:
-    return _by_platform(_cpu_gradients, _plain_gradients, stride, *saved, cotangent)
+def _plain_tangent(*operands: jax.Array, stride: int) -> jax.Array:
+    return jax.jvp(functools.partial(plain_convolve, stride=stride), operands[:2], operands[2:])[1]
 
 
-_convolve.defvjp(_forward, _backward)
+def _gradients(*operands: jax.Array, stride: int) -> Gradients:
+    return _by_platform(_cpu_gradients, _plain_gradients, stride, *operands)
+
+
+_tangent = tangent_with_transpose("convolution_tangent", _plain_tangent, _gradients)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))  # Layers of one shape are traced once.

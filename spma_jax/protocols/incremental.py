@@ -174,13 +174,13 @@ class _Run:
             return train_later_task(trainer, self.strategy, name, task, before)
         root, start = shared_networks.folder(trainer, self.seed), with_head(before)
         shared = shared_networks.SharedNetwork.of(root, self.sharing.training, index, start)
-        if trained := shared.load(like=start):
+        if trained := shared.load(trainer, name, like=start):
             self._pass_over(trainer, index)
             return trained
         trained = train_later_task(trainer, self.strategy, name, task, before)
         if self.sharing.leads:
             with trainer.interrupts.deferred():
-                shared.save(trained)
+                shared.save(name, trained)
         return trained
 
     def _pass_over(self, trainer: Trainer, index: int) -> None:

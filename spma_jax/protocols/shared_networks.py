@@ -1,6 +1,7 @@
 """Lets the methods that train by LwF, and differ only in how they classify, train once."""
 
 import hashlib
+import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -31,9 +32,19 @@ class SharedNetwork:
 
         return cls(root / hosts.from_leader(name))
 
-    def load(self, like: Learner) -> Trained | None:
-        saved = checkpoints.latest(self.path)
-        return Trained(saved.as_tree(like), saved.seconds) if saved else None
+    def load(self, trainer: Trainer, phase: str, like: Learner) -> Trained | None:
+        """What another method has trained, if any has. `phase` gets a copy of its logs."""
+        if (saved := checkpoints.latest(self.path)) is None:
+            return None
+        source, target = map(trainer.log_folder, (saved.notes["phase"], phase))
 
-    def save(self, trained: Trained) -> None:
-        checkpoints.save(self.path, 0, trained.learner.replace(memory=None), trained.seconds)
+        def copy_logs() -> None:
+            if source != target and source.exists():
+                shutil.copytree(source, target, dirs_exist_ok=True)
+
+        hosts.from_leader(copy_logs)
+        return Trained(saved.as_tree(like), saved.seconds)
+
+    def save(self, phase: str, trained: Trained) -> None:
+        network = trained.learner.replace(memory=None)
+        checkpoints.save(self.path, 0, network, trained.seconds, {"phase": phase})

@@ -14,8 +14,8 @@ Tree = TypeVar("Tree")
 
 AXIS_NAME = "devices"
 
-# XLA otherwise leaves half of an AVX-512 register unused. Other back ends ignore it.
-COMPILER_OPTIONS = {"xla_cpu_prefer_vector_width": 512}
+# XLA otherwise leaves half of an AVX-512 register unused.
+_CPU_OPTIONS = {"xla_cpu_prefer_vector_width": 512}
 
 
 @functools.cache
@@ -29,7 +29,8 @@ def compiled(
     donated = (0,) if donates else ()
     if device_count == 1:
         bound = functools.partial(function, *static, None)
-        return jax.jit(bound, donate_argnums=donated, compiler_options=COMPILER_OPTIONS)
+        options = _CPU_OPTIONS if jax.default_backend() == "cpu" else None
+        return jax.jit(bound, donate_argnums=donated, compiler_options=options)
     bound = functools.partial(function, *static, AXIS_NAME)
     return jax.pmap(bound, AXIS_NAME, donate_argnums=donated)
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
+import jax
 import numpy as np
 
 from spma_jax.data.dataset import Dataset
@@ -14,14 +15,17 @@ _BATCHES_AHEAD = 2
 
 
 class Feed:
-    def __init__(self, data: Dataset, devices: Devices) -> None:
+    def __init__(self, data: Dataset, devices: Devices, *, read_once: bool = False) -> None:
+        """Data that is `read_once` is not worth a whole copy on each of several devices."""
+        self._streams = data.is_streamed or (read_once and devices.size > 1)
+        data = jax.device_get(data) if self._streams and not data.is_streamed else data
         self._data, self._devices = data, devices
         # The labels stay on the devices even where the images do not.
-        self._placed = devices.place(data.replace(inputs=None) if data.is_streamed else data)
+        self._placed = devices.place(data.replace(inputs=None) if self._streams else data)
 
     def batches(self, batches: Iterable[np.ndarray]) -> Iterator[Dataset]:
         """For each batch of rows, data on the devices that can load it."""
-        if self._data.is_streamed:
+        if self._streams:
             return _read_ahead(self._window, batches)
         return (self._placed for _ in batches)
 

@@ -55,7 +55,8 @@ def map_rows(
     apply = compiled(_apply, devices.size, function, owner)
     learner, seed = devices.place((learner, seed))
     outputs: list[Any] = []
-    for chunk, window in zip(chunks, Feed(data, devices).batches(chunks), strict=True):
+    windows = Feed(data, devices, read_once=True).batches(chunks)
+    for chunk, window in zip(chunks, windows, strict=True):
         outputs.append(apply(learner, load(window, devices.place(chunk), seed)))
         if len(outputs) > _CHUNKS_IN_FLIGHT:  # Each chunk in the queue holds its images.
             jax.block_until_ready(outputs[-1 - _CHUNKS_IN_FLIGHT])

@@ -56,6 +56,9 @@ class Trainer:
     def checkpoint_folder(self, phase: str) -> Path:
         return self.workdir / "checkpoints" / phase
 
+    def log_folder(self, phase: str) -> Path:
+        return self.workdir / "logs" / phase
+
     def fit(self, phase: str, method: Procedure, previous: Any, task: Task) -> Trained:
         """Trains what remains of a phase, which for a finished one is nothing."""
         learner = method.start_task(previous, task)
@@ -69,7 +72,7 @@ class Trainer:
         if step == task.steps:
             return Trained(state.learner, seconds)
 
-        folder = self.workdir / "logs" / phase if hosts.is_leader() else None
+        folder = self.log_folder(phase) if hosts.is_leader() else None
         log = hosts.on_all(lambda: TermLog(folder, step, task, self.log_every))
         fitting = _Fitting(self, phase, method, task, log, step, seconds)
         with self.interrupts.deferred(), contextlib.closing(log), one_blas_thread():

@@ -204,6 +204,13 @@ def test_sgd_clips_then_decays_then_adds_momentum_and_holds_the_network_in_the_w
     chex.assert_trees_all_close(updates, {"network": -0.01 * 0.65, "head": -0.01 * 1.9 * 0.9})
 
 
+def test_clipping_keeps_the_type_of_a_users_bfloat16_weights():
+    optimizer, params = strategy("gatf").first.optimizer(), {"network": jnp.ones(2, "bfloat16")}
+    state = optimizer.init(params)
+    _, after = optimizer.update(params, state, params, epoch=60, gradient_norm=jnp.float32(5))
+    chex.assert_trees_all_equal_dtypes(after, state)
+
+
 def test_a_pairwise_term_draws_its_rows_among_the_real_ones():
     mask = jnp.arange(40) < 30
     first, second = (gatf._subsample(jax.random.key(seed), mask, 10) for seed in (0, 1))

@@ -29,6 +29,10 @@ def test_equal_settings_train_once_and_end_as_they_do_alone(tmp_path, trained_ph
     for name in ("sdc", "dpcr"):
         spma_jax.run(tiny.digits(FIELDS | {"methods": name}), tmp_path / "alone")
         chex.assert_trees_all_equal(*(kept(tmp_path / w, name) for w in ("together", "alone")))
+        logs = (
+            tiny.logged(tmp_path / w, f"seed1/{name}/task3/network") for w in ("together", "alone")
+        )
+        chex.assert_trees_all_equal(*logs)
 
 
 def test_the_shared_networks_outlast_a_stop(tmp_path, trained_phases, monkeypatch):

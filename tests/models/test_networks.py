@@ -80,6 +80,25 @@ def test_each_convolution_equals_the_plain_one(shape, size, stride, xla_convolut
     chex.assert_trees_all_close(ours(), plain(), atol=2e-4)
 
 
+@pytest.mark.parametrize(
+    "derivative",
+    [
+        pytest.param(jax.jacfwd, id="forward"),
+        pytest.param(jax.hessian, id="forward over reverse"),
+        pytest.param(lambda f: jax.jacfwd(jax.jacfwd(f)), id="forward twice"),
+        pytest.param(lambda f: jax.grad(lambda x: jax.vmap(f)(x[None]).sum()), id="over vmap"),
+    ],
+)
+def test_a_convolution_has_every_kind_of_derivative(derivative):
+    kernel = np.random.RandomState(0).normal(size=(3, 3, 1, 2)).astype(np.float32)
+    images = IMAGES[:1, :, :, :1]
+
+    def of(convolve):
+        return jax.jit(derivative(lambda x: jnp.sin(convolve(x, kernel, 2)).sum()))(images)
+
+    chex.assert_trees_all_close(of(convolve), of(plain_convolve), atol=1e-4)
+
+
 @pytest.mark.parametrize("shape", [(2, 8, 8, 3), (2, 7, 1, 3)])
 def test_max_pool_equals_flaxs_even_on_ties_and_needs_no_scatter(shape):
     maps = np.random.RandomState(0).randint(-3, 0, shape).astype(np.float32)

@@ -62,11 +62,12 @@ def test_packing_joins_the_vectors_and_is_undone():
 
 
 def assert_same_run(workdir, other, phases):
+    close = 1e-4 if jax.default_backend() == "cpu" else 1e-2  # A GPU's sums have no fixed order.
     for phase in phases:
         chex.assert_trees_all_close(
-            *(tiny.saved(w, phase).arrays for w in (workdir, other)), atol=1e-4, rtol=1e-4
+            *(tiny.saved(w, phase).arrays for w in (workdir, other)), atol=close, rtol=close
         )
-        chex.assert_trees_all_close(*(tiny.logged(w, phase) for w in (workdir, other)), atol=1e-4)
+        chex.assert_trees_all_close(*(tiny.logged(w, phase) for w in (workdir, other)), atol=close)
 
 
 @pytest.mark.parametrize("name", PHASES)
@@ -108,7 +109,7 @@ def test_a_non_finite_step_is_named_inside_a_dispatch(length, tmp_path):
 def costs(workdir, monkeypatch, caplog, **changes):
     """Of a GATF run. A round trip is a read for which the devices must finish all their work."""
     counts, queue = collections.Counter(), []
-    compile_steps, read = loop.compiled_steps, jax.device_get
+    compile_steps, array = loop.compiled_steps, type(jax.numpy.zeros(()))
 
     def counted_steps(*key):
         def dispatch(*arguments):
@@ -119,10 +120,18 @@ def costs(workdir, monkeypatch, caplog, **changes):
 
         return dispatch
 
-    def counted_read(tree):
-        if any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(tree)):
-            counts["round trips"] += not any(tree is earlier for earlier in queue[:-1])
-        return read(tree)
+    def counted(read):
+        def counted_read(tree, *arguments, **named):
+            arrays = [leaf for leaf in jax.tree.leaves(tree) if isinstance(leaf, jax.Array)]
+            earlier = set(map(id, jax.tree.leaves(queue[-4:-1])))
+            is_outermost = not counts["open reads"]
+            counts["round trips"] += is_outermost and not earlier >= set(map(id, arrays))
+            counts["open reads"] += 1
+            result = read(tree, *arguments, **named)
+            counts["open reads"] -= 1
+            return result
+
+        return counted_read
 
     rows = np.random.RandomState(0).normal(size=(400, 6)).astype(np.float32)
     labels, source = np.arange(400) % 20, workdir.with_suffix(".npz")
@@ -132,7 +141,13 @@ def costs(workdir, monkeypatch, caplog, **changes):
     caplog.clear()
     with monkeypatch.context() as patch, jax.log_compiles(), caplog.at_level(logging.WARNING):
         patch.setattr(loop, "compiled_steps", counted_steps)
-        patch.setattr(jax, "device_get", counted_read)
+        for owner, names in (
+            (jax, ("device_get", "block_until_ready")),
+            (np, ("asarray", "array")),
+            (array, ("block_until_ready", "item", "__float__", "__int__", "__bool__")),
+        ):
+            for name in names:
+                patch.setattr(owner, name, counted(getattr(owner, name)))
         spma_jax.run(tiny.digits(fields | {"diagnostics": False} | changes), workdir)
     counts["compilations"] = sum("Compiling" in record.message for record in caplog.records)
     return counts
@@ -145,5 +160,5 @@ def test_round_trips_grow_not_with_steps_and_compilations_not_with_tasks(
     long = costs(tmp_path / "long", monkeypatch, caplog, num_tasks=10, epochs=24)
     few = costs(tmp_path / "few", monkeypatch, caplog, num_tasks=4, epochs=4)
     assert long["dispatches"] > 3 * short["dispatches"]
-    assert 0 < long["round trips"] == short["round trips"] <= 15 * 10
+    assert 0 < long["round trips"] == short["round trips"] <= 30 * 10
     assert 0 < long["compilations"] == short["compilations"] == few["compilations"]

@@ -14,8 +14,8 @@ class Recipe(NamedTuple):
     frozen_backbone: bool = False  # after the first task
     frozen_norms: bool = False  # likewise: BatchNorm's statistics, scales and offsets
     revisits_old_tasks: bool = False  # trains on all images so far, as on a first task
-    # Trains in its place, and reads none of its memory. Methods with an equal one train once.
-    trained_by: Method | None = None
+    # A method with the same `loss`, which reads no memory. Methods with an equal one train once.
+    trains_as: Method | None = None
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,10 @@ class Lwf(Baseline):
     @property
     def recipe(self) -> Recipe:
         own = {field.name: getattr(self.preset, field.name) for field in fields(LwfPreset)}
-        return Recipe(Head(self.preset.head), trained_by=Lwf(LwfPreset(**own)))
+        plain = Lwf(LwfPreset(**own))
+        return Recipe(
+            Head(self.preset.head), trains_as=plain if type(self).loss is Lwf.loss else None
+        )
 
     def loss(self, batch: Batch) -> dict[str, jax.Array]:
         old, temperature = batch.old_classes, self.preset.temperature
