@@ -83,7 +83,7 @@ def train_steps(
     step = functools.partial(train_step, method, axis_name, memory=memory, data=data)
     if len(positions.step) == 1:
         carry, terms = step(carry, at=jax.tree.map(lambda field: field[0], positions))
-        return carry, jax.tree.map(lambda term: term[None], terms)
+        return carry, jax.tree.map(lambda term: jnp.asarray(term)[None], terms)
 
     def packed_step(before: Any, at: Position) -> tuple[Any, Any]:
         after, terms = step(unpack(before, carry), at=at)

@@ -87,14 +87,14 @@ def test_held_out_images_reach_neither_the_weights_nor_the_gaussians(tmp_path, m
 
 
 def test_nothing_compiles_after_the_second_of_many_uneven_tasks(tmp_path, monkeypatch, caplog):
-    counts, learn_task = [], incremental.learn_later_task
+    counts, learn_task = [], incremental.train_later_task
     compiled = lambda: sum("Compiling" in record.message for record in caplog.records)  # noqa: E731
 
     def count_and_learn(*arguments):
         counts.append(compiled())
         return learn_task(*arguments)
 
-    monkeypatch.setattr(incremental, "learn_later_task", count_and_learn)
+    monkeypatch.setattr(incremental, "train_later_task", count_and_learn)
     changes = {"data.num_classes": 10, "num_tasks": 5, "first_task_classes": 4}
     with jax.log_compiles():
         (run,) = spma_jax.run(tiny.digits(changes), tmp_path)["runs"]
