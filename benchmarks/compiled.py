@@ -61,7 +61,7 @@ Program = tuple[Callable[..., Any], Any]  # a dispatch of several steps, and its
 
 def of_a_paper(case: Case, stem: str = "cifar") -> Program:
     case = case._replace(images=case.batch_size * STEPS_ON_AN_ACCELERATOR, stem=stem)
-    phase = Phase(case._replace(steps_per_dispatch=STEPS_ON_AN_ACCELERATOR))
+    phase = Phase(case._replace(steps_per_dispatch=STEPS_ON_AN_ACCELERATOR), solves=False)
     return functools.partial(train_steps, phase.method, None), phase.arguments
 
 
@@ -86,7 +86,7 @@ def figures(program: Program, deterministic: bool = False) -> list[str]:
     compiled: Any = steps.lower(*placed).compile({"xla_gpu_deterministic_ops": deterministic})
     kernels = kernels_of_a_step(compiled.as_text())
     operations, moved = [kernel.operation for kernel in kernels], sum(k.bytes for k in kernels)
-    flops = compiled.cost_analysis()["flops"]  # It counts a loop's body once.
+    flops = sum(kernel.flops for kernel in kernels)  # The dense layers add next to nothing.
 
     def on_leaves(*leaves: jax.Array) -> list[jax.Array]:
         return jax.tree.leaves(steps(*jax.tree.unflatten(jax.tree.structure(shapes), leaves)))
@@ -95,7 +95,7 @@ def figures(program: Program, deterministic: bool = False) -> list[str]:
     return [
         *map(str, (len(kernels), operations.count("copy"), operations.count("while"))),
         f"{moved / 1e9:.2f}",
-        f"{sum(kernel.bytes for kernel in kernels if 'conv' in kernel.operation) / 1e9:.2f}",
+        f"{sum(kernel.bytes for kernel in kernels if kernel.flops) / 1e9:.2f}",
         f"{compiled.memory_analysis().temp_size_in_bytes / 1e9:.2f}",
         f"{flops / 1e9:.0f}",
         f"{1e3 * max(moved / BANDWIDTH, flops / PEAK_FLOPS):.2f}",

@@ -12,21 +12,31 @@ _NO_KERNEL = ("parameter", "constant", "tuple", "get-tuple-element", "bitcast", 
 class Kernel(NamedTuple):
     operation: str  # such as "fusion", "copy", "while", or the name of a library's function
     bytes: int  # Its inputs and outputs, each in full. No cache is taken into account.
+    flops: int = 0  # of a convolution
 
 
 def kernels_of_a_step(program: str) -> list[Kernel]:
     """Of one turn of the program's outermost loop."""
     (body,) = re.findall(r"\bbody=(%[\w.-]+)", _computation(program, "ENTRY"))
     lines = _computation(program, body).splitlines()
-    sizes, kernels = {}, []
+    shapes, kernels = {}, []
     for found in filter(None, map(_INSTRUCTION.match, lines)):
         name, shape, operation, operands, attributes = found.groups()
-        sizes[name] = _bytes(shape)
+        shapes[name] = shape
         if operation not in _NO_KERNEL:
             library = re.search(r'custom_call_target="(.+?)"', attributes)
-            read = sum(sizes[operand] for operand in re.findall(r"%[\w.-]+", operands))
-            kernels.append(Kernel(library[1] if library else operation, read + sizes[name]))
+            operation = library[1] if library else operation
+            inputs = [shapes[operand] for operand in re.findall(r"%[\w.-]+", operands)]
+            flops = _flops(operation, *inputs[:2], shape) if "cudnn$conv" in operation else 0
+            kernels.append(Kernel(operation, sum(map(_bytes, [*inputs, shape])), flops))
     return kernels
+
+
+def _flops(operation: str, *shapes: str) -> int:
+    """Each weight meets each output pixel once. The outputs are the smaller of the NHWC maps."""
+    arrays = [_sides(_ARRAY.findall(shape)[0][1]) for shape in shapes]
+    kernel = arrays.pop(2 if operation.endswith("Filter") else 1)
+    return 2 * math.prod(kernel) * min(math.prod(maps[:-1]) for maps in arrays)
 
 
 def _computation(program: str, name: str) -> str:
@@ -34,7 +44,9 @@ def _computation(program: str, name: str) -> str:
 
 
 def _bytes(shape: str) -> int:
-    return sum(
-        int(bits or 8) // 8 * math.prod(map(int, re.findall(r"\d+", sides)))
-        for bits, sides in _ARRAY.findall(shape)
-    )
+    arrays = _ARRAY.findall(shape)
+    return sum(int(bits or 8) // 8 * math.prod(_sides(sides)) for bits, sides in arrays)
+
+
+def _sides(text: str) -> list[int]:
+    return [int(side) for side in text.split(",") if side]

@@ -60,7 +60,8 @@ def gatf_phase(case: Case, settings: Any) -> tuple[Procedure, Any, Task]:
 
 
 class Phase:
-    def __init__(self, case: Case) -> None:
+    def __init__(self, case: Case, *, solves: bool = True) -> None:
+        """Unless it `solves`, GATF's anchor stays zero."""
         config = get_config("cifar100_incremental" if case.method == "gatf" else "cifar10_shift")
         config.epochs = case.epochs or EPOCHS_PER_REFRESH
         if case.method == "gatf":
@@ -74,7 +75,7 @@ class Phase:
         build = gatf_phase if case.method == "gatf" else spma_phase
         self.method, self.previous, self.task = method, previous, task = build(case, self.settings)
         self.learner = learner = method.start_task(previous, task)
-        if method.acts_before(0, task):
+        if solves and method.acts_before(0, task):
             self.learner = learner = method.start_epoch(learner, task, 0)
         self.memory = jax.device_put(method.memory_for_steps(learner.memory))
         length = dispatch_length(task, case.steps_per_dispatch)

@@ -21,5 +21,5 @@ ENTRY %main (p: f32[8]) -> f32[8] {
 
 
 def test_a_step_is_the_loops_body_and_moves_its_kernels_inputs_and_outputs():
-    expected = [Kernel("fusion", 32 + 16 + 8), Kernel("__cudnn$conv", 16 + 8 + 16)]
+    expected = [Kernel("fusion", 32 + 16 + 8), Kernel("__cudnn$conv", 16 + 8 + 16, 2 * 8 * 2)]
     assert kernels_of_a_step(PROGRAM) == expected
