@@ -65,13 +65,16 @@ def _blend(pixels: jax.Array, chosen: dict[str, jax.Array], factor: jax.Array) -
     """Moves the image towards or away from a black, grey, flat or smoothed version of itself."""
     is_colour = pixels.shape[-1] == 3
     grey = jnp.floor((pixels * _LUMA).sum(-1, keepdims=True) + 0.5) if is_colour else pixels
-    rows = pixels[:-2] + pixels[1:-1] + pixels[2:]
-    smoothed = (rows[:, :-2] + rows[:, 1:-1] + rows[:, 2:] + 4 * pixels[1:-1, 1:-1]) / 13
+    padded = jnp.pad(pixels, ((1, 1), (1, 1), (0, 0)))
+    rows = padded[:-2] + padded[1:-1] + padded[2:]
+    smoothed = (rows[:, :-2] + rows[:, 1:-1] + rows[:, 2:] + 4 * pixels) / 13
+    is_border = np.ones((*pixels.shape[:2], 1), bool)
+    is_border[1:-1, 1:-1] = False
     versions = {
         "brightness": jnp.zeros(()),
         "colour": grey,
         "contrast": jnp.floor(grey.mean() + 0.5),
-        "sharpness": pixels.at[1:-1, 1:-1].set(jnp.round(smoothed)),
+        "sharpness": jnp.where(is_border, pixels, jnp.round(smoothed)),
     }
     base = pixels
     for name, version in versions.items():

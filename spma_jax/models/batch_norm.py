@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 EPSILON = 1e-5
 
@@ -32,16 +33,19 @@ def batch_norm(
 
 def _moments(maps: jax.Array, mask: jax.Array, axis_name: str | None) -> Moments:
     maps = maps.astype(jnp.float32)
-    sums = _channel_sums(maps, jnp.square(maps), where=mask[:, None, None])
+    sums = _channel_sums(maps, jnp.square(maps), mask)
     count = mask.sum(dtype=maps.dtype) * maps.shape[1] * maps.shape[2]
     (total, total_squares), count = jax.lax.psum((sums, count), axis_name or ())
     mean = total / count
     return Moments(mean, jnp.maximum(total_squares / count - jnp.square(mean), 0), count)
 
 
-def _channel_sums(*maps: jax.Array, where: jax.Array | None = None) -> jax.Array:
-    """Shaped (maps, channels). Summing each image first lets one small kernel finish them all."""
-    return jnp.stack([part.sum((1, 2)) for part in maps], 1).sum(0, where=where)
+def _channel_sums(first: jax.Array, second: jax.Array, mask: jax.Array | bool = True) -> Any:
+    """Of two NHWC arrays, over the images that `mask` keeps."""
+    kept, zeros = jnp.reshape(mask, (-1, 1)), (np.float32(0),) * 2
+    by_image = tuple(jnp.where(kept, maps.sum((1, 2)), 0) for maps in (first, second))
+    # As one reduction, both are finished by one small kernel.
+    return jax.lax.reduce(by_image, zeros, lambda a, b: (a[0] + b[0], a[1] + b[1]), (0,))
 
 
 def _affine(maps: jax.Array, scale: jax.Array, bias: jax.Array, moments: Moments) -> jax.Array:
@@ -73,10 +77,9 @@ def _backward(
         is_active = _affine(maps, scale, bias, moments) > 0 if relu else True
         return jnp.where(is_active, cotangent.astype(jnp.float32), 0)
 
-    # The barriers make each pass compute the slope anew, which costs less than storing it.
-    maps, cotangent = jax.lax.optimization_barrier((maps, cotangent)) if relu else (maps, cotangent)
     slopes = slope(cotangent, maps)
     sums = _channel_sums(slopes, slopes * maps)
+    # The second pass computes the slopes anew, which costs less than storing them.
     maps, cotangent, sums = jax.lax.optimization_barrier((maps, cotangent, sums))
     own = sums[0], sums[1] - moments.mean * sums[0]
     total, along_maps = jax.lax.psum(own, axis_name or ())

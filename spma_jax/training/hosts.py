@@ -49,6 +49,9 @@ def join(
     except (ValueError, RuntimeError) as error:
         where = f"--cluster={cluster}" if cluster else f"--coordinator={coordinator}"
         raise UsageError(f"cannot join the other hosts by {where}: {error}") from error
+    if jax.default_backend() == "cpu":
+        # Under JAX 0.12, CPU hosts hang in the first step of a program that comes from the cache.
+        jax.config.update("jax_enable_compilation_cache", False)
 
 
 @contextlib.contextmanager

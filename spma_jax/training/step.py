@@ -87,10 +87,8 @@ def train_steps(
 
     def packed_step(before: Any, at: Position) -> tuple[Any, Any]:
         after, terms = step(unpack(before, carry), at=at)
-        # The vectors' gradients read the kernels. Unless a kernel's update waits, XLA copies it.
-        is_real, _ = jax.lax.optimization_barrier((at.batch[0] >= 0, pack(after.params)[0]))
         # A loop of fixed length never asks the host whether to go on, and compiles only once.
-        return optax.tree.where(is_real, pack(after), before), terms
+        return optax.tree.where(at.batch[0] >= 0, pack(after), before), terms
 
     packed, terms = jax.lax.scan(packed_step, pack(carry), positions)
     return unpack(packed, carry), terms

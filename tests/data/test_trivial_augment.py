@@ -39,11 +39,11 @@ def test_a_tpus_products_count_and_look_up_exactly():
         assert (module.read_by_product(table, plane) == table[plane]).all()
 
 
-def test_a_tpu_is_given_no_histogram_to_scatter():
+def test_a_tpu_is_given_nothing_to_scatter():
     def scattered(platform):
         arguments = np.zeros((8, 8, 3), np.float32), 0, 0, 1
         exported = jax.export.export(jax.jit(apply_operation), platforms=[platform])(*arguments)
-        return "scatter-add" in exported.mlir_module()
+        return "stablehlo.scatter" in exported.mlir_module()
 
     assert (scattered("cuda"), scattered("tpu")) == (True, False)
 
