@@ -34,7 +34,7 @@ def test_an_operation_matches_pillow_at_every_strength(name):
 def test_a_tpus_products_count_and_look_up_exactly():
     rng = np.random.RandomState(0)
     for plane in (rng.randint(0, 256, (24, 40)), np.full((33, 31), 255)):
-        table = rng.permutation(256)
+        table = np.int32(rng.permutation(256))
         assert (module.count_by_product(plane) == np.bincount(plane.ravel(), minlength=256)).all()
         assert (module.read_by_product(table, plane) == table[plane]).all()
 
