@@ -91,7 +91,8 @@ def _write_problem(method: str, source: str, folder: Path) -> None:
     arrays: dict[str, Any] = {}
     for name, count in (("train", data.train_per_class), ("test", data.test_per_class)):
         if domain:
-            images, labels = map(np.asarray, getattr(domain, name))
+            split = getattr(domain, name)
+            images, labels = np.asarray(split.inputs), split.labels
         else:
             labels = np.arange(classes * count) % classes
             images = rng.randint(0, 256, (len(labels), 32, 32, 3), dtype=np.uint8)
