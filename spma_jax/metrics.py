@@ -1,34 +1,48 @@
-"""How much of a representation survived. `where` is an (n,) row mask that equals slicing.
-
->>> x = jax.random.normal(jax.random.key(0), (100, 8))
->>> round(float(linear_cka(x, 2 * x[:, ::-1])), 4)
-1.0
-"""
+"""Measures of how much of a representation has survived."""
 
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from spma_jax._chart_geometry import ChartMemory, measure
-from spma_jax._rows import (
-    as_mask,
-    as_rows,
-    centre_rows,
-    clear_rows,
-    distances,
-    masked_mean,
-    product,
-    safe_sqrt,
-)
+from spma_jax._maths.chart_scoring import ChartMemory, measure
+from spma_jax._maths.distances import distances
+from spma_jax._maths.rows import as_rows, centre_rows, masked_mean, masked_rows, product, safe_sqrt
+from spma_jax._maths.sharding import on_any_mesh, whole_batch
 
 __all__ = ["linear_cka", "pairwise_distance_correlation", "support_inclusion"]
 
 _ROWS_PER_BLOCK = 32
 
 
-def linear_cka(x: ArrayLike, y: ArrayLike, *, where: ArrayLike | None = None) -> jax.Array:
-    """Linear centred kernel alignment of (n, d) and (n, e) features; 0 if one is constant."""
-    x, y, _ = _standardised(x, y, where)
+@on_any_mesh
+def linear_cka(
+    x: ArrayLike, y: ArrayLike, *, where: ArrayLike | None = None, axis_name: str | None = None
+) -> jax.Array:
+    """The linear centred kernel alignment of two sets of features of the same inputs.
+
+        |X.T Y|^2 / (|X.T X| |Y.T Y|)
+
+    for the centred matrices X and Y, in the Frobenius norm.
+
+    Args:
+      x: (..., n, d).
+      y: (..., n, e).
+      where: (..., n) mask of the rows to compare.
+      axis_name: of the `pmap` or `shard_map` whose devices share the rows.
+
+    Returns:
+      A scalar from 0 to 1. It is 1 if the sides differ only by a rotation, a shift and a scale,
+      and 0 if one is constant.
+
+    Examples:
+      >>> x = jax.random.normal(jax.random.key(0), (50, 4))
+      >>> round(float(linear_cka(x, 2 * x[:, ::-1])), 4)
+      1.0
+
+    References:
+      Kornblith et al. (2019). It is the CKA column of SPMA's tables.
+    """
+    x, y, _ = _standardised(x, y, where, axis_name)
 
     def energy(a: jax.Array, b: jax.Array) -> jax.Array:
         return jnp.sum(jnp.square(product(a.T, b)))
@@ -36,14 +50,34 @@ def linear_cka(x: ArrayLike, y: ArrayLike, *, where: ArrayLike | None = None) ->
     return energy(x, y) / jnp.maximum(safe_sqrt(energy(x, x)) * safe_sqrt(energy(y, y)), 1e-12)
 
 
+@on_any_mesh
 def pairwise_distance_correlation(
-    x: ArrayLike, y: ArrayLike, *, where: ArrayLike | None = None
+    x: ArrayLike, y: ArrayLike, *, where: ArrayLike | None = None, axis_name: str | None = None
 ) -> jax.Array:
-    """Pearson correlation of the distances between the rows of (n, d) x and of (n, e) y.
+    """How well two sets of features of the same inputs agree on which inputs are close.
 
-    It is 0 where undefined: fewer than 3 rows, or constant distances. Memory is linear in n.
+        Pearson's correlation of |x_i - x_j| and |y_i - y_j|, over all i != j
+
+    Every row is paired with every other, across any leading axes. Its memory is linear in n.
+
+    Args:
+      x: (..., n, d).
+      y: (..., n, e).
+      where: (..., n) mask of the rows to compare.
+      axis_name: of the `pmap` or `shard_map` whose devices share the rows.
+
+    Returns:
+      A scalar from -1 to 1. It is 0 for fewer than 3 rows, or for constant distances.
+
+    Examples:
+      >>> x = jax.random.normal(jax.random.key(0), (20, 4))
+      >>> round(float(pairwise_distance_correlation(x, 2 * x + 1)), 4)
+      1.0
+
+    References:
+      The distance correlation of SPMA's tables.
     """
-    x, y, mask = _standardised(x, y, where)
+    x, y, mask = _standardised(x, y, where, axis_name)
     rows = jnp.arange(len(mask))
 
     def moments(row: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -51,6 +85,7 @@ def pairwise_distance_correlation(
         centred, mean = centre_rows(both, mask & mask[row] & (rows != row))
         return product(centred.T, centred), mean
 
+    moments = jax.checkpoint(moments, prevent_cse=False)  # or a gradient would keep every block
     within, means = jax.lax.map(moments, rows, batch_size=_ROWS_PER_BLOCK)
     offsets, _ = centre_rows(means, mask)
     between = (mask.sum() - 1) * product(offsets.T, offsets)
@@ -58,23 +93,47 @@ def pairwise_distance_correlation(
     return scatter[0, 1] / jnp.maximum(safe_sqrt(scatter[0, 0]) * safe_sqrt(scatter[1, 1]), 1e-12)
 
 
+@on_any_mesh
 def support_inclusion(
-    features: ArrayLike, memory: ChartMemory, *, where: ArrayLike | None = None
+    features: ArrayLike,
+    memory: ChartMemory,
+    *,
+    where: ArrayLike | None = None,
+    axis_name: str | None = None,
 ) -> jax.Array:
-    """Share of (n, d) features whose best chart score is within the old 95th percentile."""
-    rows = as_rows("features", features, columns=memory.means.shape[1])
-    mask = as_mask(where, len(rows))
-    inside = measure(clear_rows(rows, mask), memory).scores.min(1) <= memory.score_quantiles[1]
-    return masked_mean(inside.astype(rows.dtype), mask)
+    """The share of features that the old charts explain.
+
+        mean(min over k of s_k(z) <= the old rows' 95th percentile of that)
+
+    Args:
+      features: (..., n, d).
+      memory: the charts, with the scores s_k of `chart_scores`.
+      where: (..., n) mask of the rows to count.
+      axis_name: of the `pmap` or `shard_map` whose devices share the rows.
+
+    Returns:
+      A scalar from 0 to 1.
+
+    Examples:
+      >>> from spma_jax.charts import build_chart_memory
+      >>> memory = build_chart_memory(jnp.array([[0.0], [1], [2]]), num_charts=1)
+      >>> float(support_inclusion(jnp.array([[1.0], [50]]), memory))
+      0.5
+
+    References:
+      The support inclusion of SPMA's tables.
+    """
+    rows, mask = masked_rows("features", features, where, memory.means.shape[1])
+    inside = measure(rows, memory).scores.min(-1) <= memory.score_quantiles[1]
+    return masked_mean(inside.astype(rows.dtype), mask, axis_name)
 
 
 def _standardised(
-    x: ArrayLike, y: ArrayLike, where: ArrayLike | None
+    x: ArrayLike, y: ArrayLike, where: ArrayLike | None, axis_name: str | None
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     """Centres each side and scales it into [-1, 1], so that fourth powers fit in float32."""
-    x = as_rows("x", x)
-    y = as_rows("y", y, rows=len(x))
-    mask = as_mask(where, len(x))
+    x, mask = masked_rows("x", x, where)
+    mask, x, y = whole_batch(axis_name, mask, x, as_rows("y", y, leading=mask.shape))
 
     def standardise(matrix: jax.Array) -> jax.Array:
         centred, _ = centre_rows(matrix, mask)

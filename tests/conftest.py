@@ -16,8 +16,9 @@ def shared_compilation_cache(tmp_path_factory):
     base = tmp_path_factory.getbasetemp()
     base = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
     os.environ["XDG_CACHE_HOME"] = str(base / "caches")
+    compiled = os.environ.get("JAX_COMPILATION_CACHE_DIR", str(base / "compiled"))
     for name, value in (
-        ("jax_compilation_cache_dir", str(base / "compiled")),
+        ("jax_compilation_cache_dir", compiled),
         ("jax_persistent_cache_min_compile_time_secs", 0),
     ):
         jax.config.update(name, value)
@@ -28,6 +29,7 @@ def shared_compilation_cache(tmp_path_factory):
 def quick_compilation(request):
     """Whole runs spend their time compiling. The numerical tests keep the optimiser on."""
     is_quick = not {"maths", "models", "test_streaming.py"} & set(request.path.parts[-2:])
+    is_quick |= request.path.name == "test_sharding.py"
     jax.config.update("jax_disable_most_optimizations", is_quick)
     os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = str(is_quick)
     with pytest.MonkeyPatch.context() as patch:

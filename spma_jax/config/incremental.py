@@ -50,6 +50,8 @@ class TransportSettings:
 class ClassifierSettings:
     shrinkage: NonNegative = 3.0
     normalize: bool = True
+    covariance: Annotated[str, one_of("full", "shared", "diagonal", "low_rank")] = "full"
+    rank: Count = 16
 
 
 @dataclass(frozen=True)

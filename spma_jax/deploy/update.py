@@ -29,7 +29,7 @@ from spma_jax.training.workdir import Workdir
 # The network was built for these.
 _FIXED = (
     *("protocol", "model.", "data.image_size", "data.min_crop_area", "data.mean", "data.std"),
-    *("sweep.", *PATH_FIELDS),
+    *("classifier.covariance", "classifier.rank", "sweep.", *PATH_FIELDS),
 )
 # These shape a run's tasks and its first network.
 _UNREAD = (

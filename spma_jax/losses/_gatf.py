@@ -4,21 +4,14 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from spma_jax._rows import (
-    all_rows,
-    as_mask,
-    as_rows,
-    centre_rows,
-    masked_mean,
-    paired_rows,
-    product,
-    unit_rows,
-)
+from spma_jax._maths.rows import centre_rows, masked_mean, masked_rows, teacher_rows
+from spma_jax._maths.sharding import on_any_mesh, whole_batch
 from spma_jax.transport import AffineMap
 
 _JITTER = 1e-6
 
 
+@on_any_mesh
 def anti_collapse_loss(
     features: ArrayLike,
     *,
@@ -26,38 +19,41 @@ def anti_collapse_loss(
     where: ArrayLike | None = None,
     axis_name: str | None = None,
 ) -> jax.Array:
-    """Rewards (n, d) features for keeping a spread of `beta` in every direction (AdaGauss).
+    """Rewards a batch of features for keeping a spread in every direction.
 
-    It is -mean(min(G_ii, beta)), with G the Cholesky factor of the batch covariance + 1e-6 I.
-    It stays finite for any batch, but only one of more than d rows can fill every direction.
+        -mean over i of min(G_ii, beta)
+
+    where G is the Cholesky factor of the covariance of all rows, plus 1e-6 I. It stays finite for
+    any batch, but only one of more than d rows can fill every direction.
+
+    Args:
+      features: (..., n, d).
+      beta: the spread beyond which there is no reward.
+      where: (..., n) mask of the rows to use.
+      axis_name: of the `pmap` or `shard_map` whose devices share the batch.
+
+    Returns:
+      A scalar from -beta to 0.
+
+    Examples:
+      >>> on_a_line = jnp.array([[0.0, 0], [2, 0], [4, 0]])
+      >>> round(float(anti_collapse_loss(on_a_line)), 2)
+      -0.5
+
+    References:
+      AdaGauss's anti-collapse loss, which is L_ac in GATF's L_CE + lambda L_top + L_ac.
     """
-    rows = as_rows("features", features)
-    mask = all_rows(as_mask(where, len(rows)), axis_name)
-    centred, _ = centre_rows(all_rows(rows, axis_name), mask)
+    rows, mask = masked_rows("features", features, where)
+    mask, rows = whole_batch(axis_name, mask, rows)
+    centred, _ = centre_rows(rows, mask)
     scaled = centred / jnp.sqrt(jnp.maximum(mask.sum(dtype=rows.dtype) - 1, 1))
     # The R of these rows is G.T up to signs. Forming the covariance would round the jitter away
     # in float32, and Cholesky would then return NaN for a singular batch.
     stacked = jnp.concatenate([scaled, _JITTER**0.5 * jnp.eye(rows.shape[1], dtype=rows.dtype)])
-    spreads = jnp.abs(jnp.diagonal(jnp.linalg.qr(stacked).R))
-    return -jnp.mean(jnp.minimum(spreads, beta))
+    return -jnp.mean(jnp.minimum(_diagonal_of_r(stacked), beta))
 
 
-def cosine_gram_loss(
-    features: ArrayLike,
-    reference: ArrayLike,
-    *,
-    where: ArrayLike | None = None,
-    axis_name: str | None = None,
-) -> jax.Array:
-    """Mean squared difference between the cosine similarities of two (n, d) batches' rows."""
-    rows, target, mask = paired_rows(
-        "features", features, reference, where, axis_name, teacher_name="reference"
-    )
-    rows, target = unit_rows(rows), unit_rows(target)
-    difference = product(rows, rows.T) - product(target, target.T)
-    return masked_mean(jnp.square(difference), mask & mask[:, None])
-
-
+@on_any_mesh
 def residual_calibration_loss(
     residual: ArrayLike,
     old_features: ArrayLike,
@@ -65,30 +61,86 @@ def residual_calibration_loss(
     anchor: AffineMap,
     *,
     where: ArrayLike | None = None,
+    axis_name: str | None = None,
 ) -> jax.Array:
-    """Mean squared error of `residual` = g(old_features) against the drift that `anchor` misses.
+    """Trains a small network g to predict the drift of the features that the anchor misses.
 
-    All three arrays are (n, d), and only `residual` gets a gradient.
+        mean((g(z_old) - (z_new - anchor(z_old)))^2)
+
+    over the rows and the columns. Only `residual` gets a gradient.
+
+    Args:
+      residual: (..., n, e), which is g(old_features).
+      old_features: (..., n, d) from the frozen network.
+      new_features: (..., n, e) of the same inputs, from the current one.
+      anchor: from `transport.fit_anchor`.
+      where: (..., n) mask of the rows to use.
+      axis_name: of the `pmap` or `shard_map` whose devices share the batch.
+
+    Returns:
+      A scalar.
+
+    Examples:
+      >>> old, anchor = jnp.ones((3, 2)), AffineMap(jnp.eye(2), jnp.zeros(2))
+      >>> float(residual_calibration_loss(jnp.zeros((3, 2)), old, old + 2, anchor))
+      4.0
+
+    References:
+      GATF's forward residual calibration, the first term of L_top.
     """
-    rows, width = as_rows("residual", residual).shape
-    old = as_rows("old_features", old_features, rows=rows, columns=len(anchor.matrix))
-    new = as_rows("new_features", new_features, rows=rows, columns=width)
-    return _mean_squared_error("residual", residual, "anchor", new - anchor(old), where)
+    rows, mask = masked_rows("residual", residual, where)
+    old = teacher_rows("old_features", old_features, mask, len(anchor.matrix))
+    new = teacher_rows("new_features", new_features, mask, rows.shape[-1])
+    missed = teacher_rows("anchor", new - anchor(old), mask, rows.shape[-1])
+    return masked_mean(jnp.square(rows - missed).mean(-1), mask, axis_name)
 
 
+@on_any_mesh
 def manifold_anchoring_loss(
-    reconstruction: ArrayLike, old_features: ArrayLike, *, where: ArrayLike | None = None
+    reconstruction: ArrayLike,
+    old_features: ArrayLike,
+    *,
+    where: ArrayLike | None = None,
+    axis_name: str | None = None,
 ) -> jax.Array:
-    """Mean squared error of `reconstruction` = D(new_features) against the (n, d) old features."""
-    return _mean_squared_error(
-        "reconstruction", reconstruction, "old_features", old_features, where
-    )
+    """Keeps the old features recoverable from the new ones, by a small network D.
+
+        mean((D(z_new) - z_old)^2)
+
+    over the rows and the columns. Its gradient trains D, and through D the backbone.
+
+    Args:
+      reconstruction: (..., n, d), which is D(new features).
+      old_features: (..., n, d) of the same inputs, from the frozen network. They get no gradient.
+      where: (..., n) mask of the rows to use.
+      axis_name: of the `pmap` or `shard_map` whose devices share the batch.
+
+    Returns:
+      A scalar.
+
+    Examples:
+      >>> float(manifold_anchoring_loss(jnp.array([[1.0, 3]]), jnp.array([[1.0, 1]])))
+      2.0
+
+    References:
+      GATF's backward manifold anchoring, the second term of L_top.
+    """
+    rows, mask = masked_rows("reconstruction", reconstruction, where)
+    old = teacher_rows("old_features", old_features, mask, rows.shape[-1])
+    return masked_mean(jnp.square(rows - old).mean(-1), mask, axis_name)
 
 
-def _mean_squared_error(
-    name: str, values: ArrayLike, target_name: str, target: ArrayLike, where: ArrayLike | None
-) -> jax.Array:
-    rows, target, mask = paired_rows(
-        name, values, target, where, same_width=True, teacher_name=target_name
-    )
-    return masked_mean(jnp.square(rows - target).mean(1), mask)
+@jax.custom_jvp
+def _diagonal_of_r(matrix: jax.Array) -> jax.Array:
+    """Its absolute values. JAX's own derivative of `qr` multiplies at the default precision."""
+    return jnp.abs(jnp.diagonal(jnp.linalg.qr(matrix, mode="r")))
+
+
+@_diagonal_of_r.defjvp
+def _diagonal_of_r_jvp(
+    primals: tuple[jax.Array], tangents: tuple[jax.Array]
+) -> tuple[jax.Array, jax.Array]:
+    q, r = jnp.linalg.qr(primals[0])
+    diagonal = jnp.abs(jnp.diagonal(r))
+    # dR_ii / R_ii is the diagonal of Q.T dA R^-1.
+    return diagonal, diagonal * jnp.sum(q * jax.lax.linalg.triangular_solve(r, tangents[0]), axis=0)

@@ -6,7 +6,7 @@ from typing import cast
 import jax
 import optax
 
-from spma_jax._rows import masked_mean
+from spma_jax._maths.rows import masked_mean
 from spma_jax.models.classifier import Classifier, Outputs
 from spma_jax.training.procedure import Learner, Procedure
 

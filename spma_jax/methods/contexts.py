@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import struct
 
-from spma_jax._rows import masked_mean
+from spma_jax._maths.rows import masked_mean
 from spma_jax.methods.classifying import cross_entropy
 from spma_jax.training import hosts
 from spma_jax.training.inference import map_rows

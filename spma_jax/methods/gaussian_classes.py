@@ -2,10 +2,9 @@
 
 import functools
 from dataclasses import dataclass
-from typing import cast
+from typing import Any, cast
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from spma_jax import gaussians
@@ -17,8 +16,7 @@ from spma_jax.models.embedding import Embedding
 from spma_jax.training.inference import map_rows
 from spma_jax.training.procedure import Learner, Task, derive_seed
 
-_fit = jax.jit(gaussians.fit_gaussians, static_argnames="num_classes")
-_merge = jax.jit(gaussians.merge_gaussians)
+_fit = jax.jit(gaussians.fit_gaussians, static_argnames=("num_classes", "covariance", "rank"))
 
 
 @dataclass(frozen=True)
@@ -26,16 +24,21 @@ class GaussianClasses(Strategy):
     classifier: ClassifierSettings
 
     def conclude(self, trained: Learner, kept: Learner | None, task: Task) -> Learner:
-        classes = task_gaussians(self.first, trained, task)
+        classes = task_gaussians(self.first, trained, task, **self._form)
         if kept is not None:
             method, seed = cast(Gatf, self.later[-1].method), derive_seed(int(task.seed), "push")
-            classes = _merge(_push(method, trained, kept.memory, seed), classes)
+            classes = gaussians.merge_gaussians(_push(method, trained, kept.memory, seed), classes)
         return network_only(trained, classes)
 
     def blank_memory(self) -> gaussians.ClassGaussians:
-        classes, dim = self.first.num_classes, self.first.network.feature_dim
-        means, counts = jnp.zeros((classes, dim)), jnp.zeros(classes, jnp.int32)
-        return gaussians.ClassGaussians(means, jnp.zeros((classes, dim, dim)), counts)
+        fit = functools.partial(_fit, num_classes=self.first.num_classes, **self._form)
+        row = np.zeros((1, self.first.network.feature_dim), np.float32)
+        shapes = jax.eval_shape(fit, row, np.zeros(1, np.int32))
+        return jax.tree.map(lambda array: np.zeros(array.shape, array.dtype), shapes)
+
+    @property
+    def _form(self) -> dict[str, Any]:
+        return {"covariance": self.classifier.covariance, "rank": self.classifier.rank}
 
     def scores(self, kept: Learner, inputs: jax.Array) -> jax.Array:
         return -gaussians.class_distances(
@@ -46,14 +49,16 @@ class GaussianClasses(Strategy):
         )
 
 
-def task_gaussians(method: NewClasses, learner: Learner, task: Task) -> gaussians.ClassGaussians:
+def task_gaussians(
+    method: NewClasses, learner: Learner, task: Task, **form: Any
+) -> gaussians.ClassGaussians:
     data, views = task.train, plain_features(method.network, learner, task)
     # All of the padded rows keep one shape for every task.
     features = np.zeros((len(views), len(data.labels), method.network.feature_dim), np.float32)
     labels = np.full(features.shape[:2], -1, np.int32)
     features[:, task.rows] = views
     labels[:, task.rows] = np.asarray(data.labels)[task.rows]
-    return _fit(np.concatenate(features), labels.ravel(), num_classes=method.num_classes)
+    return _fit(np.concatenate(features), labels.ravel(), num_classes=method.num_classes, **form)
 
 
 def plain_features(network: Embedding, learner: Learner, task: Task) -> list[np.ndarray]:

@@ -7,7 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from spma_jax._rows import product, shrunk_covariance
+from spma_jax._maths.covariances import shrunk_covariance
+from spma_jax._maths.rows import product
 from spma_jax.config.incremental import PlusPreset
 from spma_jax.methods.baselines.prototypes import covariance, linear_map
 from spma_jax.methods.gaussian_classes import plain_features

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import optax
 
 from spma_jax import losses
-from spma_jax._rows import masked_mean
+from spma_jax._maths.rows import masked_mean
 from spma_jax.charts import ChartMemory
 from spma_jax.config.shift import LossSettings, Preset
 from spma_jax.data.image_ops import random_crop

@@ -6,7 +6,7 @@ import flax.linen as nn
 import jax
 import numpy as np
 
-from spma_jax._rows import product, unit_rows
+from spma_jax._maths.rows import product, unit_rows
 from spma_jax.models.layers import HE_FAN_OUT, UNIFORM_FAN_IN, Dense, Training
 
 

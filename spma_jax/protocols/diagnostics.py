@@ -3,8 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import numpy as np
 
+from spma_jax._maths.covariances import as_matrix, of_class
 from spma_jax.gaussians import ClassGaussians
 
 # Features are float32, so a variance below this share of the largest is rounding.
@@ -46,7 +48,7 @@ def transport_errors(
         old = np.asarray(truth.counts) > 0
         means.append((old, np.asarray(truth.means)[old]))
         offsets = (np.asarray(after.means) - np.asarray(truth.means))[old]
-        gaps = (np.asarray(after.covariances) - np.asarray(truth.covariances))[old]
+        gaps = _matrices(after, old) - _matrices(truth, old)
         errors["covariance_drift"].append(float(np.linalg.norm(gaps, axis=(1, 2)).mean()))
         values, vectors = _spectra(truth, old)
         along_axes = np.einsum("cd,cdk->ck", offsets, vectors)
@@ -68,9 +70,14 @@ def mean_drift(
     }
 
 
+def _matrices(classes: ClassGaussians, chosen: np.ndarray) -> np.ndarray:
+    stored = jax.device_get(classes.covariances)
+    return np.array([as_matrix(of_class(stored, k)) for k in np.flatnonzero(chosen)], np.float64)
+
+
 def _spectra(classes: ClassGaussians, chosen: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Eigenvalues in falling order, and their vectors."""
-    values, vectors = np.linalg.eigh(np.asarray(classes.covariances, np.float64)[chosen])
+    values, vectors = np.linalg.eigh(_matrices(classes, chosen))
     return values[:, ::-1], vectors[:, :, ::-1]
 
 

@@ -9,11 +9,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from spma_jax._rows import all_rows
 from spma_jax.data.dataset import Dataset
 from spma_jax.training.devices import Devices, compiled
 from spma_jax.training.feed import Feed
-from spma_jax.training.procedure import Learner, Procedure, device_share
+from spma_jax.training.procedure import Learner, Procedure, all_rows, device_share
 
 # The most rows, and pixels, in one device's share of a chunk. A CPU's should fit its cache.
 _CPU_SHARE, _ACCELERATOR_SHARE = (64, 2**19), (512, 2**23)

@@ -10,7 +10,6 @@ import numpy as np
 import optax
 from flax import struct
 
-from spma_jax._rows import all_rows
 from spma_jax.data.dataset import Dataset
 
 
@@ -97,6 +96,11 @@ class Step:
     def gather(self, shares: Any) -> Any:
         """The whole batch, from a pytree of each device's rows."""
         return jax.tree.map(lambda share: all_rows(share, self.axis_name), shares)
+
+
+def all_rows(share: jax.Array, axis_name: str | None) -> jax.Array:
+    """Joins the rows held by each device along `axis_name`, in device order."""
+    return share if axis_name is None else jax.lax.all_gather(share, axis_name, tiled=True)
 
 
 def device_share(whole: jax.Array, axis_name: str | None) -> jax.Array:

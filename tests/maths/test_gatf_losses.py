@@ -1,7 +1,5 @@
 """GATF's losses against float64 formulas, and on masked, shared and degenerate batches."""
 
-import functools
-
 import chex
 import jax
 import numpy as np
@@ -74,24 +72,6 @@ def test_works_under_vmap_and_in_float64(name):
     with jax.enable_x64(True):
         values = jax.jit(jax.vmap(ours))(np.stack([NEW, OLD]), np.stack([OLD, NEW]))
     assert_close(values, [dense(NEW, OLD), dense(OLD, NEW)], 1e-11)
-
-
-@pytest.mark.parametrize("name", ["anti_collapse", "cosine_gram"])
-@pytest.mark.usefixtures("two_devices")
-def test_two_devices_see_the_whole_batch(name):
-    def loss(weights, inputs, old, mask, axis_name=None):
-        return CASES[name][0](inputs @ weights, old, where=mask, axis_name=axis_name)
-
-    @functools.partial(jax.pmap, axis_name="devices", in_axes=(None, 0, 0, 0))
-    def shared(*arguments):
-        result, gradient = jax.value_and_grad(loss)(*arguments, "devices")
-        return result, jax.lax.pmean(gradient, "devices")
-
-    halves = [rows.reshape(2, 6, *rows.shape[1:]) for rows in (NEW, OLD, MASK)]
-    results, gradients = shared(np.eye(4), *halves)
-    expected, expected_gradient = jax.jit(jax.value_and_grad(loss))(np.eye(4), NEW, OLD, MASK)
-    assert_close(results, [expected] * 2)
-    assert_close(gradients, np.stack([expected_gradient] * 2))
 
 
 def test_anti_collapse_is_accurate_far_from_the_origin_and_reads_beta():

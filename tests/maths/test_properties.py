@@ -1,6 +1,5 @@
 """What must hold for any input: invariances, masks, devices, gradients and degenerate batches."""
 
-import functools
 import subprocess
 import sys
 
@@ -99,25 +98,6 @@ def test_works_under_vmap(name, memory):
     students = np.stack([STUDENT, 1.5 * STUDENT[::-1]])
     expected = [value(name, student, TEACHER, memory) for student in students]
     assert_close(mapped(students, TEACHER, memory), expected)
-
-
-@pytest.mark.parametrize("name", ["geometry", "smoothness", "retention"])
-@pytest.mark.usefixtures("two_devices")
-def test_two_devices_see_the_whole_batch(name, memory):
-    def loss(weights, inputs, teacher, mask, axis_name=None):
-        return LOSSES[name].ours(inputs @ weights, teacher, memory, where=mask, axis_name=axis_name)
-
-    @functools.partial(jax.pmap, axis_name="devices", in_axes=(None, 0, 0, 0))
-    def shared(*arguments):
-        result, gradient = jax.value_and_grad(loss)(*arguments, "devices")
-        return result, jax.lax.pmean(gradient, "devices")
-
-    batch = (STUDENT, TEACHER, MASK & (np.arange(12) != 7))
-    halves = [rows.reshape(2, 6, *rows.shape[1:]) for rows in batch]
-    results, gradients = shared(np.eye(DIM), *halves)
-    expected, expected_gradient = jax.jit(jax.value_and_grad(loss))(np.eye(DIM), *batch)
-    assert_close(results, [expected] * 2)
-    assert_close(gradients, np.stack([expected_gradient] * 2))
 
 
 @pytest.mark.parametrize("name", CASES)

@@ -141,3 +141,17 @@ def test_bad_arguments_are_named():
         transport.solve_psd_sylvester(np.eye(6), np.eye(6), old[:6, :5], rho=1)
     with pytest.raises(ValueError, match="`solver`"):
         transport.fit_anchor(old, new, solver="lasso")
+
+
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="runs a TPU's lowering on a CPU")
+def test_a_tpus_eigenvalues_are_trusted_less():
+    def as_on_a_tpu(*arguments):
+        unchecked = [jax.export.DisabledSafetyCheck.platform()]
+        function = jax.jit(functools.partial(solve, rho=0.0))
+        exported = jax.export.export(function, platforms=["tpu"], disabled_checks=unchecked)
+        return exported(*arguments).call(*arguments)
+
+    # The last is the size of its solver's error at d = 256, and so may really be zero.
+    a, b, c = np.diag(np.float32([1, 1e-4, 3e-6])), np.eye(2, dtype="f"), np.ones((3, 2), "f")
+    np.testing.assert_allclose(as_on_a_tpu(a, b, c)[:, 0], [1, 1e4, 0], rtol=1e-5)
+    np.testing.assert_allclose(solve(a, b, c, rho=0.0)[:, 0], [1, 1e4, 1 / 3e-6], rtol=1e-5)

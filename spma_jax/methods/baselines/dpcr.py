@@ -5,7 +5,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from spma_jax._rows import product
+from spma_jax._maths.rows import product
 from spma_jax.config.baselines import DpcrPreset
 from spma_jax.methods.baselines.lwf import Lwf
 from spma_jax.methods.baselines.prototypes import blank_matrices, blank_means, linear_map, unit

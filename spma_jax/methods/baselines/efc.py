@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import scipy
 
-from spma_jax._rows import HIGHEST, product
+from spma_jax._maths.rows import HIGHEST, product
 from spma_jax.config.baselines import EfcPreset
 from spma_jax.methods.baselines import prototypes
 from spma_jax.methods.baselines.baseline import Baseline, Recipe

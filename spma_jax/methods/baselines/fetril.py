@@ -6,7 +6,7 @@ import jax
 import numpy as np
 import scipy
 
-from spma_jax._rows import product, unit_rows
+from spma_jax._maths.rows import product, unit_rows
 from spma_jax.config.baselines import FetrilPreset
 from spma_jax.methods.baselines.baseline import Baseline, Recipe
 from spma_jax.methods.baselines.prototypes import blank_means, unit

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from spma_jax._rows import safe_sqrt
+from spma_jax._maths.rows import safe_sqrt
 from spma_jax.config.baselines import PassPreset
 from spma_jax.methods.baselines.baseline import Baseline, Recipe
 from spma_jax.methods.baselines.prototypes import blank_means, covariance

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 import scipy
 
-from spma_jax._rows import product, unit_rows
+from spma_jax._maths.rows import product, unit_rows
 from spma_jax.methods.baselines.lwf import Lwf
 from spma_jax.methods.contexts import FinishedTask, Query, Setup
 

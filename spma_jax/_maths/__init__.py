@@ -1,0 +1,1 @@
+"""What the public maths modules share. Nothing here is public."""

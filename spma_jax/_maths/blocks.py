@@ -1,0 +1,88 @@
+"""Cuts large work into blocks, so that its memory does not grow with the product of its sizes."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+# The most values that an intermediate array should hold: 8 MB of float32.
+BLOCK_VALUES = 2**21
+
+
+def map_in_blocks(function: Callable[[jax.Array], Any], count: int, values_each: int) -> Any:
+    """Stacks `function(index)` for each index below `count`, taking as many at once as fit."""
+    size = max(BLOCK_VALUES // max(values_each, 1), 1)
+    if size >= count:
+        return jax.vmap(function)(jnp.arange(count))
+    # A gradient computes each block again, and so need not keep them all.
+    function = jax.checkpoint(function, prevent_cse=False)
+    if size == 1:
+        return jax.lax.map(function, jnp.arange(count))
+    blocks = -(-count // size)
+    size = -(-count // blocks)
+    indices = jnp.minimum(jnp.arange(blocks * size), count - 1).reshape(blocks, size)
+    results = jax.lax.map(jax.vmap(function), indices)
+    return jax.tree.map(lambda array: array.reshape(-1, *array.shape[2:])[:count], results)
+
+
+def summarise_groups(
+    rows: jax.Array,
+    groups: jax.Array,
+    num_groups: int,
+    block_rows: int,
+    summarise: Callable[[jax.Array, jax.Array], Any],
+    merge: Callable[[Any, Any], Any],
+    finish: Callable[[Any], Any] = lambda summary: summary,
+) -> Any:
+    """Summarises each group's rows, in time that grows with the rows and not with the groups.
+
+    Args:
+      rows: (n, d).
+      groups: (n,) group of each row. A row with `num_groups` is left out.
+      num_groups: how many there are.
+      block_rows: how many rows of a group are read at once.
+      summarise: makes a named tuple with a field `means` of a block of rows and its mask.
+      merge: joins two such summaries.
+      finish: makes a group's result of its summary.
+
+    Returns:
+      The stacked results. Those of a group with no rows are zeros.
+    """
+    order, counts = jnp.argsort(groups, stable=True), jnp.bincount(groups, length=num_groups)
+    starts, blocks = jnp.cumsum(counts) - counts, -(-counts // block_rows)
+    last_blocks = jnp.cumsum(blocks) - 1
+    # Offsets from a row of the group stay accurate far from the origin.
+    origins = jnp.where(counts[:, None] > 0, jax.lax.stop_gradient(rows)[order[starts]], 0)
+
+    def zeros(shapes: Any, *stack: int) -> Any:
+        # Like `rows`, so that they vary over the same axes of a shard_map.
+        return jax.tree.map(lambda a: jnp.zeros_like(rows, a.dtype, (*stack, *a.shape)), shapes)
+
+    blank = zeros(jax.eval_shape(summarise, rows[:1], groups[:1] == 0))
+    no_result = zeros(jax.eval_shape(finish, blank))
+
+    def take_in(summary: Any, group: jax.Array, index: jax.Array) -> tuple[Any, Any]:
+        block = index - last_blocks[group] + blocks[group] - 1
+        places = block * block_rows + jnp.arange(block_rows)
+        fresh = summarise(
+            rows[order[starts[group] + places]] - origins[group], places < counts[group]
+        )
+        summary = merge(optax.tree.where(block == 0, blank, summary), fresh)
+        is_last = index == last_blocks[group]
+        return summary, jax.lax.cond(is_last, finish, lambda _: no_result, summary)
+
+    def step(carry: tuple[Any, Any], index: jax.Array) -> tuple[tuple[Any, Any], None]:
+        (summary, results), group = carry, jnp.sum(last_blocks < index)
+        summary, result = jax.lax.cond(
+            group < num_groups, take_in, lambda *_: (blank, no_result), summary, group, index
+        )
+        results = jax.tree.map(lambda a, new: a.at[group].set(new, mode="drop"), results, result)
+        return (summary, results), None
+
+    # A loop of fixed length can be differentiated. Each group has at most one short block.
+    most_blocks = len(rows) // block_rows + min(num_groups, len(rows))
+    start = blank, zeros(no_result, num_groups)
+    (_, results), _ = jax.lax.scan(step, start, jnp.arange(most_blocks))
+    return results._replace(means=results.means + origins)
