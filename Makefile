@@ -1,6 +1,6 @@
 # make install [PYTHON=python3.12] [EXTRAS=cuda]   builds .venv, with the dev and tfds extras too
 # make demo | test | lint | reproduce              installs what it needs into .venv, and runs there
-# make bench | bench-compile                       the same, with a second environment beside it
+# make bench | bench-maths | bench-compile         the same, with a second environment beside it
 # make test-gpu | gpu-check [PLATFORM=tpu]         the same, on a device
 # the same with USE=/path/to/python                runs in that interpreter, and installs nothing
 
@@ -22,7 +22,7 @@ needs_torch := $(if $(filter .venv-torch/%,$(TORCH)),.venv-torch/.has-torch)
 # Only `make install PYTHON=...` replaces an environment.
 unexport PYTHON
 
-.PHONY: demo test test-gpu gpu-check lint bench bench-compile reproduce install
+.PHONY: demo test test-gpu gpu-check lint bench bench-maths bench-compile reproduce install
 
 # Each keeps about one CPU core busy, so they run side by side.
 demo: $(call needs,core)
@@ -51,6 +51,9 @@ lint: $(call needs,dev)
 
 bench: $(call needs,core) $(needs_torch)
 	$(python) -m benchmarks --torch=$(TORCH) $(ARGS)
+
+bench-maths: $(call needs,core) $(needs_torch)
+	$(python) -m benchmarks.maths --torch=$(TORCH)
 
 bench-compile: $(if $(USE),,.venv-compile/.has-compiler)
 	JAX_PLATFORMS=cpu $(or $(USE),.venv-compile/bin/python) -m benchmarks.compiled $(ARGS)

@@ -24,6 +24,14 @@ def test_the_nnx_example_learns_new_classes_and_transport_keeps_the_old():
     assert scores["with transport"] > max(0.8, scores["without"] + 0.1)
 
 
+def test_the_sharded_transformer_keeps_more_english_with_the_retention_loss():
+    scores = runpy.run_path(ROOT / "examples/finetune_transformer.py")["main"](steps=150)
+    teacher, plain, held = scores.values()
+    assert max(plain["code"], held["code"]) < teacher["code"] - 0.2
+    assert held["english"] < plain["english"] - 0.05
+    assert held["cka"] > plain["cka"]
+
+
 def test_the_readme_snippet_runs():
     (snippet,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
     names = {}

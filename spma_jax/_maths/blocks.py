@@ -60,16 +60,17 @@ def summarise_groups(
         # Like `rows`, so that they vary over the same axes of a shard_map.
         return jax.tree.map(lambda a: jnp.zeros_like(rows, a.dtype, (*stack, *a.shape)), shapes)
 
-    blank = zeros(jax.eval_shape(summarise, rows[:1], groups[:1] == 0))
+    block = jnp.zeros_like(rows, shape=(block_rows, rows.shape[1]))
+    blank = zeros(jax.eval_shape(summarise, block, block[:, 0] == 0))
     no_result = zeros(jax.eval_shape(finish, blank))
 
     def take_in(summary: Any, group: jax.Array, index: jax.Array) -> tuple[Any, Any]:
-        block = index - last_blocks[group] + blocks[group] - 1
-        places = block * block_rows + jnp.arange(block_rows)
+        number = index - last_blocks[group] + blocks[group] - 1
+        places = number * block_rows + jnp.arange(block_rows)
         fresh = summarise(
             rows[order[starts[group] + places]] - origins[group], places < counts[group]
         )
-        summary = merge(optax.tree.where(block == 0, blank, summary), fresh)
+        summary = merge(optax.tree.where(number == 0, blank, summary), fresh)
         is_last = index == last_blocks[group]
         return summary, jax.lax.cond(is_last, finish, lambda _: no_result, summary)
 

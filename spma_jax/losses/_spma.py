@@ -51,7 +51,8 @@ def distillation_loss(
       Hinton et al. (2015). SPMA, section 3.4: L_KD in equation 2.
     """
     student, mask = masked_rows("logits", logits, where)
-    if not 0 <= new_classes < (classes := student.shape[-1]):
+    classes = student.shape[-1]
+    if not 0 <= new_classes < classes:
         raise ValueError(f"`new_classes` is {new_classes}, but `logits` has {classes} classes")
     student = student[..., : classes - new_classes]
     teacher = teacher_rows("teacher_logits", teacher_logits, mask, classes - new_classes)

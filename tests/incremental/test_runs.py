@@ -11,6 +11,7 @@ import spma_jax
 from spma_jax.protocols import incremental
 from spma_jax.protocols.incremental_data import TaskSequence
 from tests import tiny
+from tests.deploy.commands import command, export
 
 pytestmark = pytest.mark.usefixtures("one_device")
 
@@ -119,6 +120,23 @@ def test_classes_of_one_image_in_tasks_smaller_than_a_batch(tmp_path, trained_ph
     assert run["accuracies"][0] > 0.5
     assert kept(tmp_path)["memory.counts"].tolist() == [1] * 6
     chex.assert_tree_all_finite(kept(tmp_path))
+
+
+@pytest.mark.parametrize(
+    ("form", "numbers"), [("shared", 4 * 4), ("diagonal", 6 * 4), ("low_rank", 6 * 4 * 3)]
+)
+def test_a_compact_covariance_is_what_is_stored_and_goes_through_an_update(form, numbers, tmp_path):
+    changes = {"classifier.covariance": form, "classifier.rank": 2, "num_tasks": 2}
+    (run,) = spma_jax.run(tiny.digits(changes), tmp_path / "run")["runs"]
+    assert run["stored_bytes"] == 4 * (numbers + 6 * 4 + 6)
+    assert run["metrics"]["drift_after"] < run["metrics"]["drift_before"]
+    update = "update", export(tmp_path / "run", tmp_path / "model"), "--data=digits"
+    flags = f"--output={tmp_path / 'new'}", "--config.data.train_per_class=10"
+    assert command(*update, *flags, "--config.classifier.rank=1") == 2
+    assert command(*update, *flags) == 0
+    assert np.isfinite(
+        spma_jax.load_model(tmp_path / "new").predict(np.zeros((1, 8, 8, 1), "u1"))
+    ).all()
 
 
 def test_one_task_is_plain_training(tmp_path):

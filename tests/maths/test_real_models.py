@@ -88,7 +88,7 @@ def test_added_weights_get_no_pull_and_lost_ones_are_an_error():
     value, gradient = jax.value_and_grad(drift)(params, teacher)
     assert_close(value, np.mean((STUDENT - TEACHER) ** 2))
     assert not gradient["a"]["lora"].any()
-    with pytest.raises(AssertionError, match="lacks .*lora"):
+    with pytest.raises(AssertionError, match=r"lacks .*lora"):
         drift(teacher, params)
 
 
