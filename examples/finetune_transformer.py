@@ -13,6 +13,7 @@ import typing
 from pydoc_data.topics import topics
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 from flax import nnx
@@ -31,7 +32,7 @@ class Block(nnx.Module):
         self.up, self.down = nnx.Linear(WIDTH, 256, rngs=rngs), nnx.Linear(256, WIDTH, rngs=rngs)
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        x += self.attention(self.norms[0](x), mask=np.tri(LENGTH, dtype=bool)[None, None])
+        x += self.attention(self.norms[0](x), mask=jnp.tri(LENGTH, dtype=bool)[None, None])
         return x + self.down(nnx.relu(self.up(self.norms[1](x))))
 
 

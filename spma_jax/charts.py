@@ -174,7 +174,7 @@ def select_anchors(
     to_means = np.where(memory.counts > 0, to_means, np.inf)
     used, charts, sizes = np.unique(to_means.argmin(1), return_inverse=True, return_counts=True)
     # Clusters given to `fit_charts` need not be by nearest mean, so prefer their own sizes.
-    fitted_sizes = memory.counts[used]
+    fitted_sizes = np.asarray(memory.counts)[used]
     slots = _share_slots(fitted_sizes if fitted_sizes.sum() == len(charts) else sizes, budget)
     order = np.lexsort((to_means.min(1), charts))
     place_in_chart = np.arange(len(order)) - np.repeat(np.cumsum(sizes) - sizes, sizes)

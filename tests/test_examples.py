@@ -40,6 +40,16 @@ def test_the_readme_snippet_runs():
     assert names["gradient"].shape == names["features"].shape
 
 
+def test_the_guide_to_the_losses_runs():
+    names = {}
+    for snippet in re.findall(
+        r"```python\n(.*?)```", (ROOT / "docs/losses.md").read_text(), re.DOTALL
+    ):
+        exec(snippet, names)
+    assert names["across"] != names["within"]
+    assert names["loss"] > 0
+
+
 @pytest.mark.parametrize("protocol", DEFAULTS)
 def test_the_manual_describes_every_config_field(protocol):
     manual = (ROOT / "docs/config.md").read_text()

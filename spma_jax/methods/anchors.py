@@ -1,6 +1,5 @@
 """The old examples that SPMA keeps, with the teacher's outputs and charts, and their replay."""
 
-import dataclasses
 from typing import Any
 
 import jax
@@ -34,7 +33,7 @@ class Anchors(struct.PyTreeNode):
     def structure(cls, view: View | None) -> "Anchors":
         """The pytree without its arrays, to restore a checkpoint into."""
         leaf: Any = 0
-        charts = ChartMemory(*(leaf for _ in dataclasses.fields(ChartMemory)))
+        charts = ChartMemory._make(leaf for _ in ChartMemory._fields)
         return cls(Dataset(leaf, leaf, leaf, view), Outputs(leaf, leaf), charts)
 
 
