@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 from spma_jax._maths import chart_fitting
 from spma_jax._maths.chart_scoring import ChartMemory, chart_logits, measure
 from spma_jax._maths.distances import distances
-from spma_jax._maths.rows import as_labels, as_mask, as_rows, known_labels
+from spma_jax._maths.rows import as_labels, as_mask, as_rows
 from spma_jax._maths.sharding import by_row_on_any_mesh, on_any_mesh, whole_batch
 
 __all__ = [
@@ -100,7 +100,7 @@ def fit_charts(
 
     Args:
       features: (..., n, d) teacher features.
-      assignments: (..., n) cluster of each row, from 0. A negative one means no cluster.
+      assignments: (..., n) cluster of each row, from 0. A row outside 0..K-1 is ignored.
       num_charts: K, static under `jit`. A chart with no rows is empty.
       rank: R, static under `jit`. A chart of m rows keeps min(R, m - 1, d) directions.
       eps: the least `noise`.
@@ -109,10 +109,6 @@ def fit_charts(
 
     Returns:
       The memory of K charts.
-
-    Raises:
-      ValueError: if a kept row's cluster is `num_charts` or more. Where that is traced and so
-        cannot be known, the row is left out.
 
     Examples:
       >>> features = jnp.array([[0.0, 0], [2, 0], [9, 9]])
@@ -126,8 +122,6 @@ def fit_charts(
     clusters = as_labels("assignments", assignments, rows.shape[:-1])
     _check_sizes(num_charts, rank)
     mask = as_mask(where, clusters.shape) & (clusters >= 0) & (clusters < num_charts)
-    if (highest := known_labels(assignments, where).max(initial=0)) >= num_charts:
-        raise ValueError(f"`assignments` holds {highest}, but `num_charts` is {num_charts}")
     mask, rows, clusters = whole_batch(axis_name, mask, rows, clusters)
     return chart_fitting.fit(rows, jnp.where(mask, clusters, num_charts), num_charts, rank, eps)
 

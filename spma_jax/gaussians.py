@@ -169,7 +169,7 @@ def push_gaussians(
     References:
       The transport of old classes through the adapter A_t, in AdaGauss and GATF.
     """
-    key, gaussians = replicated(jax.lax.stop_gradient((key, gaussians)))
+    key, gaussians = replicated(jax.lax.stop_gradient((key, _stacked(gaussians))))
     if exact:
         if not isinstance(adapter_fn, AffineMap):
             raise TypeError("`exact=True` needs an AffineMap as `adapter_fn`")
@@ -217,7 +217,7 @@ def class_distances(
       The classifier of AdaGauss and GATF, after FeCAM (Goswami et al., 2023).
     """
     rows = as_rows("features", features, columns=gaussians.means.shape[1])
-    return _class_distances(rows, gaussians, shrinkage, normalize)
+    return _class_distances(rows, _stacked(gaussians), shrinkage, normalize)
 
 
 class FactoredGaussians(NamedTuple):
@@ -266,7 +266,12 @@ def factor_gaussians(
     References:
       The classifier of AdaGauss and GATF.
     """
-    return _factored(gaussians, shrinkage, normalize)
+    return _factored(_stacked(gaussians), shrinkage, normalize)
+
+
+def _stacked(gaussians: ClassGaussians) -> ClassGaussians:
+    """Makes an array of each field that is a plain list or tuple, with an entry for each class."""
+    return gaussians._make(jnp.asarray(x) if type(x) in (list, tuple) else x for x in gaussians)
 
 
 @functools.partial(jax.jit, static_argnames="normalize")

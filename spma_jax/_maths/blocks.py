@@ -13,7 +13,8 @@ BLOCK_VALUES = 2**21
 
 def map_in_blocks(function: Callable[[jax.Array], Any], count: int, values_each: int) -> Any:
     """Stacks `function(index)` for each index below `count`, taking as many at once as fit."""
-    size = max(BLOCK_VALUES // max(values_each, 1), 1)
+    is_open = jax.export.is_symbolic_dim(values_each)  # An exported batch may have any size.
+    size = 1 if is_open else max(BLOCK_VALUES // max(values_each, 1), 1)
     if size >= count:
         return jax.vmap(function)(jnp.arange(count))
     # A gradient computes each block again, and so need not keep them all.
@@ -57,27 +58,30 @@ def summarise_groups(
     origins = jnp.where(counts[:, None] > 0, jax.lax.stop_gradient(rows)[order[starts]], 0)
 
     def zeros(shapes: Any, *stack: int) -> Any:
-        # Like `rows`, so that they vary over the same axes of a shard_map.
-        return jax.tree.map(lambda a: jnp.zeros_like(rows, a.dtype, (*stack, *a.shape)), shapes)
+        # Like `origins`, so that they vary over the same axes of a shard_map as the results.
+        # A scalar that is made directly knows no mesh, and fails in a cond under vmap.
+        return jax.tree.map(
+            lambda a: jnp.zeros_like(origins, a.dtype, (1, *stack, *a.shape))[0], shapes
+        )
 
-    block = jnp.zeros_like(rows, shape=(block_rows, rows.shape[1]))
+    block = jnp.zeros_like(origins, shape=(block_rows, rows.shape[1]))
     blank = zeros(jax.eval_shape(summarise, block, block[:, 0] == 0))
     no_result = zeros(jax.eval_shape(finish, blank))
 
-    def take_in(summary: Any, group: jax.Array, index: jax.Array) -> tuple[Any, Any]:
-        number = index - last_blocks[group] + blocks[group] - 1
+    def take_in(summary: Any, group: jax.Array, number: jax.Array) -> tuple[Any, Any]:
         places = number * block_rows + jnp.arange(block_rows)
         fresh = summarise(
             rows[order[starts[group] + places]] - origins[group], places < counts[group]
         )
         summary = merge(optax.tree.where(number == 0, blank, summary), fresh)
-        is_last = index == last_blocks[group]
+        is_last = number == blocks[group] - 1
         return summary, jax.lax.cond(is_last, finish, lambda _: no_result, summary)
 
     def step(carry: tuple[Any, Any], index: jax.Array) -> tuple[tuple[Any, Any], None]:
         (summary, results), group = carry, jnp.sum(last_blocks < index)
+        number = index - last_blocks[group] + blocks[group] - 1
         summary, result = jax.lax.cond(
-            group < num_groups, take_in, lambda *_: (blank, no_result), summary, group, index
+            group < num_groups, take_in, lambda *_: (blank, no_result), summary, group, number
         )
         results = jax.tree.map(lambda a, new: a.at[group].set(new, mode="drop"), results, result)
         return (summary, results), None

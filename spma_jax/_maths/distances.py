@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 
 from spma_jax._maths import blocks
-from spma_jax._maths.rows import centre_rows, product, safe_sqrt
+from spma_jax._maths.rows import centre_rows, clear_rows, product, safe_sqrt
 
 # |a|^2 + |b|^2 - 2ab loses eight bits where it is this share of |a|^2 + |b|^2.
 _CANCELLED = 2.0**-8
@@ -38,7 +38,11 @@ def _by_differences(points: jax.Array, others: jax.Array) -> jax.Array:
 @jax.jit
 def _squared_distances_of_many(rows: jax.Array, mask: jax.Array) -> jax.Array:
     """By a matrix product, which needs no (n, n, d) array."""
-    squared, sizes = _by_products(centre_rows(rows, mask)[0])
+    # Each column's value nearest its mean. From the mean itself, equal distances between
+    # quantised rows would round apart, and so change which rows are neighbours.
+    from_mean = jnp.where(mask[..., None], jnp.abs(centre_rows(rows, mask)[0]), jnp.inf)
+    origin = jnp.take_along_axis(rows, from_mean.argmin(-2, keepdims=True), axis=-2)
+    squared, sizes = _by_products(clear_rows(rows - jax.lax.stop_gradient(origin), mask))
     pairs = distinct_pairs(mask)
     cancelled, close = (pairs & (squared < share * sizes) for share in (_CANCELLED, _CLOSE))
     return _repaired(rows, squared, cancelled, close, _REPAIR_ROUNDS)

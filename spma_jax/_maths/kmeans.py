@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 _STARTS, _MAX_ITERATIONS = 10, 300
-_FEW_VALUES = 2**20
+_FEW_VALUES, _MOST_SCORES = 2**20, 2**26
 _ROWS_AT_ONCE = 4096
 # Far above the error of a float32 inner product, as a share of the two vectors' lengths.
 _DOUBT = 1e-5
@@ -17,7 +17,7 @@ def cluster(rows: np.ndarray, num_clusters: int, seed: int) -> np.ndarray:
     from sklearn.cluster import kmeans_plusplus  # It is slow to load.
 
     num_clusters, points = min(num_clusters, len(rows)), rows.astype(np.float64)
-    if rows.size <= _FEW_VALUES:
+    if rows.size <= _FEW_VALUES or _STARTS * num_clusters * len(rows) > _MOST_SCORES:
         return _by_scikit_learn(points, num_clusters, n_init=_STARTS, random_state=seed)
     points -= points.mean(0)
     squares, rng = np.einsum("nd,nd->n", points, points), np.random.RandomState(seed)

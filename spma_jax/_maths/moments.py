@@ -120,8 +120,7 @@ def push_samples(
         mean, matrix, _ = _moments(moved, jnp.ones(num_samples, bool))
         return mean, forms.in_form_of(covariance, matrix)
 
-    shapes = jax.eval_shape(push, 0)
-    blank = jax.tree.map(lambda shape: jnp.zeros_like(means, shape.dtype, shape.shape), shapes)
+    blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(push, 0))
 
     def push_if_seen(index: jax.Array) -> tuple[jax.Array, forms.Covariances]:
         return jax.lax.cond(counts[index] > 0, push, lambda _: blank, index)

@@ -58,6 +58,9 @@ def _with_auto_axes(function: Function, result_specs: Callable[[Any], Any]) -> F
         split = next(filter(_is_split, leaves), None)
         if split is None:
             return function(*arguments, **keywords)
+        if (mesh := _sharding(split).mesh).manual_axes:
+            # `auto_axes` has no gradient inside a shard_map over some of the axes.
+            return function(*replicated(arguments), **replicated(keywords))
         # Only arrays pass through `auto_axes`, so that static arguments stay static.
         arrays = {index: leaf for index, leaf in enumerate(leaves) if isinstance(leaf, jax.Array)}
 
@@ -66,7 +69,6 @@ def _with_auto_axes(function: Function, result_specs: Callable[[Any], Any]) -> F
             arguments, keywords = jax.tree.unflatten(structure, merged)
             return function(*arguments, **keywords)
 
-        mesh = _sharding(split).mesh
         first = arguments[0] if arguments else keywords[function.__code__.co_varnames[0]]
         result = jax.tree.map(functools.partial(jax.NamedSharding, mesh), result_specs(first))
         return jax.sharding.auto_axes(call, axes=mesh.explicit_axes, out_sharding=result)(arrays)

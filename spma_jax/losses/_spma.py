@@ -264,7 +264,7 @@ def retention_loss(
       teacher_features: (..., n, d) of the same inputs. No teacher argument gets a gradient.
       logits: (..., n, classes), or (..., classes) for one prediction of each example. None, for
         a model with no head, leaves the distillation out.
-      teacher_logits: of the same shape, or None likewise.
+      teacher_logits: of the same shape but for `new_classes`, or None likewise.
       memory: the charts of the teacher's features. None leaves the chart term out.
       distillation_weight: of `distillation_loss`.
       geometry_weight: of `geometry_loss`.

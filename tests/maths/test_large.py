@@ -46,6 +46,12 @@ def test_each_distance_and_the_gradient_keep_their_accuracy(name):
     assert_close(gradient, np.einsum("ij,ijd->id", pulls, rows[:, None] - rows), 1e-4)
 
 
+def test_equal_distances_between_quantised_rows_stay_equal():
+    rows = np.float32(SPREAD > 0)
+    found, exact = distances_and_gradient(rows)[0], squareform(pdist(rows)) * MASK * MASK[:, None]
+    assert len(np.unique(found)) == len(np.unique(exact))
+
+
 def test_large_examples_of_tokens_have_a_forward_derivative_too():
     z, teacher = np.stack([SPREAD, _TIGHT]), np.stack([NOISE, SPREAD])
 

@@ -109,7 +109,6 @@ def test_added_weights_get_no_pull_and_lost_ones_are_an_error():
         (lambda: losses.geometry_loss(STUDENT, TEACHER, where=0.5 * MASK), "no weights"),
         (lambda: jax.jit(lambda z: metrics.linear_cka(z, z, where=2.0 * MASK))(STUDENT), "weights"),
         (lambda: gaussians.fit_gaussians(STUDENT, LABELS + 1, num_classes=2), "`labels` holds 2"),
-        (lambda: charts.fit_charts(STUDENT, LABELS + 1, num_charts=2), "`assignments` holds 2"),
     ],
 )
 def test_a_mistake_is_named(mistake, message):
@@ -184,6 +183,30 @@ def test_the_pytrees_come_back_whole(trip, tmp_path):
     restored = trip(stored(), tmp_path)
     assert jax.tree.structure(restored) == jax.tree.structure(stored())
     chex.assert_trees_all_equal(jax.device_get(restored), stored())
+
+
+@pytest.mark.parametrize("name", [*functions.BY_ROW, "chart_loss"])
+def test_exports_for_any_batch_size(name):
+    size = jax.export.symbolic_shape("n")
+    shapes = Batch(*(jax.ShapeDtypeStruct(size + a.shape[1:], a.dtype) for a in Batch()))
+    given = fitted()
+    exported = jax.export.export(jax.jit(lambda batch: call(name, batch, given)))(shapes)
+    assert_close(exported.call(Batch()), call(name, Batch(), given))
+
+
+def test_rows_of_no_chart_are_ignored():
+    memory = charts.fit_charts(STUDENT, np.arange(16) % 4 - 1, num_charts=2)
+    assert memory.counts.tolist() == [4, 4]
+
+
+def test_covariances_may_be_a_list():
+    classes = fitted().classes
+    listed = classes._replace(covariances=list(classes.covariances))
+    for use in (
+        functools.partial(gaussians.class_distances, STUDENT),
+        functools.partial(gaussians.push_gaussians, jax.random.key(0), adapter_fn=jnp.tanh),
+    ):
+        chex.assert_trees_all_equal(use(listed), use(classes))
 
 
 def test_a_chart_memory_is_a_dataclass_too():

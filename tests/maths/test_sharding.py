@@ -157,3 +157,39 @@ def test_without_axis_name_shard_map_gives_each_device_its_own_result(name):
     with shared_rows(name) as (_, batch):
         mapped = jax.shard_map(own_total, in_specs=P("data"), out_specs=P("data"))
         assert jax.eval_shape(mapped, batch).shape == batch.z.shape
+
+
+@pytest.mark.parametrize("name", ["geometry_loss", "manifold_anchoring_loss", "fit_gaussians"])
+def test_a_gradient_around_a_shard_map_over_one_axis_of_two(name):
+    by_hand = jax.shard_map(
+        functools.partial(objective, name, axis_name="data"),
+        in_specs=(P(), P("data"), P()),
+        out_specs=P(),
+        axis_names={"data"},
+    )
+    with jax.set_mesh(jax.make_mesh((jax.device_count() // 2, 2), ("data", "model"))):
+        specs = Batch(P("data", "model"), P("data", "model"), P("data"), P("data"))
+        batch = jax.device_put(Batch(), specs)
+        found = jax.jit(jax.grad(by_hand, has_aux=True))(SCALES, batch, fitted())[::-1]
+    chex.assert_trees_all_close(jax.device_get(found), on_one_device(name), rtol=2e-4, atol=2e-5)
+
+
+def test_devices_may_differ_in_their_labels_or_their_adapter_alone():
+    def own_means(batch):
+        adapter = transport.fit_anchor(batch.z, batch.teacher)
+        pushed = gaussians.push_gaussians(jax.random.key(0), classes, adapter, num_samples=4)
+        rows = functions.STUDENT[: len(batch.labels)]
+        return pushed.means + gaussians.fit_gaussians(rows, batch.labels, num_classes=2).means
+
+    classes = fitted().classes
+    with shared_rows("fit_gaussians") as (_, batch):
+        mapped = jax.shard_map(own_means, in_specs=P("data"), out_specs=P("data"))
+        assert jax.eval_shape(mapped, batch).shape == (2 * jax.device_count(), functions.DIM)
+
+
+def test_gaussians_under_vmap_over_a_sharded_axis():
+    fit = jax.jit(jax.vmap(functools.partial(gaussians.fit_gaussians, num_classes=2)))
+    examples = functions.as_tokens(Batch())
+    with jax.set_mesh(jax.make_mesh((2,), ("data",))):
+        found = fit(*jax.device_put((examples.z, examples.labels), P("data")))
+    chex.assert_trees_all_close(jax.device_get(found), fit(examples.z, examples.labels), atol=1e-6)
