@@ -18,7 +18,7 @@ from typing import Any
 
 from benchmarks import small_runs
 from benchmarks.cases import CASES, EPOCHS_PER_REFRESH, Case
-from spma_jax.training.allocator import keep_freed_memory
+from spma_jax.training.cpu_tuning import keep_freed_memory
 
 ROUNDS = 15
 TOLERANCE = 2e-3

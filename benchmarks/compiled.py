@@ -15,11 +15,11 @@ from jax.experimental import topologies
 
 from benchmarks.cases import CASES, Case
 from benchmarks.hlo import kernels_of_a_step
-from benchmarks.phases import CLASSES, Phase, noise
+from benchmarks.phases import CLASSES, Workload, noise
 from spma_jax.data.dataset import View
-from spma_jax.methods.teacher import Teacher
 from spma_jax.models.backbones import ResNet18
 from spma_jax.models.classifier import Classifier
+from spma_jax.shift.teacher import Teacher
 from spma_jax.training.dispatch import STEPS_ON_AN_ACCELERATOR, dispatches
 from spma_jax.training.procedure import Task
 from spma_jax.training.step import Carry, train_steps
@@ -61,7 +61,7 @@ Program = tuple[Callable[..., Any], Any]  # a dispatch of several steps, and its
 
 def of_a_paper(case: Case, stem: str = "cifar") -> Program:
     case = case._replace(images=case.batch_size * STEPS_ON_AN_ACCELERATOR, stem=stem)
-    phase = Phase(case._replace(steps_per_dispatch=STEPS_ON_AN_ACCELERATOR), solves=False)
+    phase = Workload(case._replace(steps_per_dispatch=STEPS_ON_AN_ACCELERATOR), solves=False)
     return functools.partial(train_steps, phase.method, None), phase.arguments
 
 

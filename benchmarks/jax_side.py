@@ -11,14 +11,13 @@ import jax
 import numpy as np
 
 from benchmarks.cases import TIMED_EPOCH, Case, serve
-from benchmarks.phases import Phase
+from benchmarks.phases import Workload
 from spma_jax.data.dataset import Dataset
-from spma_jax.training.allocator import return_freed_memory
-from spma_jax.training.blas import one_blas_thread
 from spma_jax.training.checkpoints import array_name
+from spma_jax.training.cpu_tuning import one_blas_thread, return_freed_memory
 from spma_jax.training.devices import Devices
 from spma_jax.training.interrupts import Interrupts
-from spma_jax.training.loop import Trainer
+from spma_jax.training.loop import Phase, Trainer
 from spma_jax.training.progress import Progress
 from spma_jax.training.step import Position, step_keys
 
@@ -32,7 +31,7 @@ def first_inputs(case: Case, memory: Any, positions: Position, data: Dataset) ->
     return batch
 
 
-def write_problem(case: Case, phase: Phase, folder: Path) -> None:
+def write_problem(case: Case, phase: Workload, folder: Path) -> None:
     data = phase.task.train
     batch = jax.jit(first_inputs, static_argnums=0)(case, phase.memory, phase.positions, data)
     problem = jax.tree.leaves_with_path({"learner": phase.learner, "data": data, "batch": batch})
@@ -41,19 +40,19 @@ def write_problem(case: Case, phase: Phase, folder: Path) -> None:
     (folder / "settings.json").write_text(json.dumps(dataclasses.asdict(phase.settings)))
 
 
-def whole_run(phase: Phase) -> None:
+def whole_run(phase: Workload) -> None:
     jax.clear_caches()  # A user's first run compiles, and so must this one.
     with tempfile.TemporaryDirectory() as workdir:
         settings, length = phase.settings, len(phase.positions.step)
         intervals = settings.checkpoint_seconds, settings.log_every, length
         progress = Progress(phase.task.steps, silent=True)
         trainer = Trainer(Path(workdir), Devices(1), progress, Interrupts(), *intervals)
-        trainer.fit("timed", phase.method, phase.previous, phase.task)
+        trainer.fit(Phase("timed", "timed", phase.method, phase.task), phase.previous)
 
 
 def main(case: Case, folder: Path) -> None:
     jax.config.update("jax_enable_compilation_cache", False)
-    phase = Phase(case)
+    phase = Workload(case)
     return_freed_memory()
     started = time.perf_counter()
     step = phase.compile()
@@ -63,7 +62,7 @@ def main(case: Case, folder: Path) -> None:
         terms = phase.run(step)
     else:
         with jax.default_matmul_precision("highest"):
-            exact = Phase(case._replace(precision="float32", steps_per_dispatch=1))
+            exact = Workload(case._replace(precision="float32", steps_per_dispatch=1))
             write_problem(case, exact, folder)
             terms = exact.run(exact.compile())
     return_freed_memory()  # as the loop does, after its first step

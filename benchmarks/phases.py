@@ -9,14 +9,14 @@ import numpy as np
 from benchmarks.cases import EPOCHS_PER_REFRESH, TIMED_EPOCH, Case
 from spma_jax.config.loading import get_config, to_settings
 from spma_jax.data.dataset import Dataset, View
-from spma_jax.methods.anchors import Anchors
-from spma_jax.methods.spma import Inheritance, Spma
-from spma_jax.methods.strategies import build_strategy
-from spma_jax.methods.teacher import Teacher
+from spma_jax.incremental.protocol import build_strategy
 from spma_jax.models.backbones import ResNet18
 from spma_jax.models.classifier import Classifier
+from spma_jax.plan import plan_method
+from spma_jax.shift.anchors import Anchors
+from spma_jax.shift.methods.spma import Spma, StudentStart
+from spma_jax.shift.teacher import Teacher
 from spma_jax.training.dispatch import dispatch_length, dispatches
-from spma_jax.training.inference import predict_rows
 from spma_jax.training.procedure import Procedure, Task
 from spma_jax.training.step import Carry, compiled_steps
 
@@ -37,7 +37,7 @@ def spma_phase(case: Case, settings: Any) -> tuple[Procedure, Any, Task]:
     optimiser = model, settings.learning_rate, settings.weight_decay
     teacher = Teacher(*optimiser)
     learner, old = teacher.start_task(None, task), noise(settings.presets.spma_og.replay, View(), 1)
-    anchors = Anchors.build(old, predict_rows(teacher, learner, old), settings.anchors, seed=0)
+    anchors = Anchors.build(old, teacher.outputs(learner, old), settings.anchors, seed=0)
     # Away from the teacher, so that no term is zero when the two sides are compared.
     rng = np.random.RandomState(2)
     outputs = jax.tree.map(
@@ -45,7 +45,7 @@ def spma_phase(case: Case, settings: Any) -> tuple[Procedure, Any, Task]:
     )
     objective = settings.presets.spma_og, settings.losses, case.anchor_batch_size
     method = Spma(*optimiser, *objective, task.epochs, task.steps)
-    return method, Inheritance(learner, anchors.replace(teacher=outputs)), task
+    return method, StudentStart(learner, anchors.replace(teacher=outputs)), task
 
 
 def gatf_phase(case: Case, settings: Any) -> tuple[Procedure, Any, Task]:
@@ -54,12 +54,12 @@ def gatf_phase(case: Case, settings: Any) -> tuple[Procedure, Any, Task]:
     rows = np.arange(case.images)
     task = Task(data, rows, settings.epochs, case.batch_size, np.uint32(1), drop_last=True)
     model = replace(settings.model, width=case.width, stem=case.stem)
-    settings = replace(settings, model=model, precision=case.precision)
-    strategy = build_strategy("gatf", settings, (32, 32, 3), CLASSES)
-    return strategy.later[0].method, strategy.first.start_task(None, task), task
+    settings = replace(settings, model=model, precision=case.precision, batch_size=case.batch_size)
+    strategy = build_strategy(plan_method(settings, "gatf"), (32, 32, 3), CLASSES)
+    return strategy.later[0], strategy.first.start_task(None, task), task
 
 
-class Phase:
+class Workload:
     def __init__(self, case: Case, *, solves: bool = True) -> None:
         """Unless it `solves`, GATF's anchor stays zero."""
         config = get_config("cifar100_incremental" if case.method == "gatf" else "cifar10_shift")

@@ -9,8 +9,8 @@ from pathlib import Path
 import jax
 
 from benchmarks.cases import CASES, seconds
-from benchmarks.phases import Phase
-from spma_jax.training.allocator import keep_freed_memory
+from benchmarks.phases import Workload
+from spma_jax.training.cpu_tuning import keep_freed_memory
 
 STEPS = 3
 # The first pattern that matches an operation's name and its JAX primitive decides.
@@ -22,7 +22,7 @@ KINDS = {
 }
 
 
-def shares(phase: Phase) -> dict[str, float]:
+def shares(phase: Workload) -> dict[str, float]:
     step = phase.compile()
     primitives = dict(re.findall(r'%(\S+) = .*op_name="[^"]*?([^"/]*)"', step.as_text()))
     phase.run(step)
@@ -48,7 +48,9 @@ def main() -> None:
     jax.config.update("jax_platforms", "cpu")
     for case in CASES["cpu"]:
         if case.method == "gatf":
-            found = ", ".join(f"{kind} {share:.0%}" for kind, share in shares(Phase(case)).items())
+            found = ", ".join(
+                f"{kind} {share:.0%}" for kind, share in shares(Workload(case)).items()
+            )
             print(f"{case.method}, width {case.width}: {found}", flush=True)
 
 

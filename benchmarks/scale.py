@@ -6,6 +6,7 @@ import sys
 import tempfile
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -15,12 +16,13 @@ import numpy as np
 import spma_jax
 from benchmarks.cases import peak_bytes, seconds
 from benchmarks.phases import noise
-from spma_jax.config.incremental import IncrementalSettings
+from spma_jax.config.defaults import defaults
 from spma_jax.data.dataset import View
 from spma_jax.gaussians import fit_gaussians
-from spma_jax.methods.new_classes import network_only
-from spma_jax.methods.strategies import build_strategy
-from spma_jax.training.allocator import keep_freed_memory
+from spma_jax.incremental.protocol import build_strategy
+from spma_jax.incremental.task_training import network_only
+from spma_jax.plan import plan_method
+from spma_jax.training.cpu_tuning import keep_freed_memory
 from spma_jax.training.inference import map_rows
 from spma_jax.training.procedure import Task
 
@@ -53,11 +55,12 @@ def _fabricate(path: Path, shape: tuple[int, ...]) -> None:
 def evaluation(folder: Path) -> float:
     """The full-width ResNet and 100 class Gaussians score the test images."""
     data, rows = noise(_TEST_IMAGES, View(), 0).on_device(), np.arange(_TEST_IMAGES)
-    strategy = build_strategy("gatf", IncrementalSettings(precision="float32"), (32, 32, 3), 100)
+    plan = plan_method(replace(defaults("incremental"), precision="float32"), "gatf")
+    strategy = build_strategy(plan, (32, 32, 3), 100)
     learner = strategy.first.start_task(None, Task(data, rows, 1, 256, np.uint32(0)))
     features = jax.random.normal(jax.random.key(0), (_TEST_IMAGES, 64))
-    kept = network_only(learner, fit_gaussians(features, rows % 100, num_classes=100))
-    return seconds(lambda: map_rows(type(strategy).scores, strategy, kept, data, rows))
+    model = network_only(learner, fit_gaussians(features, rows % 100, num_classes=100))
+    return seconds(lambda: map_rows(type(strategy).scores, strategy, model, data, rows))
 
 
 MEASUREMENTS: dict[str, Callable[[Path], float]] = {

@@ -8,7 +8,7 @@ if TYPE_CHECKING:
     from spma_jax.config.loading import get_config
     from spma_jax.deploy.model import load_model
     from spma_jax.experiment import run
-    from spma_jax.methods.interface import Method
+    from spma_jax.method import Method
 
 __version__ = "0.1.0"
 __all__ = [
@@ -25,7 +25,7 @@ __all__ = [
 
 # All is loaded on first use: the maths needs no training stack, and the command starts before JAX.
 _LAZY = {
-    "Method": "spma_jax.methods.interface",
+    "Method": "spma_jax.method",
     "get_config": "spma_jax.config.loading",
     "load_model": "spma_jax.deploy.model",
     "run": "spma_jax.experiment",

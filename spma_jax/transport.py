@@ -6,14 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from spma_jax._maths.rows import (
-    as_float,
-    as_rows,
-    centre_rows,
-    masked_rows,
-    product,
-    teacher_rows,
-)
+from spma_jax._maths.rows import as_float, as_rows, centre_rows, masked_rows, product, teacher_rows
 from spma_jax._maths.sharding import (
     by_row_on_any_mesh,
     elementwise_on_any_mesh,

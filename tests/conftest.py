@@ -1,13 +1,13 @@
 import os
 
 import jax
+import numpy as np
 import pytest
 
 from spma_jax.models import backbones
 from spma_jax.training.progress import Progress
+from tests import tiny
 from tests.one_block import no_block
-
-_EMITTERS = "xla_cpu_use_fusion_emitters"
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -32,24 +32,6 @@ def quick_compilation(request):
     is_quick |= request.path.name == "test_sharding.py"
     jax.config.update("jax_disable_most_optimizations", is_quick)
     os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = str(is_quick)
-    with pytest.MonkeyPatch.context() as patch:
-        # A flag that XLA does not know is fatal, and this one is checked for JAX 0.10 alone.
-        if is_quick and jax.__version_info__ < (0, 11):
-            use_older_emitters(patch)
-        yield
-
-
-def use_older_emitters(patch):
-    """They compile in less than half the time. XLA reads its flags once, so this sets options."""
-    from jax._src import compiler
-
-    def options(*arguments, make=compiler.get_compile_options, **keywords):
-        overrides = {**(keywords.pop("env_options_overrides", None) or {}), _EMITTERS: False}
-        return make(*arguments, env_options_overrides=overrides, **keywords)
-
-    jax.jit(abs)(0)  # This process must have read its flags before they change for its children.
-    patch.setattr(compiler, "get_compile_options", options)
-    patch.setenv("XLA_FLAGS", f"{os.environ.get('XLA_FLAGS', '')} --{_EMITTERS}=false".strip())
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -59,6 +41,22 @@ def no_report(request):
         if request.path.parent.name != "report":
             patch.setattr("spma_jax.experiment._write_report", lambda folder: None)
         yield
+
+
+@pytest.fixture(scope="session")
+def npy_folder(tmp_path_factory):
+    """Three classes of 12 images, as .npy files."""
+    folder = tmp_path_factory.mktemp("arrays")
+    for name, array in tiny.image_arrays(per_class=12).items():
+        np.save(folder / f"{name}.npy", array)
+    return folder
+
+
+@pytest.fixture
+def messages(caplog):
+    """All that the library logs."""
+    caplog.set_level("INFO", "spma_jax")
+    return caplog
 
 
 @pytest.fixture
@@ -85,7 +83,7 @@ def trained_phases(monkeypatch):
     phases, advance = [], Progress.advance
 
     def record(progress, **options):
-        phases.append(progress.phase)
+        phases.append(progress.folder)
         advance(progress, **options)
 
     monkeypatch.setattr(Progress, "advance", record)

@@ -3,11 +3,14 @@
 import json
 import os
 import signal
+from dataclasses import replace
 
 import numpy as np
 
 import spma_jax
+from spma_jax.config.defaults import defaults
 from spma_jax.config.loading import override
+from spma_jax.plan import plan_method
 from spma_jax.training import checkpoints
 from spma_jax.training.progress import Progress
 
@@ -59,6 +62,11 @@ def config(changes=None, name="ribbon_shift"):
 
 def digits(changes=None):
     return config(changes, "digits_incremental")
+
+
+def plan(name, **fields):
+    """Of an incremental method, under the protocol's defaults."""
+    return plan_method(replace(defaults("incremental"), **fields), name)
 
 
 def flags(workdir, changes=None, name="ribbon_shift"):

@@ -6,6 +6,7 @@ import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from jax.typing import ArrayLike
 
 # The default float32 product is TF32 on GPUs and bfloat16 on TPUs.
@@ -98,6 +99,10 @@ def masked_mean(values: jax.Array, mask: jax.Array, axis_name: str | None = None
     if axis_name is not None:
         total, count = jax.lax.psum(total, axis_name), jax.lax.psum(count, axis_name)
     return total / jnp.maximum(count, 1)
+
+
+def cross_entropy(logits: jax.Array, labels: jax.Array, mask: jax.Array) -> jax.Array:
+    return masked_mean(optax.losses.softmax_cross_entropy_with_integer_labels(logits, labels), mask)
 
 
 def centre_rows(rows: jax.Array, mask: jax.Array) -> tuple[jax.Array, jax.Array]:

@@ -7,11 +7,12 @@ import sys
 from collections.abc import Sequence
 
 import spma_jax
+from spma_jax import messages
 from spma_jax.cli import models, report, train
 from spma_jax.cli.shared import EXIT_DIVERGED, EXIT_INTERRUPTED, EXIT_USAGE
 from spma_jax.config.caches import cache_folder
 from spma_jax.errors import DivergedError, UsageError
-from spma_jax.training.allocator import keep_freed_memory
+from spma_jax.training.cpu_tuning import keep_freed_memory
 
 _CACHE_BYTES = 2**31
 
@@ -28,7 +29,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     # Orbax warns, through this logger, of things that are routine here.
     logging.getLogger("absl").setLevel(logging.ERROR)
     try:
-        arguments.execute(arguments)
+        with messages.shown():
+            arguments.execute(arguments)
     except (UsageError, DivergedError, OSError, MemoryError) as error:
         print(f"spma-jax: error: {error}", file=sys.stderr)
         return EXIT_DIVERGED if isinstance(error, DivergedError) else EXIT_USAGE

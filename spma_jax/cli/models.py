@@ -8,7 +8,7 @@ from typing import Any
 
 from spma_jax.cli.shared import add_command, loading_jax, overrides
 from spma_jax.errors import UsageError
-from spma_jax.report.formats import markdown_text
+from spma_jax.report.formats import csv_text, markdown_text
 from spma_jax.training.storage import write_whole
 
 
@@ -21,7 +21,7 @@ def add_commands(commands: Any) -> None:
     exporting.add_argument(
         "--no-anchors",
         action="store_true",
-        help="leave a shift model's training images out; it then cannot be updated",
+        help="leave any stored training images out; it then cannot be updated",
     )
 
     predicting = add_command(commands, predict)
@@ -58,10 +58,10 @@ def export(arguments: argparse.Namespace) -> None:
         from spma_jax.deploy.export import export as from_workdir
     model = from_workdir(arguments.workdir, arguments.method, arguments.seed)
     if arguments.no_anchors:
-        model = model.without_anchors()
+        model = model.without_examples()
     model.write(arguments.output)
     _describe(model, arguments.output)
-    if model.anchor_count:
+    if model.stored_examples:
         _say("--no-anchors leaves them out.")
 
 
@@ -73,10 +73,11 @@ def predict(arguments: argparse.Namespace) -> None:
     if output and output.exists() and not (output.is_file() and output.suffix.lower() == ".csv"):
         raise UsageError(f"{output} exists, and only a .csv file is replaced")
     found = classify(_load(arguments), arguments.images)
+    text = csv_text([("path", "label", "score"), *found.rows])
     if output and found.rows:
-        write_whole(output, found.as_csv())
+        write_whole(output, text)
     elif found.rows:
-        print(found.as_csv().encode(errors="backslashreplace").decode(), end="")
+        print(text.encode(errors="backslashreplace").decode(), end="")
     if found.failures:
         summary = f"{len(found.rows)} classified, and {len(found.failures)} not:"
         raise UsageError("\n  ".join([summary, *found.failures]))
@@ -104,8 +105,8 @@ def _load(arguments: argparse.Namespace) -> Any:
 
 def _describe(model: Any, path: Path) -> None:
     _say(f"wrote {path}: {len(model.class_names)} classes in {path.stat().st_size / 1e6:.1f} MB.")
-    if model.anchor_count:
-        _say(f"It contains {model.anchor_count} training images, as the anchors for an update.")
+    if model.stored_examples:
+        _say(f"It contains {model.stored_examples} training images, which an update replays.")
 
 
 def _say(message: str) -> None:

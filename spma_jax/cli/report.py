@@ -21,8 +21,8 @@ def report(arguments: argparse.Namespace) -> None:
     """Pool workdirs of one experiment into a page, with its tables and figures as files."""
     with loading_jax():
         from spma_jax.report.page import write_report
-        from spma_jax.report.pool import pool
         from spma_jax.report.tables import results_table
+        from spma_jax.training.pool import pool
     first, *others = arguments.workdirs
     folder = Path(os.path.expanduser(arguments.output or ("report" if others else first)))
     pooled = pool(arguments.workdirs)

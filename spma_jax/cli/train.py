@@ -36,9 +36,6 @@ def train(arguments: argparse.Namespace) -> None:
     """Train or resume a config, print its table and write its report."""
     if not arguments.workdir:
         raise UsageError("--workdir is empty")
-    config = get_config(arguments.config)
-    for path, text in overrides(arguments.overrides):
-        override(config, path, text)
     several_hosts = _wants_several_hosts(arguments)
     if arguments.deterministic:
         os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} {_DETERMINISTIC}".strip()
@@ -46,6 +43,9 @@ def train(arguments: argparse.Namespace) -> None:
         from spma_jax.experiment import run
         from spma_jax.report.tables import results_table
         from spma_jax.training import hosts
+    config = get_config(arguments.config)
+    for path, text in overrides(arguments.overrides):
+        override(config, path, text)
     if several_hosts:
         hosts.join(
             arguments.coordinator, arguments.num_processes, arguments.process_id, arguments.cluster

@@ -8,11 +8,21 @@ import os
 import re
 import typing
 from collections.abc import Callable, Mapping
-from typing import Annotated, Any, NamedTuple, TypeVar
+from typing import Annotated, Any, NamedTuple, TypeVar, dataclass_transform
 
 from spma_jax.errors import UsageError, unknown
 
-Section = TypeVar("Section")
+
+@dataclass_transform(frozen_default=True, field_specifiers=(dataclasses.field,))
+@dataclasses.dataclass(frozen=True)
+class Section:
+    """A group of config fields. Each subclass becomes a frozen dataclass."""
+
+    def __init_subclass__(cls) -> None:
+        dataclasses.dataclass(frozen=True)(cls)
+
+
+AnySection = TypeVar("AnySection", bound=Section)
 
 
 class Rule(NamedTuple):
@@ -48,24 +58,27 @@ _SCALARS: dict[type, tuple[Any, str]] = {
 _type_hints: Callable[..., dict[str, Any]] = functools.cache(typing.get_type_hints)
 
 
-def field_types(section: Any) -> dict[str, Any]:
-    return _type_hints(type(section), include_extras=True)
+def field_types(section: Section) -> dict[str, Any]:
+    hints = _type_hints(type(section), include_extras=True)
+    return {field.name: hints[field.name] for field in dataclasses.fields(section)}
 
 
-def freeze(defaults: Section, values: Any, prefix: str = "") -> Section:
+def freeze(defaults: AnySection, values: Any, prefix: str = "") -> AnySection:
     """Returns the dataclass `defaults` with the nested mapping `values` laid over it."""
     if not isinstance(values, Mapping):
         raise UsageError(f"config field {prefix[:-1]!r} is a section, but was set to {values!r}")
     types = field_types(defaults)
-    changes = {}
+    changes: dict[str, Any] = {}
     for name, value in values.items():
         if name not in types:
             raise unknown("config field", prefix + name, (prefix + known for known in types))
-        if dataclasses.is_dataclass(types[name]):
-            changes[name] = freeze(getattr(defaults, name), value, f"{prefix}{name}.")
+        if isinstance(default := getattr(defaults, name), Section):
+            changes[name] = freeze(default, value, f"{prefix}{name}.")
+        elif isinstance(default, dict):
+            changes[name] = default | checked(prefix + name, value, types[name])
         else:
             changes[name] = checked(prefix + name, value, types[name])
-    return dataclasses.replace(typing.cast(Any, defaults), **changes)
+    return dataclasses.replace(defaults, **changes)
 
 
 def checked(path: str, value: Any, kind: Any, *, from_text: bool = False) -> Any:
@@ -87,6 +100,10 @@ def checked(path: str, value: Any, kind: Any, *, from_text: bool = False) -> Any
         if not isinstance(value, tuple | list):
             raise UsageError(f"{path} must be a tuple, got {value!r}")
         return tuple(checked(path, item, arguments[0], from_text=from_text) for item in value)
+    if kind is Any:
+        return value
+    if kind not in _SCALARS:
+        raise UsageError(f"{path} must be declared as bool, int, float, str or a tuple of one")
     if from_text:
         value = _parse(value, kind)
     accepted, wording = _SCALARS[kind]
@@ -107,6 +124,7 @@ def _parse(text: str, kind: type) -> Any:
 
 
 def share_of(whole: int, share: float) -> int:
+    """That share of a count, rounded down."""
     # Rounding first keeps 0.29 of 100 from being 28.
     return int(round(share * whole, 6))
 
@@ -116,7 +134,7 @@ def flatten(section: Any, prefix: str = "") -> dict[str, tuple[Any, Any]]:
     flat = {}
     for name, kind in field_types(section).items():
         value = getattr(section, name)
-        if dataclasses.is_dataclass(kind):
+        if isinstance(value, Section):
             flat.update(flatten(value, f"{prefix}{name}."))
         else:
             flat[prefix + name] = (value, kind)
@@ -133,7 +151,7 @@ def leaves(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 
 
 def nested(values: Mapping[str, Any]) -> dict[str, Any]:
-    """Undoes `leaves`."""
+    """Turns values by dotted paths back into a nested mapping."""
     root: dict[str, Any] = {}
     for path, value in values.items():
         *sections, name = path.split(".")

@@ -1,11 +1,12 @@
 """What makes two launches the same experiment."""
 
+import dataclasses
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
+from spma_jax.config.defaults import defaults
 from spma_jax.config.fields import flatten
-from spma_jax.config.loading import DEFAULTS
 from spma_jax.config.settings import Settings, is_own, preset_field, split_variant
 
 # Settings by their dotted name, in groups: those that all methods share, and each one's own.
@@ -20,22 +21,24 @@ _FREE_TO_CHANGE = {
 }
 
 
-def identity_of(settings: Settings, methods: Iterable[str]) -> Identity:
-    """The settings that alter results, as JSON. A preset binds once its method is asked for."""
-    shared = {
-        path: value
-        for path, (value, _) in flatten(settings).items()
-        if path not in _FREE_TO_CHANGE and not path.startswith(("presets.", "sweep."))
-    }
-    groups = {"shared": shared}
-    for name in methods:
-        changed = {f"{name}: {path}": value for path, value in settings.changed_by(name).items()}
-        groups[name] = _preset_values(name, settings.preset(name)) | changed
-    return json.loads(json.dumps(groups))
+def shared_identity(settings: Settings) -> dict[str, Any]:
+    """The settings that alter every method's results, as JSON."""
+    fields = {path: value for path, (value, _) in flatten(settings).items()}
+    free = _FREE_TO_CHANGE | {path for path in fields if path.startswith(("presets.", "sweep."))}
+    return json.loads(json.dumps({path: fields[path] for path in fields if path not in free}))
+
+
+def method_identity(
+    name: str, preset: Mapping[str, Any], changes: Mapping[str, Any]
+) -> dict[str, Any]:
+    """A method's own settings, and the shared ones that its variant changes, as JSON."""
+    owner = name if "@" in name or is_own(name) else preset_field(name)
+    values = {f"presets.{owner}.{field}": value for field, value in preset.items()}
+    return json.loads(json.dumps(values | {f"{name}: {path}": v for path, v in changes.items()}))
 
 
 def config_values(identity: Identity, name: str) -> dict[str, Any]:
-    """What the group of a method holds, by the paths of a config."""
+    """The values that an identity holds for one method, by their paths in a config."""
     values = {}
     for key, value in identity.get(name, {}).items():
         if key.startswith("presets."):
@@ -43,12 +46,6 @@ def config_values(identity: Identity, name: str) -> dict[str, Any]:
         elif key.startswith(f"{name}: "):
             values[key.removeprefix(f"{name}: ")] = value
     return values
-
-
-def _preset_values(name: str, preset: Any) -> dict[str, Any]:
-    is_plain = name == split_variant(name)[0] and not is_own(name)
-    fields = flatten(preset, f"presets.{preset_field(name) if is_plain else name}.")
-    return json.loads(json.dumps({path: value for path, (value, _) in fields.items()}))
 
 
 def content_key(name: str) -> str:
@@ -66,11 +63,11 @@ def differences(
     if first["shared"]["protocol"] != (protocol := second["shared"]["protocol"]):
         return [("protocol", first["shared"]["protocol"], protocol)]
     common = sorted(first.keys() & second.keys() & set(methods))
-    defaults = identity_of(DEFAULTS[protocol], ())
-    for name in common:
-        defaults[name] = _preset_values(name, DEFAULTS[protocol].preset(split_variant(name)[0]))
+    presets = dataclasses.asdict(defaults(protocol).presets)
+    usual = {"shared": shared_identity(defaults(protocol))}
+    usual |= {name: method_identity(name, presets[preset_field(name)], {}) for name in common}
     found = []
-    for group, default in defaults.items():
+    for group, default in usual.items():
         a, b = default | first[group], default | second[group]
         found += [(name, a.get(name), b.get(name)) for name in a | b if a.get(name) != b.get(name)]
     return found

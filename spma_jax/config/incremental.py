@@ -1,172 +1,70 @@
 """The settings of the class-incremental protocol. The defaults are GATF's, for CIFAR-100."""
 
-from dataclasses import dataclass, replace
-from typing import Annotated, Any
+from typing import Annotated
 
-from spma_jax.config import baselines
-from spma_jax.config.baselines import Preset
 from spma_jax.config.fields import (
-    DISTINCT,
     Count,
     CountOrZero,
     Fraction,
     NonNegative,
     Positive,
     Rule,
-    Seed,
+    Section,
     one_of,
 )
-from spma_jax.config.settings import DataSettings, ModelSettings, Settings
-from spma_jax.errors import UsageError, unknown
+from spma_jax.config.settings import DataSettings, Settings
 
-_PERMUTATION = Rule(
-    lambda order: sorted(order) == list(range(len(order))), "a shuffle of 0, 1, 2 and so on"
-)
+_Order = Annotated[
+    tuple[int, ...],
+    Rule(lambda order: sorted(order) == list(range(len(order))), "a shuffle of 0, 1, 2 and so on"),
+]
+_SampleCount = Annotated[int, Rule(lambda value: value >= 2, "at least 2")]
+_Covariance = Annotated[str, one_of("full", "shared", "diagonal", "low_rank")]
 
 
-@dataclass(frozen=True)
 class IncrementalData(DataSettings):
     source: str = "tfds:cifar100"
-    class_order: Annotated[str, one_of("paper", "sorted", "seed")] = "paper"
-    paper_order: Annotated[tuple[int, ...], _PERMUTATION] = ()
-    num_classes: CountOrZero = 0
+    class_order: Annotated[str, one_of("paper", "sorted", "seed")] = "paper"  # Of the learning.
+    paper_order: _Order = ()  # What `paper` means; else `paper_classes` if they fit, else sorted.
+    num_classes: CountOrZero = 0  # Learns only the first so many classes; 0 learns all.
 
 
-@dataclass(frozen=True)
-class TransportSettings:
-    rho: NonNegative = 0.01
-    momentum: Fraction = 0.9
-    refreshes: Count = 20
-    max_batches: Count = 50
-    expansion: Count = 32
-    pairwise_rows: Count = 128
-    rate_factor: Positive = 1.0
-    num_samples: Annotated[int, Rule(lambda value: value >= 2, "at least 2")] = 10_000
-    finetune_learning_rate: Positive = 0.01
-    finetune_milestones: tuple[CountOrZero, ...] = (30, 60, 90)
+class TransportSettings(Section):
+    rho: NonNegative = 0.01  # The penalty on the anchor's matrix.
+    momentum: Fraction = 0.9  # Of the anchor's moving average.
+    refreshes: Count = 20  # Solves of the anchor in a task, evenly spread, at most one an epoch.
+    max_batches: Count = 50  # The most batches that one solve sees.
+    expansion: Count = 32  # Hidden units of the distiller and the residual, for each feature.
+    pairwise_rows: Count = 128  # Rows that a pairwise term draws from the batch.
+    rate_factor: Positive = 1.0  # The distiller's and the residual's rate, over the network's.
+    num_samples: _SampleCount = 10_000  # Drawn to move each class's Gaussian.
+    finetune_learning_rate: Positive = 0.01  # Of adapter fine-tuning.
+    finetune_milestones: tuple[CountOrZero, ...] = (30, 60, 90)  # Epochs at which that rate falls.
 
 
-@dataclass(frozen=True)
-class ClassifierSettings:
-    shrinkage: NonNegative = 3.0
-    normalize: bool = True
-    covariance: Annotated[str, one_of("full", "shared", "diagonal", "low_rank")] = "full"
-    rank: Count = 16
+class ClassifierSettings(Section):
+    shrinkage: NonNegative = 3.0  # Adds so many times the mean variance to each variance.
+    normalize: bool = True  # Compares unit vectors, under the correlation matrix.
+    covariance: _Covariance = "full"  # How GATF and AdaGauss store each class's covariance.
+    rank: Count = 16  # Of a low_rank covariance.
 
 
-@dataclass(frozen=True)
-class TransportPreset(Preset):
-    """The choices that make GATF, its released code and AdaGauss of one implementation."""
-
-    holdout: Fraction = 0.1
-    solver: Annotated[str, one_of("sylvester", "ridge", "none")] = "sylvester"
-    zero_init: Annotated[str, one_of("last", "both", "none")] = "last"
-    anchoring: NonNegative = 5.0
-    calibration: NonNegative = 5.0
-    cycle: NonNegative = 0.0
-    pairwise: NonNegative = 0.0
-    finetune_adapter: bool = False
-
-    @property
-    def trains_residual(self) -> bool:
-        """Together with the network."""
-        return bool(self.calibration or self.cycle or self.pairwise)
-
-    def require_an_adapter(self, name: str) -> None:
-        """Refuses the choices that would move old classes through a random or constant map."""
-        if self.solver == "none" and self.zero_init == "both":
-            raise UsageError(
-                f"{name} has solver=none and zero_init=both, so its adapter is constant"
-            )
-        if "none" in (self.solver, self.zero_init) and not (
-            self.trains_residual or self.finetune_adapter
-        ):
-            raise UsageError(
-                f"{name} has solver or zero_init 'none', so its residual must be trained: set "
-                "its calibration or finetune_adapter"
-            )
-
-
-@dataclass(frozen=True)
-class PlusPreset(Preset):
-    holdout: Fraction = 0.1
-    anchoring: NonNegative = 5.0
-    map_ridge: NonNegative = 0.01
-    shrinkage: NonNegative = 0.03
-
-
-@dataclass(frozen=True)
-class Presets:
-    gatf: TransportPreset = TransportPreset()
-    gatf_released: TransportPreset = TransportPreset(
-        solver="ridge", zero_init="both", cycle=2.0, pairwise=0.05
-    )
-    gatf_plus: PlusPreset = PlusPreset()
-    adagauss: TransportPreset = TransportPreset(
-        holdout=0.0,
-        solver="none",
-        zero_init="none",
-        anchoring=10.0,
-        calibration=0.0,
-        finetune_adapter=True,
-    )
-    finetune: Preset = Preset()
-    joint: Preset = Preset()
-    ewc: baselines.EwcPreset = baselines.EwcPreset()
-    lwf: baselines.LwfPreset = baselines.LwfPreset()
-    sdc: baselines.SdcPreset = baselines.SdcPreset()
-    pass_: baselines.PassPreset = baselines.PassPreset()
-    fetril: baselines.FetrilPreset = baselines.FetrilPreset()
-    fecam: baselines.FecamPreset = baselines.FecamPreset()
-    efc: baselines.EfcPreset = baselines.EfcPreset()
-    adc: baselines.AdcPreset = baselines.AdcPreset()
-    ldc: baselines.LdcPreset = baselines.LdcPreset()
-    dpcr: baselines.DpcrPreset = baselines.DpcrPreset()
-    own: Preset = Preset()
-
-
-@dataclass(frozen=True)
 class IncrementalSettings(Settings):
-    protocol: str = "incremental"
-    methods: Annotated[tuple[str, ...], DISTINCT] = (
-        "gatf",
-        "gatf_released",
-        "adagauss",
-        "finetune",
-    )
-    seeds: Annotated[tuple[Seed, ...], DISTINCT] = (1,)
-    epochs: Count = 200
     data: IncrementalData = IncrementalData()
-    model: ModelSettings = ModelSettings(feature_dim=64)
-    num_tasks: Count = 10
-    first_task_classes: CountOrZero = 0
-    first_learning_rate: Positive = 0.1
-    learning_rate: Positive = 0.01
-    head_rate_factor: Positive = 1.0
-    momentum: Fraction = 0.9
-    weight_decay: NonNegative = 5e-4
-    clip_norm: Positive = 1.0
-    warmup: Fraction = 0.01
-    milestones: tuple[Fraction, ...] = (0.3, 0.6, 0.9)
-    rotation: bool = True
-    frozen_statistics: bool = False
-    anti_collapse: NonNegative = 1.0
-    anti_collapse_beta: Positive = 1.0
-    diagnostics: bool = True
+    num_tasks: Count = 10  # Where the classes do not divide evenly, earlier tasks get one more.
+    first_task_classes: CountOrZero = 0  # Classes in the first task; 0 gives it an even share.
+    first_learning_rate: Positive = 0.1  # SGD's rate in the first task.
+    learning_rate: Positive = 0.01  # Its rate in the others.
+    head_rate_factor: Positive = 1.0  # The head's rate, over the network's.
+    momentum: Fraction = 0.9  # Of SGD.
+    weight_decay: NonNegative = 5e-4  # On all parameters.
+    clip_norm: Positive = 1.0  # The greatest length of the whole gradient.
+    warmup: Fraction = 0.01  # The share of `epochs`, rounded down, that leaves the network still.
+    milestones: tuple[Fraction, ...] = (0.3, 0.6, 0.9)  # Shares of `epochs` where the rate falls.
+    rotation: bool = True  # In the first task, each quarter turn of an image is another class.
+    frozen_statistics: bool = False  # Trains under BatchNorm's running statistics, with no dropout.
+    anti_collapse: NonNegative = 1.0  # The weight of the anti-collapse term.
+    anti_collapse_beta: Positive = 1.0  # The spread that this term asks for.
+    diagnostics: bool = True  # Records drift and margins. A run's drift needs them for all tasks.
     transport: TransportSettings = TransportSettings()
     classifier: ClassifierSettings = ClassifierSettings()
-    presets: Presets = Presets()
-
-    def named_variant(self, method: str, preset: Any, variant: str) -> Any:
-        """The rows of the paper's ablation."""
-        if not isinstance(preset, TransportPreset):
-            return super().named_variant(method, preset, variant)
-        variants = {
-            "decoupled": replace(self.presets.adagauss, holdout=preset.holdout),
-            "no_anchor": replace(preset, solver="none", zero_init="none", finetune_adapter=True),
-            "finetuned": replace(preset, finetune_adapter=True),
-            "full": preset,
-        }
-        if variant not in variants:
-            raise unknown("variant", variant, [*variants, *self.sweep.variants])
-        return variants[variant]

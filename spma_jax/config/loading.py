@@ -12,13 +12,10 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from spma_jax.config import fields
-from spma_jax.config.incremental import IncrementalSettings
+from spma_jax.config.defaults import defaults, field_type
 from spma_jax.config.settings import Settings
-from spma_jax.config.shift import ShiftSettings
 from spma_jax.config.sweeps import swept_type, with_checked_sweep
 from spma_jax.errors import UsageError, unknown
-
-DEFAULTS: dict[str, Settings] = {"shift": ShiftSettings(), "incremental": IncrementalSettings()}
 
 
 def get_config(name: str) -> ConfigDict:
@@ -52,21 +49,14 @@ def override(config: ConfigDict, path: str, text: str) -> None:
     if swept := re.fullmatch(r"sweep\.(?:(grid)|variants\.[^.]+)\.(.+)", path):
         kind = swept_type(_defaults(config), swept[2])
         kind = types.GenericAlias(tuple, (kind, ...)) if swept[1] else kind
-        with config.unlocked():
-            config.update(fields.nested({path: fields.checked(path, text, kind, from_text=True)}))
-        return
-    known = fields.flatten(_defaults(config))
-    if path not in known:
-        raise unknown("config field", path, known)
-    value = fields.checked(path, text, known[path][1], from_text=True)
-    config.update_from_flattened_dict({path: value})
+    else:
+        kind = field_type(config.protocol, path)
+    with config.unlocked(), config.ignore_type():
+        config.update(fields.nested({path: fields.checked(path, text, kind, from_text=True)}))
 
 
 def _defaults(config: ConfigDict) -> Settings:
-    protocol = str(config.get("protocol", ""))
-    if protocol not in DEFAULTS:
-        raise unknown("`protocol`", protocol, DEFAULTS)
-    return DEFAULTS[protocol]
+    return defaults(str(config.get("protocol", "")))
 
 
 def _built_in(name: str) -> Path:

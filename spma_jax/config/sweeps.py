@@ -1,15 +1,18 @@
 """Turns a config's `sweep` into variants of its methods, and shares them out among jobs."""
 
 import itertools
+import logging
 import re
-import sys
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from spma_jax.config.fields import checked, flatten, leaves, nested
+from spma_jax.config.defaults import field_type
+from spma_jax.config.fields import checked, leaves, nested
 from spma_jax.config.settings import Settings, changes_for, preset_field
-from spma_jax.errors import UsageError, unknown
+from spma_jax.errors import UsageError
+
+logger = logging.getLogger(__name__)
 
 
 def with_checked_sweep(settings: Settings) -> Settings:
@@ -35,19 +38,18 @@ def with_checked_sweep(settings: Settings) -> Settings:
 
 
 def report_idle_axes(settings: Settings) -> None:
-    """They are no error, since one may run just some of a sweep's methods."""
+    """Warns of a grid axis that no method reads. One may mean to run only some of the methods."""
     used = {preset_field(name) for name in settings.methods}
     for path in leaves(settings.sweep.grid):
         if path.startswith("presets.") and path.split(".")[1] not in used:
-            print(f"sweep.grid.{path} changes none of these methods", file=sys.stderr)
+            logger.warning(f"sweep.grid.{path} changes none of these methods")
 
 
 def swept_type(settings: Settings, path: str) -> Any:
-    known = flatten(settings)
-    if path not in known:
-        raise unknown("config field", path, known)
+    """The type of a field that a sweep varies."""
+    kind = field_type(settings.protocol, path)
     settings.require_variable(path)
-    return known[path][1]
+    return kind
 
 
 def rows_of(settings: Settings, method: str) -> list[str]:

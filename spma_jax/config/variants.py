@@ -2,7 +2,7 @@
 
 from ml_collections import ConfigDict
 
-from spma_jax.config.loading import DEFAULTS
+from spma_jax.config.defaults import registry
 
 TRAINED_BY_LWF = ("lwf", "sdc", "ldc", "adc", "dpcr")
 
@@ -11,13 +11,14 @@ _GATF = ("gatf", "gatf_released", "gatf_plus")
 
 def with_baselines(config: ConfigDict) -> ConfigDict:
     """Every method of the config's protocol, all on the same training images."""
-    config.methods = DEFAULTS[config.protocol].built_in_methods()
+    config.methods = tuple(registry(config.protocol).METHODS)
     if config.protocol == "incremental":
         config.update(presets={name: {"holdout": 0.0} for name in _GATF})
     return config
 
 
 def parsed(variant: str, *known: str) -> set[str]:
+    """The names in a variant such as "small,baselines", each of which must be `known`."""
     variants = set(variant.split(",")) - {""}
     if unknown := variants - set(known):
         raise ValueError(f"unknown variant {min(unknown)!r}; choose from {', '.join(known)}")

@@ -58,11 +58,14 @@ def first_per_class(
     An array `count` holds one number for each label value.
     """
     order = np.arange(len(labels)) if rng is None else rng.permutation(len(labels))
-    order = order[np.argsort(labels[order], kind="stable")]
-    grouped = labels[order]
-    place_in_class = np.arange(len(labels)) - np.searchsorted(grouped, grouped)
-    limit = count[grouped] if isinstance(count, np.ndarray) else count
-    return np.sort(order[place_in_class < limit])
+    limit = count[labels[order]] if isinstance(count, np.ndarray) else count
+    return np.sort(order[places_in_class(labels[order]) < limit])
+
+
+def places_in_class(labels: np.ndarray) -> np.ndarray:
+    """For each row, how many rows before it have the same label."""
+    order = np.argsort(labels, kind="stable")
+    return np.argsort(order) - np.searchsorted(labels[order], labels)
 
 
 def share_per_class(labels: np.ndarray, share: float, rng: np.random.RandomState) -> np.ndarray:

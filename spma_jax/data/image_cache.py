@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from tqdm import tqdm
 
 from spma_jax.config.caches import cache_folder
 from spma_jax.data.photos import Shape
 from spma_jax.data.store import StoredImages
+from spma_jax.messages import progress_bar
 
 # Raise it when decoding changes. A file holds the raw pixels, row after row.
 _FORMAT_VERSION = 1
@@ -31,7 +31,7 @@ def cached(what: Any, state: Any, shape: Shape, images: Iterable[np.ndarray]) ->
     folder = cache_folder("images") / _digest((_FORMAT_VERSION, what, shape[1:]))
     path = folder / f"{_digest(state)}.rgb"
     if not path.is_file() or path.stat().st_size != math.prod(shape):
-        _write(path, tqdm(images, "decoding", shape[0], leave=False, unit="image", disable=None))
+        _write(path, progress_bar(images, "decoding", shape[0], unit="image"))
     # Held open, since another run may delete it as out of date.
     file = path.open("rb")
 

@@ -1,7 +1,7 @@
 """Works out which file of a folder has which class, for plain folders and three benchmarks."""
 
 import csv
-import sys
+import logging
 from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
@@ -10,6 +10,8 @@ import scipy
 
 from spma_jax.data.listing import Finder, composed, is_image, subfolders
 from spma_jax.errors import UsageError
+
+logger = logging.getLogger(__name__)
 
 ByClass = dict[str, list[Path]]
 
@@ -44,7 +46,7 @@ def _layout(root: Path, finder: Finder) -> Layout:
     if not _has_train_split(splits):
         # As an archive unpacks: one folder, with the data set inside.
         if len(splits) == 1 and _holds_only_folders(inner := next(iter(splits.values()))):
-            print(f"{root}: taking {inner.name} for the data set, not for a class", file=sys.stderr)
+            logger.warning(f"{root}: taking {inner.name} for the data set, not for a class")
             return _layout(inner, finder)
         _refuse_other_splits(root)
         return Layout(_class_folders(root, finder), None)

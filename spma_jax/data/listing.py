@@ -1,12 +1,14 @@
 """Finds the image files under a folder."""
 
 import collections
-import sys
+import logging
 import unicodedata
 from collections.abc import Iterable
 from pathlib import Path
 
 from spma_jax.data.photos import SUFFIXES
+
+logger = logging.getLogger(__name__)
 
 _LEFT_BY_SYSTEMS = {"__MACOSX", "@eaDir", "lost+found", "$RECYCLE.BIN", "System Volume Information"}
 
@@ -65,7 +67,7 @@ class Finder:
     def report(self, origin: Path) -> None:
         if counts := self._passed_over:
             kinds = ", ".join(f"{count} {kind}" for kind, count in counts.most_common(8))
-            print(f"{origin}: passed over {counts.total()} files ({kinds})", file=sys.stderr)
+            logger.warning(f"{origin}: passed over {counts.total()} files ({kinds})")
 
     def _pass_over(self, path: Path, reason: str = "") -> None:
         self._passed_over[reason or path.suffix.lower() or "without a suffix"] += 1

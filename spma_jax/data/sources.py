@@ -1,9 +1,9 @@
 """Resolves a source, such as `data.source`, to labelled inputs of one shape."""
 
 import functools
+import logging
 import math
 import os
-import sys
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -22,6 +22,8 @@ from spma_jax.data.selection import selected
 from spma_jax.data.store import StoredImages
 from spma_jax.data.tfds import read_tfds
 from spma_jax.errors import UsageError
+
+logger = logging.getLogger(__name__)
 
 _USUAL_SIDE = {"cifar": 32, "imagenet": 224}
 
@@ -80,7 +82,7 @@ def _choose_shape(settings: DataSettings, stem: str, own_shapes: Iterator[Shape]
     if max(first) <= LARGEST_KEPT_SIDE and all(shape == first for shape in own_shapes):
         return first
     side = _USUAL_SIDE[stem]
-    print(f"{settings.source}: scaled to {side} px. data.image_size changes that.", file=sys.stderr)
+    logger.warning(f"{settings.source}: scaled to {side} px. data.image_size changes that.")
     return side, side, 3
 
 

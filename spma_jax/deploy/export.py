@@ -5,22 +5,22 @@ import os
 from pathlib import Path
 from typing import Any
 
+from spma_jax.config.defaults import defaults
 from spma_jax.config.fields import freeze, nested
 from spma_jax.config.identity import PATH_FIELDS, config_values, content_key
-from spma_jax.config.loading import DEFAULTS
 from spma_jax.config.settings import Settings, split_variant
 from spma_jax.deploy.model_file import ModelFile
 from spma_jax.errors import UsageError, unknown
-from spma_jax.protocols import kept
-from spma_jax.report.pool import pool
+from spma_jax.protocols import PROTOCOLS
 from spma_jax.training import checkpoints
+from spma_jax.training.pool import pool
 from spma_jax.training.workdir import Workdir
 
 _TRAIN_AGAIN = "Train it again in a new workdir."
 
 
 def export(workdir: str | os.PathLike[str], method: str | None, seed: int | None) -> ModelFile:
-    """A method or seed of None means the workdir's only one."""
+    """The model of that method and seed. None means the only one that the workdir has."""
     pooled = pool([workdir])
     protocol, runs = pooled.config["protocol"], pooled.methods
     # A user's own method may be given with its folder, as it was to train.
@@ -35,9 +35,8 @@ def export(workdir: str | os.PathLike[str], method: str | None, seed: int | None
 
     # Of a seed's jobs, some may have trained only a variant's teacher.
     for run in (run for run in runs[method] if run["seed"] == seed):
-        if saved := checkpoints.latest(
-            source := kept.folder(run["workdir"], protocol, seed, method)
-        ):
+        source = PROTOCOLS[protocol].model_folder(run["workdir"], seed, method)
+        if saved := checkpoints.latest(source):
             break
     else:
         advice = "Only the config's own teacher is kept." if method == "teacher" else _TRAIN_AGAIN
@@ -64,7 +63,7 @@ def _chosen(flag: str, given: Any, finished: list[Any]) -> Any:
 
 
 def _settings(record: dict[str, Any], method: str, seed: int) -> Settings:
-    """A variant's changes become the model's own settings."""
+    """The settings to store in the model, with any variant's changes applied."""
     alone = {"methods": [split_variant(method)[0]], "seeds": [seed], "sweep": {}}
     config = copy.deepcopy(record["config"]) | alone
     # A model is passed on, and should not tell where its owner keeps files.
@@ -75,4 +74,4 @@ def _settings(record: dict[str, Any], method: str, seed: int) -> Settings:
             config[section][field] = [Path(item).name for item in value]
     # The last launch may have had other values for a method that it did not run.
     values = nested(config_values(record["identity"], method))
-    return freeze(freeze(DEFAULTS[config["protocol"]], config), values)
+    return freeze(freeze(defaults(config["protocol"]), config), values)

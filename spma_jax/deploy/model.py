@@ -13,25 +13,19 @@ import numpy as np
 from jax.typing import ArrayLike
 from PIL import Image
 
-from spma_jax.config.incremental import IncrementalSettings
 from spma_jax.config.settings import is_own, split_variant
-from spma_jax.config.shift import ShiftSettings
 from spma_jax.data import photos
 from spma_jax.data.conventions import clean_inputs
 from spma_jax.data.dataset import Dataset, View
 from spma_jax.data.image_ops import centre_crop
 from spma_jax.deploy.model_file import ModelFile, read_model_file
 from spma_jax.errors import UsageError
-from spma_jax.methods.buffer import Buffer
-from spma_jax.methods.new_classes import embed
-from spma_jax.methods.own import OwnMethod
-from spma_jax.methods.strategies import build_strategy
-from spma_jax.methods.strategy import Strategy
-from spma_jax.methods.teacher import Teacher
 from spma_jax.models.factory import factory_digest
-from spma_jax.protocols.shift_lineage import build_teacher
+from spma_jax.own_method import OwnMethod
+from spma_jax.plan import MethodPlan, plan_method
+from spma_jax.protocols import PROTOCOLS
 from spma_jax.training.checkpoints import array_name
-from spma_jax.training.inference import RowFunction, fresh_variables, map_rows
+from spma_jax.training.inference import RowFunction, TrainedModel, map_rows
 from spma_jax.training.procedure import Learner
 
 
@@ -60,17 +54,17 @@ class Model:
         self.class_names: tuple[str, ...] = loaded.file.class_names
 
     def preprocess(self, image: Any) -> np.ndarray:
-        """One input of a batch, from a path, a Pillow image or an array of any size."""
+        """Makes one input of a batch from a path, a Pillow image or an array of any size."""
         stored, view = self._loaded.stored_input(image), self._loaded.view
         return centre_crop(stored, view.size) if view and view.size else stored
 
     def features(self, images: ArrayLike) -> jax.Array:
-        """The (n, d) features that `predict` scores, of a preprocessed uint8 NHWC batch."""
-        return self._apply(_features, images)
+        """Returns the (n, d) features that `predict` scores, for a batch from `preprocess`."""
+        return self._apply(type(self._loaded.predictor).features, images)
 
     def predict(self, images: ArrayLike) -> jax.Array:
-        """Their (n, classes) scores, in the order of `class_names`. Higher is better."""
-        return self._apply(_scores, images)
+        """Returns (n, classes) scores in the order of `class_names`. Higher is better."""
+        return self._apply(type(self._loaded.predictor).scores, images)
 
     def _apply(self, function: RowFunction, images: ArrayLike) -> jax.Array:
         loaded, images = self._loaded, jnp.asarray(images)
@@ -83,47 +77,41 @@ class Model:
                 f"but got {images.dtype} {images.shape}"
             )
         batch = Dataset(images, None, np.uint32(0), view, is_window=True)
-        return _apply(function, loaded.owner, loaded.predictor, batch)
+        return _apply(function, loaded.predictor, loaded.on_device, batch)
 
 
 class Loaded:
-    """The internal side of a model: its learner, and the method or strategy that reads it."""
+    """The internal side of a model: its arrays, and the predictor that reads them."""
 
     def __init__(self, file: ModelFile, factory: str | None, method: str | None) -> None:
         self.file, self.own = file, _own_method(file, method)
         self.settings = settings = _with_factory(file, factory)
-        view = View.for_training(settings.data, file.input_shape)
+        view = View.for_training(settings.data, shape := file.input_shape)
         self.view = view and view.unaugmented()
-        self.owner: Teacher | Strategy
-        classes, shape = len(file.class_names), file.input_shape
-        if isinstance(settings, ShiftSettings):
-            self.owner = build_teacher(settings, shape, classes)
-        else:
-            assert isinstance(settings, IncrementalSettings)
-            own = self.require_own(file.method).get(file.method)
-            self.owner = build_strategy(file.method, settings, shape, classes, own)
-        blank = jax.eval_shape(self._blank_network)
-        if isinstance(self.owner, Strategy):
-            blank = Learner({"network": blank.params}, blank.batch_stats, self.owner.blank_memory())
-        self.learner = jax.tree.map_with_path(self._stored_array, blank)
-        self.predictor = jax.device_put(self.learner)
-        if file.anchor_count:
-            buffer = Buffer(*(file.arrays[f"memory.{name}"] for name in Buffer._fields))
-            self.learner = self.learner.replace(memory=buffer)
+        plan, classes = functools.partial(self.plan, settings, file.method), len(file.class_names)
+        self.predictor = PROTOCOLS[settings.protocol].predictor(settings, plan, shape, classes)
+        row = Dataset(np.zeros((1, *shape), "uint8" if view else "float32"), None, 0, self.view)
 
-    def require_own(self, name: str) -> dict[str, OwnMethod]:
-        """The method `name` under that name if it is a user's own, and otherwise nothing."""
+        def read(examples: int) -> Learner:
+            blank = self.predictor.blank_model(row, examples)
+            return jax.tree.map_with_path(self._stored_array, blank)
+
+        self.on_device, count = jax.device_put(read(0)), file.stored_examples
+        self.trained = TrainedModel(self.predictor, read(count), file.class_names, shape, count)
+
+    def plan(self, settings: Any, name: str) -> MethodPlan:
+        """Of that method. One of a user's own must have been named when the model was opened."""
         if not is_own(name):
-            return {}
+            return plan_method(settings, name)
         if self.own is None or self.own.name != split_variant(name)[0]:
             raise UsageError(
                 f"the model needs the method {split_variant(name)[0]}. If you trust that code, "
                 "name it yourself, by --method=FILE.py:NAME or load_model(path, method=...)."
             )
-        return {name: self.own}
+        return plan_method(settings, name, self.own)
 
     def stored_input(self, image: Any) -> np.ndarray:
-        """As a run would have held it."""
+        """An image or a feature row, brought to the form in which a run holds its data."""
         shape = self.file.input_shape
         if isinstance(image, str | os.PathLike | Image.Image):
             if self.view is None:
@@ -136,17 +124,10 @@ class Loaded:
         return photos.resized(inputs, shape)
 
     def scores(self, inputs: Any, count: int | None = None) -> np.ndarray:
-        """Of the first `count` stored inputs, by the very pass that scores a run."""
+        """The scores of the first `count` stored inputs, by the same pass that scores a run."""
         data = Dataset(inputs, np.zeros(len(inputs), np.int32), np.uint32(0), self.view)
         rows = np.arange(len(inputs) if count is None else count)
-        return map_rows(_scores, self.owner, self.predictor, data, rows)
-
-    def _blank_network(self) -> Learner:
-        owner, dtype = self.owner, "uint8" if self.view else "float32"
-        blank = Dataset(jnp.zeros((1, *self.file.input_shape), dtype), None, 0, self.view)
-        network = owner.model if isinstance(owner, Teacher) else owner.first.network
-        variables = fresh_variables(network, blank, 0)
-        return Learner(variables["params"], variables.get("batch_stats", {}))
+        return map_rows(type(self.predictor).scores, self.predictor, self.on_device, data, rows)
 
     def _stored_array(self, path: Any, expected: jax.ShapeDtypeStruct) -> np.ndarray:
         array = self.file.arrays.get(name := array_name(path))
@@ -178,18 +159,6 @@ def _own_method(file: ModelFile, entry: str | None) -> OwnMethod | None:
     if method.digest != file.method_digest:
         warnings.warn(f"{entry} has changed since the model was trained", stacklevel=4)
     return method
-
-
-def _scores(owner: Teacher | Strategy, learner: Learner, inputs: jax.Array) -> jax.Array:
-    if isinstance(owner, Teacher):
-        return owner.predict(learner, inputs).logits
-    return owner.scores(learner, inputs)
-
-
-def _features(owner: Teacher | Strategy, learner: Learner, inputs: jax.Array) -> jax.Array:
-    if isinstance(owner, Teacher):
-        return owner.predict(learner, inputs).features
-    return embed(owner.network, learner, inputs)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))

@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 import safetensors.numpy
 
+from spma_jax.config.defaults import defaults
 from spma_jax.config.fields import freeze
-from spma_jax.config.loading import DEFAULTS
 from spma_jax.config.settings import Settings
 from spma_jax.errors import UsageError
 from spma_jax.training.storage import require_known_format, write_whole
@@ -20,6 +20,8 @@ from spma_jax.training.storage import require_known_format, write_whole
 FORMAT_VERSION = 1
 
 _KEY = "spma_jax"
+# How the names of the arrays begin that hold training examples, in each protocol.
+_EXAMPLES = {"shift": "memory.", "incremental": "memory.replay."}
 
 
 @dataclass(frozen=True)
@@ -37,12 +39,15 @@ class ModelFile:
         return self.settings.methods[0]
 
     @property
-    def anchor_count(self) -> int:
-        return len(self.arrays.get("memory.inputs", ()))
+    def stored_examples(self) -> int:
+        """How many training examples it holds, as anchors or for replay."""
+        anchors = self.arrays.get("memory.inputs", ())
+        return int(self.arrays.get("memory.replay.count", len(anchors)))
 
-    def without_anchors(self) -> "ModelFile":
-        kept = {name: a for name, a in self.arrays.items() if not name.startswith("memory.")}
-        return dataclasses.replace(self, arrays=kept) if self.anchor_count else self
+    def without_examples(self) -> "ModelFile":
+        prefix = _EXAMPLES[self.settings.protocol]
+        arrays = {name: a for name, a in self.arrays.items() if not name.startswith(prefix)}
+        return dataclasses.replace(self, arrays=arrays)
 
     def checksum(self) -> str:
         return _checksum(self._description(), self.arrays)
@@ -92,7 +97,7 @@ def read_model_file(location: str | os.PathLike[str]) -> ModelFile:
     except (safetensors.SafetensorError, ValueError, KeyError, TypeError) as error:
         raise UsageError(f"{path} is damaged, or is not a model: {error}") from error
     try:
-        settings = freeze(DEFAULTS[description["settings"]["protocol"]], description["settings"])
+        settings = freeze(defaults(description["settings"]["protocol"]), description["settings"])
     except (UsageError, KeyError) as error:
         raise UsageError(f"{path} needs a newer spma_jax: {error}") from error
     names, shape = (tuple(description[key]) for key in ("class_names", "input_shape"))

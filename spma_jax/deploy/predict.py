@@ -1,4 +1,4 @@
-"""Classifies files, and writes the CSV."""
+"""Classifies files."""
 
 import itertools
 import os
@@ -8,23 +8,19 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from tqdm import tqdm
 
 from spma_jax.data.folders import DECODING_THREADS
 from spma_jax.data.listing import Finder
 from spma_jax.data.numpy_files import mapped
 from spma_jax.deploy.model import Loaded
 from spma_jax.errors import UsageError
-from spma_jax.report.formats import csv_text
+from spma_jax.messages import progress_bar
 from spma_jax.training.inference import chunk_size
 
 
 class Predictions(NamedTuple):
     rows: list[tuple[str, str, np.float32]]
     failures: list[str]
-
-    def as_csv(self) -> str:
-        return csv_text([("path", "label", "score"), *self.rows])
 
 
 def predict(model: Loaded, locations: Sequence[str]) -> Predictions:
@@ -40,7 +36,7 @@ def predict(model: Loaded, locations: Sequence[str]) -> Predictions:
         except ValueError as error:
             return str(error) if name in str(error) else f"{name}: {error}"
 
-    waiting = iter(tqdm(items, "predicting", leave=False, unit="image", disable=None))
+    waiting = iter(progress_bar(items, "predicting", unit="image"))
     with ThreadPoolExecutor(DECODING_THREADS) as pool:
         while chunk := list(itertools.islice(waiting, size)):
             results = [

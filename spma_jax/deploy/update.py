@@ -1,30 +1,32 @@
 """Teaches a model new classes or a new domain."""
 
 import dataclasses
-import sys
+import logging
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from ml_collections import ConfigDict
 
-from spma_jax.config.identity import PATH_FIELDS, content_key, identity_of
+from spma_jax.config.identity import PATH_FIELDS
 from spma_jax.config.loading import override, to_settings
 from spma_jax.config.settings import preset_field, split_variant
-from spma_jax.config.shift import ShiftSettings
 from spma_jax.data.arrays import Domain, Split, fingerprint
 from spma_jax.data.sources import read_more
-from spma_jax.deploy.lessons import NewClasses, NewDomain
 from spma_jax.deploy.model import Loaded
 from spma_jax.deploy.model_file import ModelFile, require_unused
-from spma_jax.errors import DivergedError, UsageError
+from spma_jax.errors import DivergedError, UsageError, unknown
 from spma_jax.models.factory import factory_digest
+from spma_jax.plan import MethodPlan, identity_of
+from spma_jax.protocols import PROTOCOLS
 from spma_jax.training.checkpoints import named_arrays
 from spma_jax.training.inference import accuracy
 from spma_jax.training.launch import launched
 from spma_jax.training.workdir import Workdir
+
+logger = logging.getLogger(__name__)
 
 # The network was built for these.
 _FIXED = (
@@ -57,36 +59,32 @@ def update(
     if not folder.path.exists():
         require_unused(output)
     with launched() as launch:
-        settings = _overridden(model.settings, overrides)
+        plan = _plan_of_update(model, list(overrides))
+        settings = plan.as_settings()
         domain = read_more(source, settings.data, old.input_shape)
-        kind = NewDomain if isinstance(settings, ShiftSettings) else NewClasses
-        lesson = kind(model, settings, domain, source, launch.devices)
-        tests = {source: lesson.domain.test}
+        protocol = PROTOCOLS[settings.protocol]
+        job = protocol.update(model.trained, plan, domain, source, launch.devices)
+        tests = {source: job.domain.test}
         for name in checks:
             earlier = read_more(name, settings.data, old.input_shape)
-            tests[name] = _known_test_rows(earlier, lesson.class_names, name)
-        identity = identity_of(settings, settings.methods)
-        factory = settings.model.factory
-        identity["shared"] |= {
-            "the model": old.stored_checksum,
-            content_key("--data"): fingerprint(lesson.domain),
-            content_key("--factory"): (digest := factory and factory_digest(factory)),
-            "the method and seed": [*settings.methods, *settings.seeds],
-        }
-        own = model.require_own(settings.methods[0]).get(settings.methods[0])
-        own_digest = own.digest if own else ""
-        identity["shared"] |= {content_key("--method"): own_digest} if own else {}
+            tests[name] = _known_test_rows(earlier, job.class_names, name)
+        digest = (factory := settings.model.factory) and factory_digest(factory)
+        digests = {"--data": fingerprint(job.domain), "--factory": digest}
+        digests |= {"--method": plan.digest} if plan.digest else {}
+        identity = identity_of(settings, {plan.name: replace(plan, digest="")}, digests)
+        identity["shared"]["the model"] = old.stored_checksum
+        identity["shared"]["the method and seed"] = [*settings.methods, *settings.seeds]
         with folder.locked():
-            data = {"class_names": lesson.class_names, "input_shape": old.input_shape}
+            data = {"class_names": job.class_names, "input_shape": old.input_shape}
             folder.claim(dataclasses.asdict(settings), identity, data)
-            with launch.trainer(folder, settings, lesson.steps) as trainer:
-                arrays = named_arrays(lesson.learn(trainer))
+            with launch.trainer(folder, settings, job.steps) as trainer:
+                arrays = named_arrays(job.learn(trainer))
             if not all(np.isfinite(array).all() for array in arrays.values()):
                 raise DivergedError("the updated model is not finite")
             stored = replace(settings, model=old.settings.model)
-            new = ModelFile(stored, lesson.class_names, old.input_shape, digest, arrays, own_digest)
+            new = ModelFile(stored, job.class_names, old.input_shape, digest, arrays, plan.digest)
             new.write(output)
-        both = model, Loaded(new, factory, own.entry if own else None)
+        both = model, Loaded(new, factory, model.own.entry if model.own and plan.digest else None)
         return new, [
             Score(
                 name,
@@ -98,21 +96,22 @@ def update(
 
 
 def _known_test_rows(domain: Domain, known: tuple[str, ...], source: str) -> Split:
-    """A model may have learned only some classes of its own source."""
+    """The test images of the classes that the model knows, which may be only some."""
     strangers = tuple(name for name in domain.class_names if name not in known)
     test = domain.matched_to(known + strangers, source, "the model").test
     if not len(rows := np.flatnonzero(test.labels < len(known))):
         raise UsageError(f"{source} has only classes that the model lacks: {list(strangers[:10])}")
     if strangers:
-        print(f"{source}: left out {len(strangers)} classes that the model lacks", file=sys.stderr)
+        logger.warning(f"{source}: left out {len(strangers)} classes that the model lacks")
     return test.take(rows)
 
 
-def _overridden(settings: Any, overrides: Iterable[tuple[str, str]]) -> Any:
-    config = ConfigDict(dataclasses.asdict(settings))
+def _plan_of_update(model: Loaded, overrides: list[tuple[str, str]]) -> MethodPlan:
+    """The model's own settings with the overrides, less any that an update cannot honour."""
+    config = ConfigDict(dataclasses.asdict(settings := model.settings))
     # The first run's caps and validation were for its own data.
     config.data.update(train_per_class=0, test_per_class=0, validation=False)
-    for path, text in (overrides := list(overrides)):
+    for path, text in overrides:
         if path.startswith(_FIXED):
             raise UsageError(f"an update cannot change {path}")
         override(config, path, text)
@@ -129,7 +128,10 @@ def _overridden(settings: Any, overrides: Iterable[tuple[str, str]]) -> Any:
             raise UsageError(f"an update does not read {path}")
         if path.startswith("presets.") and not path.startswith(read):
             raise UsageError(f"this update trains {name}, which does not read {path}")
-    changed = to_settings(config).of(name)
-    if changed.model != settings.model:
+    variant = model.plan(to_settings(config), name)
+    known = [read + field for field in vars(variant.preset)]
+    if strangers := {path for path, _ in overrides if path.startswith(read)} - set(known):
+        raise unknown("config field", min(strangers), known)
+    if variant.settings.model != settings.model:
         raise UsageError(f"an update cannot change the model, as {name} does")
-    return replace(changed, methods=(split_variant(name)[0],))
+    return model.plan(variant.as_settings(), split_variant(name)[0])

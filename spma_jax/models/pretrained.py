@@ -4,17 +4,15 @@ import hashlib
 import os
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 import safetensors.numpy
 
-from spma_jax.config.settings import Settings
+from spma_jax.config.settings import DataSettings, ModelSettings
 from spma_jax.errors import UsageError
 from spma_jax.models.backbones import ResNet18
-
-AnySettings = TypeVar("AnySettings", bound=Settings)
 
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
@@ -32,17 +30,17 @@ class Pretrained(NamedTuple):
     variables: dict[str, Any]
     digest: str
 
-    def adjusted(self, settings: AnySettings) -> AnySettings:
+    def demands(
+        self, model: ModelSettings, data: DataSettings
+    ) -> tuple[ModelSettings, DataSettings]:
         """The weights decide the network and, unless the config has one, the normalisation."""
-        backbone, data = self.backbone, settings.data
         model = replace(
-            settings.model, backbone="resnet18", width=backbone.width, stem=backbone.stem
+            model, backbone="resnet18", width=self.backbone.width, stem=self.backbone.stem
         )
         if (data.mean, data.std) == ((0,), (1,)):
             data = replace(data, mean=IMAGENET_MEAN, std=IMAGENET_STD)
         # Three values also give a grey image three channels.
-        data = replace(data, mean=data.mean * 3) if len(data.mean) == 1 else data
-        return replace(settings, model=model, data=data)
+        return model, replace(data, mean=data.mean * 3) if len(data.mean) == 1 else data
 
 
 def load_pretrained(name: str) -> Pretrained:

@@ -14,7 +14,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from spma_jax.report.pool import Pool, logged_terms
+from spma_jax.training.pool import Pool, logged_terms
 
 # Okabe and Ito's, which the colour-blind can tell apart, and then some more.
 COLOURS = (

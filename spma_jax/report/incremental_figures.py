@@ -7,7 +7,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import NullFormatter, StrMethodFormatter
 
 from spma_jax.report.drawing import Plot, accuracy_matrices, add_legend, band, look, panels
-from spma_jax.report.pool import Pool
+from spma_jax.training.pool import Pool
 
 
 def accuracy_by_task(pool: Pool) -> Plot:

@@ -4,7 +4,7 @@ import statistics
 from collections.abc import Sequence
 from dataclasses import replace
 
-from spma_jax.report.pool import Pool, Run, by_method
+from spma_jax.training.pool import Pool, Run, by_method
 
 
 def ranked_metric(runs: Sequence[Run]) -> str:

@@ -8,7 +8,7 @@ import numpy as np
 from spma_jax.data.ribbon import CLASSES, surface_points
 from spma_jax.report.drawing import COLOURS, Plot, accuracy_matrices, add_legend, look, panels
 from spma_jax.report.metrics import METRICS
-from spma_jax.report.pool import Pool, Run, feature_view
+from spma_jax.training.pool import Pool, Run, feature_view
 
 
 def trade_off(pool: Pool) -> Plot:

@@ -18,6 +18,14 @@ AXIS_NAME = "devices"
 _CPU_OPTIONS = {"xla_cpu_prefer_vector_width": 512}
 
 
+def fastest_safe_precision(device: Any = None) -> str:
+    """bfloat16 where the hardware multiplies it natively. Elsewhere it is slower than float32."""
+    device = device or jax.local_devices()[0]
+    capability = str(getattr(device, "compute_capability", "0")).split(".")[0]
+    is_ampere_or_later = capability.isdigit() and int(capability) >= 8
+    return "bfloat16" if device.platform == "tpu" or is_ampere_or_later else "float32"
+
+
 @functools.cache
 def compiled(
     function: Callable[..., Any], device_count: int, *static: Hashable, donates: bool = False

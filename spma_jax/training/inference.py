@@ -1,9 +1,10 @@
 """Runs a network over a data set, in chunks of one fixed size that all devices share."""
 
+import abc
 import functools
 import math
 from collections.abc import Callable, Hashable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +13,7 @@ import numpy as np
 from spma_jax.data.dataset import Dataset
 from spma_jax.training.devices import Devices, compiled
 from spma_jax.training.feed import Feed
-from spma_jax.training.procedure import Learner, Procedure, all_rows, device_share
+from spma_jax.training.procedure import Learner, all_rows, device_share
 
 # The most rows, and pixels, in one device's share of a chunk. A CPU's should fit its cache.
 _CPU_SHARE, _ACCELERATOR_SHARE = (64, 2**19), (512, 2**23)
@@ -23,14 +24,35 @@ RowFunction = Callable[[Any, Learner, jax.Array], Any]
 
 
 def chunk_size(shape: tuple[int, ...]) -> int:
-    """For inputs of that shape, over all devices."""
+    """How many inputs of that shape all devices together take at once."""
     rows, pixels = _CPU_SHARE if jax.default_backend() == "cpu" else _ACCELERATOR_SHARE
     return Devices.all().size * min(rows, max(pixels // math.prod(shape[:-1]), 1))
 
 
-def predict_rows(method: Procedure, learner: Learner, data: Dataset) -> Any:
-    """The method's outputs for all of the data, as NumPy arrays."""
-    return map_rows(type(method).predict, method, learner, data, np.arange(len(data.labels)))
+class Predictor(abc.ABC):
+    """What `deploy` asks of a method, to open and run its models. It must be hashable."""
+
+    @abc.abstractmethod
+    def features(self, model: Learner, inputs: jax.Array) -> jax.Array:
+        """The (n, d) features that `scores` classifies."""
+
+    @abc.abstractmethod
+    def scores(self, model: Learner, inputs: jax.Array) -> jax.Array:
+        """(n, classes) scores. Higher is better, and a class not yet learned gets -inf."""
+
+    @abc.abstractmethod
+    def blank_model(self, row: Dataset, stored_examples: int) -> Learner:
+        """A model's structure and shapes, for inputs like `row` and so many stored examples."""
+
+
+class TrainedModel(NamedTuple):
+    """What an update starts from."""
+
+    predictor: Predictor
+    learner: Learner
+    class_names: tuple[str, ...]
+    input_shape: tuple[int, ...]
+    stored_examples: int
 
 
 def map_rows(

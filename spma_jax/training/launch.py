@@ -1,8 +1,8 @@
 """What surrounds any training: the devices, signals, progress, and advice on memory."""
 
 import contextlib
+import logging
 import re
-import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -16,6 +16,8 @@ from spma_jax.training.interrupts import Interrupts
 from spma_jax.training.loop import Trainer
 from spma_jax.training.progress import Progress
 from spma_jax.training.workdir import Workdir
+
+logger = logging.getLogger(__name__)
 
 _MEMORY_ADVICE = (
     "To resume, share each batch among more devices, or keep the images off them with "
@@ -42,7 +44,7 @@ class Launch:
 def launched() -> Iterator[Launch]:
     devices = Devices.all()
     if warning := unused_gpu_warning():
-        print(f"warning: {warning}", file=sys.stderr)
+        logger.warning(warning)
     interrupts = Interrupts(hosts.any_of if devices.hosts > 1 else None)
     with interrupts.installed(), _advice_on_memory():
         yield Launch(devices, interrupts)

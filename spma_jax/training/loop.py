@@ -14,8 +14,7 @@ import optax
 
 from spma_jax.errors import DivergedError
 from spma_jax.training import checkpoints, hosts
-from spma_jax.training.allocator import return_freed_memory
-from spma_jax.training.blas import one_blas_thread
+from spma_jax.training.cpu_tuning import one_blas_thread, return_freed_memory
 from spma_jax.training.devices import Devices
 from spma_jax.training.dispatch import dispatch_length, dispatches
 from spma_jax.training.feed import Feed
@@ -36,6 +35,15 @@ class State(NamedTuple):
     optimizer: optax.OptState
 
 
+class Phase(NamedTuple):
+    """One pass through the loop, such as a teacher's training, or one method's on one task."""
+
+    folder: str  # of its checkpoints and logs, such as seed7/teacher
+    title: str  # as messages name it
+    procedure: Procedure
+    task: Task
+
+
 class Trained(NamedTuple):
     learner: Learner
     seconds: float  # over all launches, compilation included
@@ -43,7 +51,7 @@ class Trained(NamedTuple):
 
 @dataclass(frozen=True)
 class Trainer:
-    """What the phases of one launch share. A phase is named by a path, such as seed7/teacher."""
+    """What the phases of one launch share."""
 
     workdir: Path
     devices: Devices
@@ -59,31 +67,33 @@ class Trainer:
     def log_folder(self, phase: str) -> Path:
         return self.workdir / "logs" / phase
 
-    def fit(self, phase: str, method: Procedure, previous: Any, task: Task) -> Trained:
+    def fit(self, phase: Phase, previous: Any) -> Trained:
         """Trains what remains of a phase, which for a finished one is nothing."""
+        _, title, method, task = phase
         learner = method.start_task(previous, task)
         state = State(learner, _fresh_optimizer(method, learner.params))
         step, seconds = 0, 0.0
-        if saved := checkpoints.latest(self.checkpoint_folder(phase)):
+        if saved := checkpoints.latest(self.checkpoint_folder(phase.folder)):
             state, step, seconds = saved.as_tree(state), saved.step, saved.seconds
             position = f"resuming after step {step} of {task.steps}"
-            self.progress.say(f"{phase}: {position if step < task.steps else 'trained already'}")
-        self.progress.start_phase(phase, step)
+            self.progress.say(f"{title}: {position if step < task.steps else 'trained already'}")
+        self.progress.start_phase(phase.folder, title)
+        self.progress.skip(step)
         if step == task.steps:
             return Trained(state.learner, seconds)
 
-        folder = self.log_folder(phase) if hosts.is_leader() else None
+        folder = self.log_folder(phase.folder) if hosts.is_leader() else None
         log = hosts.on_all(lambda: TermLog(folder, step, task, self.log_every))
-        fitting = _Fitting(self, phase, method, task, log, step, seconds)
+        fitting = _Fitting(self, phase.folder, method, task, log, step, seconds)
         with self.interrupts.deferred(), contextlib.closing(log), one_blas_thread():
             fitting.place(state)
             del learner, state, saved  # They would stay alive beside the step's own copy.
             try:
                 return fitting.run()
             except DivergedError as error:
-                kept = fitting.saved_step
-                outcome = f"Its checkpoint of step {kept} is kept." if kept else "It saved nothing."
-                raise DivergedError(f"{phase} diverged: {error}. {outcome}") from None
+                last = fitting.saved_step
+                outcome = f"Its checkpoint of step {last} is kept." if last else "It saved nothing."
+                raise DivergedError(f"{title} diverged: {error}. {outcome}") from None
 
 
 @dataclass
@@ -91,7 +101,7 @@ class _Fitting:
     """One launch's work on one phase."""
 
     trainer: Trainer
-    phase: str
+    folder: str
     method: Procedure
     task: Task
     log: TermLog
@@ -175,7 +185,7 @@ class _Fitting:
             if not np.isfinite(array).all():
                 name = checkpoints.array_name(path)
                 raise DivergedError(f"{name} is not finite after step {self.step}")
-        folder = self.trainer.checkpoint_folder(self.phase)
+        folder = self.trainer.checkpoint_folder(self.folder)
         checkpoints.save(folder, self.step, state, time.monotonic() - self.began_at)
         self.saved_step, self.saved_at = self.step, time.monotonic()
 

@@ -1,9 +1,9 @@
-"""What the loop asks of a method: a procedure for each stretch of training."""
+"""What the loop asks of a method: a `Procedure` for each phase of training."""
 
 import abc
 import zlib
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import jax
 import numpy as np
@@ -12,13 +12,15 @@ from flax import struct
 
 from spma_jax.data.dataset import Dataset
 
+Memory = TypeVar("Memory")
 
-class Learner(struct.PyTreeNode):
+
+class Learner(struct.PyTreeNode, Generic[Memory]):
     """All that a method carries through a task, and on to the next."""
 
     params: Any  # trained by the optimiser
     batch_stats: Any  # replaced by each step
-    memory: Any = None  # read by the steps, and changed only by the hooks
+    memory: Memory = None  # type: ignore[assignment]  # read by steps, changed by hooks
 
     @property
     def variables(self) -> dict[str, Any]:
@@ -47,18 +49,22 @@ class Task:
     drop_last: bool = False  # skip a short last batch, unless it is the only one
     pretrained: Any = None  # the variables that a fresh network's backbone takes
 
+    @property
+    def labels(self) -> np.ndarray:
+        """The class of each of `rows`."""
+        return np.asarray(self.train.labels)[self.rows]
+
+    def seed_for(self, purpose: str) -> np.uint32:
+        return derive_seed(int(self.seed), purpose)
+
     def on_device(self) -> "Task":
         return replace(self, train=self.train.on_device())
 
-    def starting_variables(self, fresh: dict[str, Any]) -> tuple[Any, Any]:
+    def starting_variables(self, fresh: dict[str, Any]) -> tuple[Any, ...]:
         """The params and batch statistics of a network that was just initialised."""
 
-        def part(name: str) -> Any:
-            return fresh.get(name, {}) | (
-                {"backbone": self.pretrained[name]} if self.pretrained else {}
-            )
-
-        return part("params"), part("batch_stats")
+        given = {name: {"backbone": part} for name, part in (self.pretrained or {}).items()}
+        return tuple(fresh.get(n, {}) | given.get(n, {}) for n in ("params", "batch_stats"))
 
     @property
     def steps_per_epoch(self) -> int:
@@ -84,10 +90,14 @@ class Step:
 
     @property
     def rngs(self) -> dict[str, jax.Array]:
-        """For a network in training. Each device draws its own masks."""
+        """The keys for a network in training. Each device draws its own dropout masks."""
         device = 0 if self.axis_name is None else jax.lax.axis_index(self.axis_name)
-        key = jax.random.fold_in(self.task_key, zlib.crc32(b"dropout"))
-        return {"dropout": jax.random.fold_in(jax.random.fold_in(key, self.index), device)}
+        return {"dropout": jax.random.fold_in(self.key("dropout"), device)}
+
+    def key(self, purpose: str) -> jax.Array:
+        """A random key that is new in each step, and the same on every device."""
+        key = jax.random.fold_in(self.task_key, zlib.crc32(purpose.encode()))
+        return jax.random.fold_in(key, self.index)
 
     def share(self, whole: jax.Array) -> jax.Array:
         """This device's rows of a whole batch."""
@@ -108,6 +118,11 @@ def device_share(whole: jax.Array, axis_name: str | None) -> jax.Array:
         return whole
     shares = whole.reshape(jax.lax.axis_size(axis_name), -1, *whole.shape[1:])
     return shares[jax.lax.axis_index(axis_name)]
+
+
+def zeros_like(shapes: Any) -> Any:
+    """NumPy zeros for a pytree of arrays or shapes."""
+    return jax.tree.map(lambda array: np.zeros(array.shape, array.dtype), shapes)
 
 
 class Report(NamedTuple):
@@ -138,10 +153,6 @@ class Procedure(abc.ABC):
     @abc.abstractmethod
     def loss(self, learner: Learner, step: Step) -> tuple[jax.Array, Report]:
         """The loss of the whole batch, equal on all devices. It is differentiated in `params`."""
-
-    @abc.abstractmethod
-    def predict(self, learner: Learner, inputs: jax.Array) -> Any:
-        """A pytree of outputs with one row for each input."""
 
     def memory_for_steps(self, memory: Any) -> Any:
         """The memory as `loss` gets it. Work that every step would repeat is done here once."""

@@ -97,10 +97,10 @@ def test_each_layout_gives_the_same_data(layout, tmp_path):
         np.testing.assert_array_equal(split.labels, np.repeat(range(3), len(numbers)))
 
 
-def test_other_files_are_counted(tmp_path, capsys):
+def test_other_files_are_counted(tmp_path, messages):
     untidy(tmp_path)
     read(tmp_path)
-    assert "passed over 5 files (3 hidden, 1 .db, 1 outside any class)" in capsys.readouterr().err
+    assert "passed over 5 files (3 hidden, 1 .db, 1 outside any class)" in messages.text
 
 
 def test_class_folders_alone_get_a_seeded_hold_out(tmp_path):
@@ -120,11 +120,11 @@ def test_the_hold_out_stays_when_a_class_is_added_even_one_named_train(tmp_path)
     np.testing.assert_array_equal(domain.test.inputs[2:-2], before)
 
 
-def test_a_lone_folder_is_an_archive_unless_it_is_in_train(tmp_path, capsys):
+def test_a_lone_folder_is_an_archive_unless_it_is_in_train(tmp_path, messages):
     write_classes(tmp_path / "train/sparrow", ["2023", "2024"])
     assert read_more(str(tmp_path), DataSettings(), (8, 8, 3)).class_names == ("sparrow",)
     assert read(tmp_path / "train").class_names == ("2023", "2024")
-    assert "taking sparrow for the data set" in capsys.readouterr().err
+    assert "taking sparrow for the data set" in messages.text
 
 
 def test_both_spellings_of_an_accent_are_one_class(tmp_path):

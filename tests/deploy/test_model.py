@@ -10,7 +10,7 @@ import spma_jax
 from spma_jax.config.settings import DataSettings
 from spma_jax.data.sources import read_images
 from spma_jax.deploy import model_file
-from spma_jax.protocols.diagnostics import old_against_new
+from spma_jax.incremental.diagnostics import old_against_new
 from tests import tiny
 from tests.deploy.commands import KNOWN, command, export, rows
 from tests.photos import picture, save

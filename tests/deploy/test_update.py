@@ -23,7 +23,8 @@ def test_gatf_adds_a_class_merges_a_known_one_and_resumes(
     assert update(gatf_model, later, tmp_path / "whole", slow, f"--check={home / 'known'}") == 0
     lines = capsys.readouterr().out.splitlines()[2:]
     new_data, old_data = ([float(cell) for cell in line.split("|")[2:-1]] for line in lines)
-    assert new_data[1] <= 0.5  # Half are of the new class.
+    # Half of the test images are of the class that the model knew, and half of the new one.
+    assert new_data[1] == 0.5 < new_data[2]
     model = spma_jax.load_model(tmp_path / "whole")
     scores = model.predict(np.stack([model.preprocess(p) for p in later.glob("aardvark/*")]))
     assert np.mean(scores.argmax(1) == 4) >= 0.8, lines
@@ -70,7 +71,7 @@ def test_an_spma_update_equals_a_further_source_of_the_run(home, spma_model, tmp
     [
         ("spma", "later", "--config.epochs=1", "['aardvark'], which the model lacks"),
         ("spma", "dark", "--config.model.width=3", "cannot change model.width"),
-        ("gatf", "later", "--config.methods=finetune", "cannot go on from what gatf has kept"),
+        ("gatf", "later", "--config.methods=finetune", "cannot go on from what the model holds"),
         ("spma", "dark", "--config.presets.er.anchor=2", "trains spma, which does not read"),
         ("spma", "dark", "--config.methods=spma@teacher_epochs=2", "does not read teacher_epochs"),
         ("gatf", "later", "--config.presets.gatf.holdout=0.5", "does not read presets.gatf"),

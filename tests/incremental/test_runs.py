@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import spma_jax
-from spma_jax.protocols import incremental
-from spma_jax.protocols.incremental_data import TaskSequence
+from spma_jax.incremental import protocol as incremental
+from spma_jax.incremental.tasks import TaskSequence
 from tests import tiny
 from tests.deploy.commands import command, export
 
@@ -88,14 +88,14 @@ def test_held_out_images_reach_neither_the_weights_nor_the_gaussians(tmp_path, m
 
 
 def test_nothing_compiles_after_the_second_of_many_uneven_tasks(tmp_path, monkeypatch, caplog):
-    counts, learn_task = [], incremental.train_later_task
+    counts, learn_task = [], incremental._Run._train
     compiled = lambda: sum("Compiling" in record.message for record in caplog.records)  # noqa: E731
 
     def count_and_learn(*arguments):
         counts.append(compiled())
         return learn_task(*arguments)
 
-    monkeypatch.setattr(incremental, "train_later_task", count_and_learn)
+    monkeypatch.setattr(incremental._Run, "_train", count_and_learn)
     changes = {"data.num_classes": 10, "num_tasks": 5, "first_task_classes": 4}
     with jax.log_compiles():
         (run,) = spma_jax.run(tiny.digits(changes), tmp_path)["runs"]
@@ -147,5 +147,5 @@ def test_one_task_is_plain_training(tmp_path):
 
 def test_divergence_in_a_tasks_last_update_is_named(tmp_path):
     changes = {"epochs": 1, "milestones": "", "batch_size": 64, "first_learning_rate": 1e15}
-    with pytest.raises(FloatingPointError, match="seed1/gatf/task1 has non-finite scores"):
+    with pytest.raises(FloatingPointError, match="seed 1, gatf, task 1 of 3 has non-finite scores"):
         spma_jax.run(tiny.digits(changes), tmp_path)

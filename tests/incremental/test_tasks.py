@@ -9,9 +9,10 @@ from spma_jax.config.loading import to_settings
 from spma_jax.data.arrays import share_per_class
 from spma_jax.data.sources import read_images
 from spma_jax.gaussians import ClassGaussians
-from spma_jax.protocols import diagnostics
-from spma_jax.protocols.incremental_data import TaskSequence, class_order, task_sizes
-from spma_jax.protocols.incremental_scores import summarise, task_accuracies
+from spma_jax.incremental import diagnostics
+from spma_jax.incremental.evaluation import summarise, task_accuracies
+from spma_jax.incremental.tasks import TaskSequence, class_order, task_sizes
+from spma_jax.plan import plan_method
 from tests import tiny
 
 
@@ -42,12 +43,12 @@ def test_class_orders():
 def test_a_task_holds_its_own_classes_less_a_tenth_of_each():
     settings = to_settings(tiny.digits({"data.class_order": "seed", "data.num_classes": 7}))
     domain = read_images(settings.data)
-    sequence = TaskSequence(settings, domain, seed=1)
-    task = sequence.task(1, holdout=0.1)
+    sequence = TaskSequence(plan_method(settings, "gatf"), domain, seed=1)
+    task = sequence.task(1)
     assert np.bincount(task.train.labels[task.rows]).tolist() == [0, 0, 0, 18, 18]
     originals = domain.train.inputs[domain.train.labels == sequence.order[3]]
     np.testing.assert_array_equal(task.train.inputs[task.train.labels == 3], originals)
-    assert len(sequence.task(1, holdout=0).rows) == 40
+    assert len(TaskSequence(plan_method(settings, "lwf"), domain, seed=1).task(1).rows) == 40
 
 
 def test_a_share_loses_no_row_to_rounding():

@@ -1,17 +1,21 @@
 """A fabricated ResNet-18 in PyTorch's layout. `benchmarks.pretrained` checks the real one."""
 
+from dataclasses import replace
+from types import SimpleNamespace
+
 import jax
 import numpy as np
 import pytest
 import safetensors.numpy
 from numpy.lib.stride_tricks import sliding_window_view
 
-from spma_jax.config.incremental import IncrementalSettings
-from spma_jax.config.shift import ShiftSettings
+from spma_jax.config.defaults import defaults
+from spma_jax.config.settings import ModelSettings
 from spma_jax.data.dataset import Dataset, View
-from spma_jax.methods.strategies import build_strategy
+from spma_jax.incremental.protocol import build_strategy
 from spma_jax.models.pretrained import IMAGENET_MEAN, load_pretrained
-from spma_jax.protocols.shift_lineage import build_teacher
+from spma_jax.plan import make_plan
+from spma_jax.shift.teacher import Teacher
 from spma_jax.training.procedure import Task
 
 IMAGES = np.random.RandomState(0).normal(size=(2, 3, 40, 36))
@@ -65,18 +69,21 @@ def test_the_features_are_those_of_pytorchs_layout(reference, tmp_path):
 def test_both_protocols_start_from_the_weights(reference, tmp_path, request):
     found = load(reference[0], tmp_path)
     request.getfixturevalue("one_block")  # for the fresh weights, which are thrown away
-    shift, incremental = (
-        found.adjusted(kind(precision="float32")) for kind in (ShiftSettings, IncrementalSettings)
-    )
+    grey, model = (8, 8, 1), ModelSettings(pretrained=str(tmp_path / "net.safetensors"))
+
+    def plan_of(protocol):
+        data = SimpleNamespace(input_shape=grey), {}
+        return make_plan(replace(defaults(protocol), model=model), lambda _: data, "float32")
+
+    shift, incremental = plan_of("shift").settings, plan_of("incremental")
     assert (shift.model.width, shift.model.stem, shift.data.mean) == (2, "imagenet", IMAGENET_MEAN)
-    grey = (8, 8, 1)
     data = Dataset(
         np.zeros((1, *grey), np.uint8), np.zeros(1, int), 0, View.for_training(shift.data, grey)
     )
     task = Task(data, np.arange(1), 1, 1, np.uint32(0), pretrained=found.variables)
-    strategy = build_strategy("gatf", incremental, grey, 2)
+    strategy = build_strategy(incremental.methods["gatf"], grey, 2)
     teacher, first = (
-        m.start_task(None, task) for m in (build_teacher(shift, grey, 2), strategy.first)
+        m.start_task(None, task) for m in (Teacher.of(shift, grey, 2), strategy.first)
     )
     for params, learner in ((teacher.params, teacher), (first.params["network"], first)):
         assert params["backbone"] is found.variables["params"]

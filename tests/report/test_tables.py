@@ -4,8 +4,8 @@ import pytest
 import scipy.stats
 
 from spma_jax.report.formats import csv_text, latex_text, markdown_text
-from spma_jax.report.pool import Pool
 from spma_jax.report.tables import tables
+from spma_jax.training.pool import Pool
 
 
 def test_differences_are_paired_by_seed():

@@ -102,7 +102,7 @@ def test_a_resnet_trains_alike_in_a_loop(tmp_path, one_block):
 @pytest.mark.parametrize("length", [1, 5])
 def test_a_non_finite_step_is_named_inside_a_dispatch(length, tmp_path):
     config = tiny.config({"steps_per_dispatch": length, "learning_rate": 1e30})
-    with pytest.raises(FloatingPointError, match=r"seed7/spma diverged: .* at step 2\. It saved"):
+    with pytest.raises(FloatingPointError, match=r"seed 7, spma diverged: .* at step 2\. It saved"):
         spma_jax.run(config, tmp_path)
 
 

@@ -15,12 +15,12 @@ from tests import tiny
     ("script", "warns"),
     [("echo 'Tesla V100-SXM2-16GB, 535.104.05'", True), ("echo 'No devices'; exit 6", False)],
 )
-def test_a_launch_names_its_devices_and_an_idle_gpu(script, warns, tmp_path, monkeypatch, capsys):
+def test_a_launch_names_its_devices_and_an_idle_gpu(script, warns, tmp_path, monkeypatch, messages):
     (tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\n{script}\n")
     (tmp_path / "nvidia-smi").chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path), prepend=":")
     spma_jax.run(tiny.config(), tmp_path / "run")
-    said = capsys.readouterr().err
+    said = messages.text
     assert "Running on 2 x cpu, in float32" in said
     assert ("GPU (Tesla V100-SXM2-16GB, driver 535.104.05)" in said) == ("cuda12" in said) == warns
 

@@ -43,11 +43,11 @@ def assert_same_outcome(workdir, other):
 @pytest.mark.parametrize(
     ("steps", "number", "message"),
     [
-        (7, signal.SIGTERM, "seed7/teacher: resuming after step 7 of 15"),
-        (10, signal.SIGINT, "seed7/teacher: resuming after step 10 of 15"),
-        (TEACHER_STEPS, signal.SIGTERM, "seed7/teacher: trained already"),
-        (TEACHER_STEPS + 8, signal.SIGINT, "seed7/spma: resuming after step 8 of 18"),
-        (TEACHER_STEPS + tiny.STEPS, signal.SIGTERM, "seed7/spma: trained already"),
+        (7, signal.SIGTERM, "seed 7, teacher: resuming after step 7 of 15"),
+        (10, signal.SIGINT, "seed 7, teacher: resuming after step 10 of 15"),
+        (TEACHER_STEPS, signal.SIGTERM, "seed 7, teacher: trained already"),
+        (TEACHER_STEPS + 8, signal.SIGINT, "seed 7, spma: resuming after step 8 of 18"),
+        (TEACHER_STEPS + tiny.STEPS, signal.SIGTERM, "seed 7, spma: trained already"),
     ],
 )
 def test_a_signal_loses_no_step(
@@ -85,7 +85,7 @@ def test_kill_9_during_a_save(unbroken, tmp_path, capsys, monkeypatch):
     assert sorted(os.listdir(folder)) == ["2", "3.orbax-checkpoint-tmp"]
 
     assert train(tmp_path) == 0
-    assert "seed7/spma: resuming after step 2" in capsys.readouterr().err
+    assert "seed 7, spma: resuming after step 2" in capsys.readouterr().err
     assert_same_outcome(tmp_path, unbroken)
     assert os.listdir(folder) == [str(tiny.STEPS)]
 
@@ -123,7 +123,7 @@ def test_divergence_names_the_term_and_keeps_the_last_good_checkpoint(
     before = tiny.contents(tmp_path / "checkpoints")
     assert train(tmp_path, {"learning_rate": 1e30, "checkpoint_seconds": 0}) == 1
     message = capsys.readouterr().err.splitlines()[-1]
-    assert "seed7/spma diverged" in message
+    assert "seed 7, spma diverged" in message
     assert "geometry is nan" in message
     assert "at step 2. Its checkpoint of step 1 is kept" in message
     assert tiny.contents(tmp_path / "checkpoints") == before

@@ -1,0 +1,141 @@
+"""Runs a `Method` as a strategy of the incremental protocol."""
+
+from dataclasses import dataclass, replace
+from typing import Any, cast
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from spma_jax.data.dataset import Dataset, View
+from spma_jax.errors import UsageError
+from spma_jax.incremental import hooked_training
+from spma_jax.incremental.hooked_training import HookedTraining, SavedMemory, TrainingMemory
+from spma_jax.incremental.replay import StoredExamples
+from spma_jax.incremental.strategy import Strategy
+from spma_jax.incremental.task_training import TaskTraining, network_only
+from spma_jax.method import Arrays, Method, Query
+from spma_jax.models.backbones import build_backbone, viewed_shape
+from spma_jax.models.embedding import Embedding, Head
+from spma_jax.models.layers import HE_FAN_OUT
+from spma_jax.plan import MethodPlan
+from spma_jax.training import hosts
+from spma_jax.training.devices import Devices
+from spma_jax.training.procedure import Learner, Step, Task
+
+
+@dataclass(frozen=True)
+class Hooked(Strategy):
+    training: HookedTraining  # which is in `later` too, unless the backbone is frozen
+    preset: Any
+    stored_shape: tuple[int, ...]
+
+    @classmethod
+    def build(cls, plan: MethodPlan, shape: tuple[int, ...], num_classes: int) -> "Hooked":
+        settings, preset = plan.settings, plan.preset
+        viewed, rotation = viewed_shape(settings.data, shape), settings.rotation and len(shape) > 1
+        network = Embedding.unprojected(build_backbone(settings, shape, HE_FAN_OUT), viewed)
+        head = Head(preset.head, preset.head_temperature)
+        plain = TaskTraining.of(settings, network, head, num_classes, anti_collapse=0.0)
+        first = plain.for_first_task(settings, rotation and preset.rotates_first_task)
+        later = preset.for_later_tasks(first if preset.revisits_old_tasks else plain)
+        training = HookedTraining(
+            **vars(replace(later, rotation=rotation and preset.rotates_later_tasks)),
+            method=cast(Method, plan.method),
+            input_shape=viewed,
+            view=View.for_training(settings.data, shape),
+            replay_batch_size=preset.replay_batch_size,
+        )
+        phases = () if preset.frozen_backbone else (training,)
+        strategy = cls(first, phases, network, training, preset, shape)
+        if plan.digest:
+            strategy.rehearse()
+        return strategy
+
+    def end_task(self, trained: Learner, before: Learner | None, task: Task) -> Learner:
+        training, method = self.training, self.training.method
+        memory: SavedMemory = self.blank_memory() if before is None else before.memory
+        if trained is not before:  # With a frozen backbone, nothing has trained.
+            memory = memory._replace(head=self._by_turn(trained.params["head"]))
+        if isinstance(trained.memory, TrainingMemory):  # `start_epoch` may have changed it.
+            memory = memory._replace(method=trained.memory.method)
+        now = hooked_training.with_head(trained.replace(memory=memory))
+        if "method" not in now.params:
+            now = now.replace(params=now.params | training.own_params(memory.method, task.seed))
+        old = before and hooked_training.with_head(before)
+        if memory.replay is not None:
+            order = method.select_examples(training.context(now, old, memory, task, None))
+            rows = task.rows[hosts.from_leader(lambda: order)]
+            memory = memory._replace(replay=memory.replay.renewed(task.train, rows))
+        own = method.end_task(training.context(now, old, memory, task, None))
+        memory = memory._replace(method=hooked_training.typed_like(memory.method, own))
+        return network_only(trained, memory._replace(seen=memory.seen | training.classes_of(task)))
+
+    def scores(self, model: Learner[SavedMemory], inputs: jax.Array) -> jax.Array:
+        network = self.training.as_network(hooked_training.with_head(model))
+        features, seen = network.features(inputs), model.memory.seen
+        query = Query(features, network.logits(features)[:, : len(seen)], model.memory.method)
+        return jnp.where(seen, self.training.method.scores(query), -jnp.inf)
+
+    def blank_memory(self) -> SavedMemory:
+        setup, size = self.training.setup(), self.preset.replay_size
+        own = jax.tree.map(_as_a_device_holds, self.training.method.init_memory(setup))
+        replay = StoredExamples.blank(size, self.stored_shape) if size else None
+        seen = np.zeros(setup.num_classes, bool)
+        return SavedMemory(seen, self._by_turn(setup.params["head"]), own, replay)
+
+    def blank_model(self, row: Dataset, stored_examples: int) -> Learner:
+        model = super().blank_model(row, stored_examples)
+        replay = model.memory.replay if stored_examples else None
+        return model.replace(memory=model.memory._replace(replay=replay))
+
+    def rehearse(self) -> None:
+        """Traces `loss` and `scores`, so that a mistake in them shows before any training."""
+        training, labels = self.training, np.zeros(self.training.images_per_batch, np.int32)
+        inputs = np.zeros((len(labels), *training.input_shape), np.float32)
+        model = super().blank_model(Dataset(inputs, None, 0, None), 0)
+
+        def trace(model: Learner, own: Arrays, inputs: jax.Array, labels: jax.Array) -> None:
+            old, (seen, _, *stored) = hooked_training.with_head(model), model.memory
+            memory = TrainingMemory(seen, old, jnp.tile(seen, training.turns), *stored)
+            step = Step(inputs, labels, labels == 0, labels[0], labels[0], jax.random.key(0), None)
+            training.loss(Learner(old.params | own, old.batch_stats, memory), step)
+            self.scores(model, inputs)
+
+        jax.eval_shape(trace, model, training.own_params(model.memory.method, 0), inputs, labels)
+
+    def check_batches(self, name: str, devices: Devices) -> None:
+        super().check_batches(name, devices)
+        if self.preset.replay_size:
+            devices.require_shareable(f"replay_batch_size of {name}", self.preset.replay_batch_size)
+
+    def check_classes(self, name: str, known: tuple[str, ...], given: tuple[str, ...]) -> None:
+        if self.preset.revisits_old_tasks:
+            if missing := [label for label in known if label not in given]:
+                raise UsageError(f"{name} trains on every class, but --data lacks {missing[:10]}")
+        elif again := sorted({*known} & {*given}):
+            raise UsageError(f"{name} learns only new classes, but the model knows {again[:10]}")
+
+    def layout(self, memory: Any) -> Any:
+        return super().layout(memory), self.training.head, self.training.turns
+
+    def learned_memory(self, model: Learner[SavedMemory]) -> Any:
+        return model.memory.method, model.memory.replay
+
+    def class_means(self, model: Learner[SavedMemory]) -> Any:
+        means, dim = model.memory.method.get("means"), self.network.feature_dim
+        return means if np.shape(means) == (self.first.num_classes, dim) else None
+
+    def _by_turn(self, head: Arrays) -> Arrays:
+        """Splits the head's outputs into (turns, classes), with the turns that later tasks use."""
+
+        def split(array: Any) -> Any:
+            turns = np.reshape(array, (*array.shape[:-1], -1, self.first.num_classes))
+            return turns[..., : self.training.turns, :]
+
+        return {name: split(array) if array.ndim else array for name, array in head.items()}
+
+
+def _as_a_device_holds(value: Any) -> np.ndarray:
+    array = np.asarray(value)
+    return array.astype(jax.dtypes.canonicalize_dtype(array.dtype), copy=False)

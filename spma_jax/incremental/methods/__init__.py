@@ -1,0 +1,34 @@
+"""The registry of incremental methods. docs/methods.md has their sources.
+
+Each is a subclass of `Method`, or the settings of a method that builds its own `Strategy`.
+"""
+
+from pkgutil import resolve_name
+
+from spma_jax.incremental.strategy import IncrementalMethodSettings
+from spma_jax.method import Method
+
+
+def _from(file_and_name: str) -> object:
+    return resolve_name(f"{__name__}.{file_and_name}")
+
+
+METHODS = {
+    "gatf": _from("gatf:GATF"),
+    "gatf_released": _from("gatf:GATF_RELEASED"),
+    "gatf_plus": _from("gatf_plus:GATF_PLUS"),
+    "adagauss": _from("adagauss:ADAGAUSS"),
+    "finetune": Method,
+    "joint": _from("joint:Joint"),
+    "ewc": _from("ewc:Ewc"),
+    "lwf": _from("lwf:Lwf"),
+    "sdc": _from("sdc:Sdc"),
+    "pass": _from("pass_:Pass"),
+    "fetril": _from("fetril:Fetril"),
+    "fecam": _from("fecam:Fecam"),
+    "efc": _from("efc:Efc"),
+    "adc": _from("adc:Adc"),
+    "ldc": _from("ldc:Ldc"),
+    "dpcr": _from("dpcr:Dpcr"),
+}
+OWN_PRESET = IncrementalMethodSettings()

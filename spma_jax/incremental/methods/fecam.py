@@ -1,0 +1,50 @@
+"""Feature covariance-aware metric (Goswami et al., 2023): a frozen backbone, and Mahalanobis."""
+
+from typing import Annotated, Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from spma_jax import gaussians
+from spma_jax.config.fields import Positive, Rule
+from spma_jax.incremental.methods.prototypes import blank_matrices, blank_means, covariance
+from spma_jax.incremental.strategy import HeadKind, IncrementalMethodSettings
+from spma_jax.method import CurrentTask, Method, Query, Setup
+
+_Power = Annotated[float, Rule(lambda value: 0 < value <= 1, "above 0 and at most 1")]
+
+
+class Fecam(Method):
+    class Settings(IncrementalMethodSettings):
+        head: HeadKind = "cosine"  # Trains the first task.
+        power: _Power = 0.5  # Of Tukey's transform.
+        shrinkage: Positive = 3.0  # Of each covariance. It equals the paper's 1, applied twice.
+
+        frozen_backbone = True
+
+    def init_memory(self, setup: Setup) -> dict[str, Any]:
+        return {"means": blank_means(setup), "covariances": blank_matrices(setup)}
+
+    def end_task(self, task: CurrentTask) -> dict[str, Any]:
+        features, covariances = task.features(), task.memory["covariances"]
+        transformed = self._tukey(features)
+        off_diagonal = 1 - np.eye(dim := features.shape[1])
+        for label in np.flatnonzero(task.new_classes):
+            spread = covariance(transformed[task.labels == label])
+            typical = np.sum(spread * off_diagonal) / max(dim * (dim - 1), 1)
+            # The diagonal gets its share of the shrinkage in `class_distances`.
+            covariances[label] = spread + self.settings.shrinkage * typical * off_diagonal
+        means = task.memory["means"] + task.class_means(features)
+        return {"means": means, "covariances": covariances}
+
+    def scores(self, query: Query) -> jax.Array:
+        means = self._tukey(query.memory["means"])
+        classes = gaussians.ClassGaussians(means, query.memory["covariances"], jnp.ones(len(means)))
+        features = self._tukey(query.features)
+        return -gaussians.class_distances(features, classes, shrinkage=self.settings.shrinkage)
+
+    def _tukey(self, features: Any) -> Any:
+        # Keeping the sign admits a backbone that does not end in a ReLU.
+        numpy = features.__array_namespace__()
+        return numpy.sign(features) * abs(features) ** self.settings.power

@@ -1,0 +1,104 @@
+"""`gatf_plus`, our variant of GATF.
+
+It trains the network as GATF does, but with no adapter. It stores class means and one shared
+covariance in the backbone's own features, and moves them by an affine map fitted after each task.
+"""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from spma_jax._maths.covariances import shrunk_covariance
+from spma_jax._maths.rows import product
+from spma_jax.config.fields import Fraction, NonNegative
+from spma_jax.incremental.methods.gatf import GatfSettings
+from spma_jax.incremental.methods.prototypes import covariance, linear_map
+from spma_jax.incremental.strategy import IncrementalMethodSettings, Strategy
+from spma_jax.incremental.task_training import network_only, plain_features
+from spma_jax.models.backbones import viewed_shape
+from spma_jax.models.embedding import Embedding
+from spma_jax.plan import MethodPlan
+from spma_jax.training.procedure import Learner, Task
+
+
+class GatfPlusSettings(IncrementalMethodSettings):
+    holdout: Fraction = 0.1
+    anchoring: NonNegative = 5.0  # The weight of the distiller's error.
+    map_ridge: NonNegative = 0.01  # Pulls the map to the identity; relative to the mean square.
+    shrinkage: NonNegative = 0.03  # Adds so many times the mean variance to each variance.
+
+    def strategy(self, plan: MethodPlan, shape: tuple[int, ...], num_classes: int) -> "GatfPlus":
+        no_adapter = GatfSettings(solver="none", anchoring=self.anchoring, calibration=0.0)
+        first, later = no_adapter.trainings(plan.settings, shape, num_classes)
+        viewed = viewed_shape(plan.settings.data, shape)
+        return GatfPlus(first, later, Embedding.unprojected(first.network.backbone, viewed), self)
+
+
+GATF_PLUS = GatfPlusSettings()
+
+
+class Pooled(NamedTuple):
+    means: Any  # (classes, d)
+    counts: Any  # (classes,)
+    covariance: Any  # (d, d): the mean square about the class means
+
+
+@dataclass(frozen=True)
+class GatfPlus(Strategy):
+    preset: GatfPlusSettings
+
+    def end_task(self, trained: Learner, before: Learner[Pooled] | None, task: Task) -> Learner:
+        def rows(learner: Learner) -> np.ndarray:
+            return np.concatenate(plain_features(self.network, learner, task), dtype=np.float64)
+
+        new, classes = rows(trained), self.blank_memory()
+        if before is not None:
+            classes = moved(before.memory, rows(before), new, self.preset.map_ridge)
+        means, counts, spread = with_rows(classes, new, np.resize(task.labels, len(new)))
+        stored = Pooled(np.float32(means), np.int32(counts), np.float32(spread))
+        return network_only(trained, stored)
+
+    def blank_memory(self) -> Pooled:
+        classes, dim = self.first.num_classes, self.network.feature_dim
+        means, spread = np.zeros((classes, dim), np.float32), np.zeros((dim, dim), np.float32)
+        return Pooled(means, np.zeros(classes, np.int32), spread)
+
+    def scores(self, model: Learner[Pooled], inputs: jax.Array) -> jax.Array:
+        return -distances(self.features(model, inputs), model.memory, self.preset.shrinkage)
+
+    def mean_features(self, model: Learner, task: Task) -> np.ndarray:
+        return np.stack(plain_features(self.network, model, task)).mean(0)
+
+
+def moved(classes: Pooled, old: np.ndarray, new: np.ndarray, ridge: float) -> Pooled:
+    """Carries the classes through the affine map that best takes the rows `old` to `new`."""
+    old_mean, new_mean = old.mean(0), new.mean(0)
+    old, new = old - old_mean, new - new_mean
+    matrix = linear_map(old, new, ridge)
+    means = (classes.means - old_mean) @ matrix + new_mean
+    # A fit narrows every direction that it cannot predict. Its errors restore that spread.
+    spread = matrix.T @ classes.covariance @ matrix + covariance(new - old @ matrix)
+    return Pooled(means * (classes.counts > 0)[:, None], classes.counts, spread)
+
+
+def with_rows(classes: Pooled, rows: np.ndarray, labels: np.ndarray) -> Pooled:
+    """The statistics of the classes' own rows and of these together."""
+    before, sums = classes.counts[:, None], classes.counts[:, None] * classes.means
+    counts = classes.counts + np.bincount(labels, minlength=len(before))
+    np.add.at(sums, labels, rows)
+    means = sums / np.maximum(counts, 1)[:, None]
+    within, offsets = rows - means[labels], classes.means - means
+    scatter = before.sum() * classes.covariance + (before * offsets).T @ offsets
+    spread = (scatter + within.T @ within) / counts.sum()
+    return Pooled(means, counts, spread)
+
+
+def distances(features: jax.Array, classes: Pooled, shrinkage: float) -> jax.Array:
+    """Squared Mahalanobis distances, shaped (n, classes). No spread counts as the identity."""
+    factor = jnp.linalg.cholesky(shrunk_covariance(classes.covariance, shrinkage))
+    whitening = jax.scipy.linalg.solve_triangular(factor, jnp.eye(len(factor)), lower=True).T
+    offsets = product(features, whitening)[:, None] - product(classes.means, whitening)
+    return jnp.where(classes.counts > 0, jnp.square(offsets).sum(2), jnp.inf)

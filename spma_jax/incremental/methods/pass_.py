@@ -1,0 +1,53 @@
+"""Prototype augmentation and self-supervision (Zhu et al., 2021)."""
+
+from typing import Annotated, Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from spma_jax._maths.rows import safe_sqrt
+from spma_jax.config.fields import NonNegative, Positive, one_of
+from spma_jax.incremental.methods.prototypes import (
+    blank_means,
+    covariance,
+    draw_old_classes,
+    replay_loss,
+)
+from spma_jax.incremental.strategy import OptimizerSettings
+from spma_jax.method import Batch, CurrentTask, Method, Setup
+
+
+class Pass(Method):
+    class Settings(OptimizerSettings):
+        optimizer: Annotated[str, one_of("sgd", "adam")] = "adam"
+        learning_rate: Positive = 1e-3
+        batch_share: Positive = 1.0
+        temperature: Positive = 0.1  # Divides the logits.
+        distillation: NonNegative = 10.0  # The weight of the features' drift.
+        prototypes: NonNegative = 10.0  # The weight of the replayed means.
+
+        rotates_first_task = rotates_later_tasks = True
+        head_temperature: ClassVar[Any] = property(lambda self: self.temperature)
+
+    def init_memory(self, setup: Setup) -> dict[str, Any]:
+        return {"means": blank_means(setup), "radius": np.zeros(())}
+
+    def loss(self, batch: Batch) -> dict[str, jax.Array]:
+        means, radius = batch.memory["means"], batch.memory["radius"]
+        labels, noise = draw_old_classes(batch, means)
+        # One norm for the whole batch, neither squared nor averaged, as the published weight needs.
+        squared = jnp.square(batch.features - batch.old_features).sum(where=batch.mask[:, None])
+        replay = replay_loss(batch, means[labels] + radius * noise, labels)
+        return {
+            "cross_entropy": batch.cross_entropy(batch.old_classes | batch.new_classes),
+            "prototypes": self.settings.prototypes * replay,
+            "distillation": self.settings.distillation * safe_sqrt(squared),
+        }
+
+    def end_task(self, task: CurrentTask) -> dict[str, Any]:
+        features, radius = task.features(augmented=True), task.memory["radius"]
+        if task.old_network is None:
+            classes = (features[task.labels == label] for label in np.unique(task.labels))
+            radius = np.sqrt(np.mean([covariance(rows).diagonal() for rows in classes]))
+        return {"means": task.memory["means"] + task.class_means(features), "radius": radius}

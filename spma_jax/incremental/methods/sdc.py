@@ -1,0 +1,20 @@
+"""Semantic drift compensation (Yu et al., 2020): a mean drifts as the new images near it do."""
+
+import numpy as np
+import scipy
+
+from spma_jax.config.fields import Positive
+from spma_jax.incremental.methods.lwf import Lwf
+from spma_jax.incremental.methods.prototypes import MovedMeans, feature_pairs, unit, weighted_drift
+from spma_jax.method import CurrentTask
+
+
+class Sdc(MovedMeans):
+    class Settings(Lwf.Settings):
+        sigma: Positive = 0.3  # The width of the kernel that weighs nearby images.
+
+    def moved(self, means: np.ndarray, task: CurrentTask) -> np.ndarray:
+        old, new = feature_pairs(task)
+        # The kernel's width was published for embeddings of length 1.
+        squared = scipy.spatial.distance.cdist(unit(means), unit(old), "sqeuclidean")
+        return means + weighted_drift(-squared / (2 * self.settings.sigma**2), old, new)

@@ -1,0 +1,198 @@
+"""The class-incremental protocol: each method learns one seed's tasks in turn."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from spma_jax.config.incremental import IncrementalSettings
+from spma_jax.data.arrays import Domain, fingerprint
+from spma_jax.data.dataset import Dataset
+from spma_jax.data.sources import read_images
+from spma_jax.errors import DivergedError, UsageError
+from spma_jax.incremental import diagnostics, evaluation
+from spma_jax.incremental.hooked_training import with_head
+from spma_jax.incremental.hooks import Hooked
+from spma_jax.incremental.shared_networks import SharedNetworks
+from spma_jax.incremental.strategy import Strategy, train_phases
+from spma_jax.incremental.task_training import TURNS, TaskTraining, network_only
+from spma_jax.incremental.tasks import TaskSequence, task_sizes
+from spma_jax.plan import MethodPlan, Plan
+from spma_jax.training import checkpoints
+from spma_jax.training.devices import Devices
+from spma_jax.training.loop import Phase, Trained, Trainer
+from spma_jax.training.procedure import Learner, Task
+
+_UNREAD_BY_THE_FIRST_TASK = ("learning_rate", "transport.", "classifier.")
+
+
+def read_data(settings: IncrementalSettings) -> tuple[Domain, dict[str, str]]:
+    domain = read_images(settings.data, settings.model.stem)
+    return domain, {"data.source": fingerprint(domain)}
+
+
+def build_strategy(plan: MethodPlan, shape: tuple[int, ...], num_classes: int) -> Strategy:
+    """For stored inputs of that shape. GATF's family has a strategy of its own."""
+    if plan.method is None:
+        return plan.preset.strategy(plan, shape, num_classes)
+    return Hooked.build(plan, shape, num_classes)
+
+
+def predictor(
+    _: Any, plan: Callable[[], MethodPlan], shape: tuple[int, ...], classes: int
+) -> Strategy:
+    return build_strategy(plan(), shape, classes)
+
+
+def model_folder(workdir: Path, seed: int, method: str) -> Path:
+    return workdir / "checkpoints" / f"seed{seed}" / method / "kept"
+
+
+def first_task_folder(plan: MethodPlan, training: TaskTraining) -> str:
+    """Methods share a first task if they agree on all that it reads, which this name spells out."""
+    parts = {
+        f"holdout{plan.preset.holdout}": True,
+        "rotation": training.rotation,
+        "anti_collapse": training.anti_collapse,
+        f"{training.head.kind}{training.head.temperature}": not training.network.projects,
+    }
+    name = "-".join(part for part, applies in parts.items() if applies)
+    return f"first/{name}{plan.folder_suffix(_UNREAD_BY_THE_FIRST_TASK)}"
+
+
+class Experiment:
+    """Creating one checks the plan against the devices, and writes nothing."""
+
+    def __init__(self, plan: Plan, devices: Devices) -> None:
+        self._plan, shape = plan, plan.data.input_shape
+        classes = sum(task_sizes(plan.settings, len(plan.data.class_names)))
+        self._strategies = {n: build_strategy(m, shape, classes) for n, m in plan.methods.items()}
+        for name, strategy in self._strategies.items():
+            if strategy.first.rotation:
+                _check_rotation(strategy.first.batch_size, devices, shape)
+            strategy.check_batches(name, devices)
+
+    def steps(self, seed: int, methods: Sequence[str]) -> int:
+        runs = [run for run in self._runs(seed, methods) if not run.sharing.follows]
+        tasks = range(self._plan.settings.num_tasks)
+        phases = {p.folder: p.task.steps for run in runs for t in tasks for p in run.phases(t)}
+        return sum(phases.values())
+
+    def run(self, trainer: Trainer, seed: int, methods: Sequence[str]) -> Iterator[dict[str, Any]]:
+        """Yields each method's entry for results.json as it finishes."""
+        firsts: dict[str, Trained] = {}
+        for run in self._runs(seed, methods):
+            (phase,) = run.phases(0)
+            if phase.folder not in firsts:
+                firsts[phase.folder] = train_phases(trainer, [phase], None)
+            model, history = run.learn(trainer, firsts[phase.folder])
+            names = np.array(self._plan.data.class_names)[run.sequence.order]
+            tasks = [names[run.sequence.task_of_class == t].tolist() for t in range(len(history))]
+            order = {"class_order": run.sequence.order.tolist(), "tasks": tasks}
+            stored = sum(a.nbytes for a in jax.tree.leaves(run.strategy.learned_memory(model)))
+            cost = {} if run.plan.preset.revisits_old_tasks else {"stored_bytes": stored}
+            yield evaluation.summarise(history) | order | cost
+        checkpoints.delete(run.sharing.folder(trainer))
+
+    def _runs(self, seed: int, methods: Sequence[str]) -> Iterator["_Run"]:
+        plans = [self._plan.methods[name] for name in methods]
+        for plan in plans:
+            sequence = TaskSequence(plan, self._plan.data, seed, self._plan.pretrained)
+            sharing = SharedNetworks.of(plan, plans, seed)
+            yield _Run(plan, seed, self._strategies[plan.name], sequence, sharing)
+
+
+@dataclass(frozen=True)
+class _Run:
+    """One method on one seed's tasks, which count from 0."""
+
+    plan: MethodPlan
+    seed: int
+    strategy: Strategy
+    sequence: TaskSequence
+    sharing: SharedNetworks
+
+    def phases(self, index: int) -> list[Phase]:
+        first, task = self.strategy.first, self._task(index)
+        if index:
+            return self.strategy.later_phases(self._folder(index), self._title(index), task)
+        folder = f"seed{self.seed}/{first_task_folder(self.plan, first)}"
+        title = f"seed {self.seed}, task 1 of {self.plan.settings.num_tasks}"
+        return [Phase(folder, title, first, first.scheduled(task))]
+
+    def learn(self, trainer: Trainer, first: Trained) -> tuple[Learner, list[dict[str, Any]]]:
+        """Learns the tasks that remain. Returns the model, and the record of every task."""
+        name, test = self.plan.name, self.sequence.test_data()
+        folder = model_folder(trainer.workdir, self.seed, name)
+        model: Any = None
+        history: list[dict[str, Any]] = []
+        if saved := checkpoints.latest(folder):
+            model = saved.as_tree(network_only(first.learner, self.strategy.blank_memory()))
+            history = saved.notes["history"]
+            trainer.progress.say(f"seed {self.seed}, {name}: resuming after task {saved.step}")
+        for index in range(num_tasks := self.plan.settings.num_tasks):
+            if index >= len(history):
+                before, trained = model, self._train(trainer, index, model) if index else first
+                model, seconds = self.strategy.finish(trained, before, self._task(index))
+                history.append(self._record(index, before, model, test) | {"seconds": seconds})
+                with trainer.interrupts.deferred():
+                    checkpoints.save(folder, len(history), model, notes={"history": history})
+            elif index:
+                self._skip(trainer, index)
+            if 0 < index < num_tasks - 1:
+                checkpoints.delete(trainer.checkpoint_folder(self._folder(index)))
+        return model, history
+
+    def _train(self, trainer: Trainer, index: int, before: Learner) -> Trained:
+        if not self.sharing.key:
+            return train_phases(trainer, self.phases(index), before)
+        folder, start = self._folder(index), with_head(before)
+        place = self.sharing.place(trainer, index, start)
+        if trained := self.sharing.load(trainer, place, folder, like=start):
+            self._skip(trainer, index)
+            return trained
+        trained = train_phases(trainer, self.phases(index), before)
+        self.sharing.save(trainer, place, folder, trained)
+        return trained
+
+    def _skip(self, trainer: Trainer, index: int) -> None:
+        """Takes a task that needs no training out of the steps to do, if it was counted there."""
+        if not self.sharing.follows:
+            trainer.progress.skip(sum(phase.task.steps for phase in self.phases(index)))
+
+    def _record(self, index: int, before: Any, model: Learner, test: Dataset) -> dict[str, Any]:
+        task_of_class, labels = self.sequence.task_of_class, np.asarray(test.labels)
+        rows = np.flatnonzero(task_of_class[labels] <= index)
+        scores = evaluation.score_rows(self.strategy, model, test, rows)
+        if not np.isfinite(scores[:, task_of_class <= index]).all():
+            raise DivergedError(f"{self._title(index)} has non-finite scores")
+        record = evaluation.task_accuracies(scores, labels[rows], task_of_class)
+        found: dict[str, Any] = {}
+        if self.plan.settings.diagnostics:
+            found |= evaluation.diagnose(self.strategy, self.sequence, index, before, model)
+            if index:
+                found |= diagnostics.old_against_new(scores, labels[rows], task_of_class == index)
+        return record | {"diagnostics": found}
+
+    def _task(self, index: int) -> Task:
+        return self.sequence.task(index, self.plan.preset.revisits_old_tasks)
+
+    def _folder(self, index: int) -> str:
+        return f"seed{self.seed}/{self.plan.name}/task{index + 1}"
+
+    def _title(self, index: int) -> str:
+        count = self.plan.settings.num_tasks
+        return f"seed {self.seed}, {self.plan.name}, task {index + 1} of {count}"
+
+
+def _check_rotation(batch_size: int, devices: Devices, shape: tuple[int, ...]) -> None:
+    if shape[0] != shape[1]:
+        raise UsageError(f"rotation needs square images, but these are {shape[0]}x{shape[1]}")
+    if batch_size % (TURNS * devices.size):
+        raise UsageError(
+            f"batch_size is {batch_size}, but with rotation it must be a multiple of "
+            f"{TURNS * devices.size}: {TURNS} turns of each image on each device"
+        )

@@ -1,0 +1,151 @@
+"""What the incremental protocol asks of a method."""
+
+import abc
+import time
+from dataclasses import dataclass, replace
+from typing import Annotated, Any
+
+import jax
+import numpy as np
+
+from spma_jax.config.fields import Fraction, NonNegative, Positive, one_of, share_of
+from spma_jax.config.settings import MethodSettings, preset_field
+from spma_jax.data.dataset import Dataset
+from spma_jax.errors import UsageError
+from spma_jax.incremental.optimizer import Optimizer
+from spma_jax.incremental.task_training import TaskTraining, embed, network_only
+from spma_jax.models.embedding import Embedding
+from spma_jax.training.devices import Devices
+from spma_jax.training.inference import Predictor, fresh_variables, map_rows
+from spma_jax.training.loop import Phase, Trained, Trainer
+from spma_jax.training.procedure import Learner, Task
+
+HeadKind = Annotated[str, one_of("linear", "cosine")]
+
+
+class IncrementalMethodSettings(MethodSettings):
+    """What every incremental method has. Attributes with no annotation are not config fields."""
+
+    holdout: Fraction = 0.0  # The share of each class, rounded down, that is never learned from.
+
+    # How a `Method`'s network is trained. "Frozen" means after the first task.
+    head = "linear"
+    head_temperature = 1.0
+    rotates_first_task = False
+    rotates_later_tasks = False
+    frozen_backbone = False
+    frozen_norms = False  # BatchNorm's statistics, scales and offsets
+    revisits_old_tasks = False  # Each task trains on all images so far, as a first task does.
+
+    def for_later_tasks(self, training: TaskTraining) -> TaskTraining:
+        """How the later tasks of a `Method` train, given how the config would train them."""
+        optimizer = replace(training.optimizer_settings, frozen_norms=self.frozen_norms)
+        return replace(
+            training,
+            optimizer_settings=replace(optimizer, spares_idle_heads=True),
+            frozen_statistics=training.frozen_statistics or self.frozen_norms,
+        )
+
+
+class OptimizerSettings(IncrementalMethodSettings):
+    """For a method that trains its later tasks by an optimizer of its own, with no warm-up."""
+
+    optimizer: Annotated[str, one_of("sgd", "adam")] = "sgd"  # For all tasks but the first.
+    learning_rate: Positive = 0.05  # In those tasks.
+    head_rate_factor: Positive = 1.0  # The head's rate, over the network's.
+    weight_decay: NonNegative = 2e-4  # On all parameters that get a gradient.
+    clip_norm: NonNegative = 0.0  # The greatest length of the gradient; 0 for no limit.
+    epoch_share: Positive = 0.5  # Those tasks' epochs, as a share of `epochs`.
+    batch_share: Positive = 0.5  # Their batch with any turns, as a share of `batch_size`.
+    milestones: tuple[Fraction, ...] = (0.45, 0.9)  # Shares of their epochs where the rate falls.
+
+    def for_later_tasks(self, training: TaskTraining) -> TaskTraining:
+        epochs = max(share_of(training.epochs, self.epoch_share), 1)
+        batch_size = max(share_of(training.batch_size, self.batch_share), 1)
+        optimizer = Optimizer.of(self, epochs, training.optimizer_settings.momentum)
+        optimizer = replace(optimizer, adam=self.optimizer == "adam")
+        training = replace(training, epochs=epochs, batch_size=batch_size, warmup_epochs=0)
+        return super().for_later_tasks(replace(training, optimizer_settings=optimizer))
+
+
+@dataclass(frozen=True)
+class Strategy(Predictor):
+    """How to train each task, what to save of it, and how to classify by that.
+
+    What is saved is the *model*: a `Learner` of the network, with the classifier's state as its
+    memory. Its structure and shapes are the same after every task.
+    """
+
+    first: TaskTraining  # trains the first task, once for all strategies with an equal one
+    later: tuple[TaskTraining, ...]  # train each of the others, in turn
+    network: Embedding  # gives the features in which the classes are stored
+
+    @abc.abstractmethod
+    def end_task(self, trained: Learner, before: Learner | None, task: Task) -> Learner:
+        """The new model, from the task's last phase and the model before the task."""
+
+    @abc.abstractmethod
+    def blank_memory(self) -> Any:
+        """The classifier's state with no class learned. An update pads it for more classes."""
+
+    def check_classes(self, name: str, known: tuple[str, ...], given: tuple[str, ...]) -> None:
+        """Refuses an update whose `given` classes the method cannot learn."""
+
+    def layout(self, memory: Any) -> Any:
+        """What must be equal for one strategy to go on from the memory of another."""
+        return jax.tree.structure(memory)
+
+    def learned_memory(self, model: Learner) -> Any:
+        """What the method stores beyond its network and any head."""
+        return model.memory
+
+    def class_means(self, model: Learner) -> Any:
+        """The stored (classes, d) means, whose drift the diagnostics measure, or None."""
+        return model.memory.means
+
+    def mean_features(self, model: Learner, task: Task) -> np.ndarray:
+        """What each of the task's images would now add to its class's mean."""
+        data = task.train.unaugmented()
+        return map_rows(embed, self.network, network_only(model), data, task.rows)
+
+    def features(self, model: Learner, inputs: jax.Array) -> jax.Array:
+        return embed(self.network, model, inputs)
+
+    def blank_model(self, row: Dataset, stored_examples: int) -> Learner:
+        variables = jax.eval_shape(fresh_variables, self.first.network, row, 0)
+        params, batch_stats = {"network": variables["params"]}, variables.get("batch_stats", {})
+        return Learner(params, batch_stats, self.blank_memory())
+
+    def later_phases(self, folder: str, title: str, task: Task) -> list[Phase]:
+        phases = []
+        for index, training in enumerate(self.later):
+            own = replace(training.scheduled(task), seed=task.seed_for(name := training.folder))
+            title += f", {name}" if index else ""
+            phases.append(Phase(f"{folder}/{name}", title, training, own))
+        return phases
+
+    def finish(self, trained: Trained, before: Learner | None, task: Task) -> Trained:
+        """`end_task`, with its time added to the training's."""
+        started = time.monotonic()
+        model = jax.device_get(self.end_task(trained.learner, before, task.on_device()))
+        return Trained(model, trained.seconds + time.monotonic() - started)
+
+    def check_batches(self, name: str, devices: Devices) -> None:
+        """Refuses later tasks' batches that the devices cannot share."""
+        devices.require_shareable("batch_size", self.first.batch_size)
+        for images in (training.images_per_batch for training in self.later):
+            if not images or images % devices.size:
+                raise UsageError(
+                    f"batch_size and presets.{preset_field(name)}.batch_share give {name} batches "
+                    f"of {images} images, which {devices.size} device(s) cannot share"
+                )
+
+
+def train_phases(trainer: Trainer, phases: list[Phase], learner: Any) -> Trained:
+    """Trains each phase from the learner that the one before it gave."""
+    seconds = 0.0
+    for phase in phases:
+        on_device = phase._replace(task=phase.task.on_device())
+        learner, spent = trainer.fit(on_device, jax.device_put(learner))
+        seconds += spent
+    return Trained(learner, seconds)

@@ -1,0 +1,87 @@
+"""The incremental protocol's data: one seed's class order, cut into tasks."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from spma_jax.config.incremental import IncrementalSettings
+from spma_jax.data.arrays import Domain, Split, share_per_class
+from spma_jax.data.dataset import Dataset, View
+from spma_jax.errors import UsageError
+from spma_jax.plan import MethodPlan
+from spma_jax.training.procedure import Task, derive_rng, derive_seed
+
+
+def task_sizes(settings: IncrementalSettings, available: int) -> list[int]:
+    """The number of classes in each task. Where they do not divide, earlier tasks get more."""
+    total = settings.data.num_classes or available
+    if total > available:
+        raise UsageError(f"data.num_classes is {total}, but data.source has {available} classes")
+    first = [settings.first_task_classes] if settings.first_task_classes else []
+    classes, tasks = total - sum(first), settings.num_tasks - len(first)
+    if classes < tasks or (classes and not tasks):
+        wish = f" with first_task_classes={first[0]}" if first else ""
+        raise UsageError(f"{total} classes cannot fill num_tasks={settings.num_tasks}{wish}")
+    return first + [classes // tasks + (index < classes % tasks) for index in range(tasks)]
+
+
+def class_order(settings: IncrementalSettings, names: Sequence[str], seed: int) -> np.ndarray:
+    """The source's classes, in the order that they are learned."""
+    data, available = settings.data, len(names)
+    if data.class_order == "seed":
+        return np.random.RandomState(seed).permutation(available)
+    if data.class_order == "paper" and len(data.paper_order) == available:
+        return np.array(data.paper_order)
+    if data.class_order == "paper" and sorted(data.paper_classes) == sorted(names):
+        return np.array([names.index(name) for name in data.paper_classes])
+    return np.arange(available)
+
+
+class TaskSequence:
+    """One seed's tasks, which count from 0. Labels count the classes in the order of learning."""
+
+    def __init__(self, plan: MethodPlan, domain: Domain, seed: int, pretrained: Any = None) -> None:
+        self._settings = settings = plan.settings
+        self._holdout, self._seed, self._pretrained = plan.preset.holdout, seed, pretrained
+        sizes = task_sizes(settings, len(domain.class_names))
+        order = class_order(settings, domain.class_names, seed)
+        self.order, place = order[: sum(sizes)], np.argsort(order).astype(np.int32)
+        self.task_of_class = np.repeat(np.arange(len(sizes)), sizes)
+        self._view = View.for_training(settings.data, domain.input_shape)
+        self._train = Split(domain.train.inputs, place[domain.train.labels])
+        self._test = Split(domain.test.inputs, place[domain.test.labels])
+        self._rows = [
+            np.flatnonzero(np.isin(self._train.labels, np.flatnonzero(self.task_of_class == index)))
+            for index in range(len(sizes))
+        ]
+
+    def test_data(self) -> Dataset:
+        used = np.flatnonzero(self._test.labels < len(self.order))
+        return self._dataset(self._test.take(used)).on_device().unaugmented()
+
+    def task(self, index: int, with_earlier: bool = False) -> Task:
+        """That task's data, on the host. It holds earlier tasks' images only if asked to."""
+        indices = range(index + 1) if with_earlier else [index]
+        rows = np.concatenate([self._rows[i] for i in indices])
+        held_out = np.concatenate([self._rows[i][self.held_out(i)] for i in indices])
+        # Repeating rows gives the later tasks one shape, and so one compiled step.
+        sizes = list(map(len, self._rows))
+        capacity = sizes[0] if index == 0 else sum(sizes) if with_earlier else max(sizes[1:])
+        return Task(
+            self._dataset(self._train.take(np.resize(rows, capacity))),
+            np.flatnonzero(~np.isin(rows, held_out)),
+            self._settings.epochs,
+            self._settings.batch_size,
+            derive_seed(self._seed, f"task {index}"),
+            drop_last=True,
+            pretrained=self._pretrained,
+        )
+
+    def held_out(self, index: int) -> np.ndarray:
+        """The rows of the task's data that are not learned from."""
+        labels = self._train.labels[self._rows[index]]
+        return share_per_class(labels, self._holdout, derive_rng(self._seed, f"held out {index}"))
+
+    def _dataset(self, split: Split) -> Dataset:
+        return Dataset.of(split, self._view)

@@ -1,0 +1,37 @@
+"""The library only logs. The command line shows those messages, and with them progress bars."""
+
+import contextlib
+import logging
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from tqdm import tqdm
+
+_LIBRARY = logging.getLogger("spma_jax")
+
+
+class _AboveTheBars(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        prefix = "warning: " * (record.levelno >= logging.WARNING)
+        tqdm.write(prefix + record.getMessage(), file=sys.stderr)
+
+
+@contextlib.contextmanager
+def shown() -> Iterator[None]:
+    """Writes the library's messages to standard error."""
+    handler, level = _AboveTheBars(), _LIBRARY.level
+    _LIBRARY.addHandler(handler)
+    _LIBRARY.setLevel(logging.INFO)
+    try:
+        yield
+    finally:
+        _LIBRARY.removeHandler(handler)
+        _LIBRARY.setLevel(level)
+
+
+def progress_bar(*arguments: Any, hidden: bool = False, **options: Any) -> Any:
+    """A tqdm bar, which is drawn only inside `shown` and on a terminal."""
+    is_shown = any(isinstance(handler, _AboveTheBars) for handler in _LIBRARY.handlers)
+    disable = None if is_shown and not hidden else True
+    return tqdm(*arguments, leave=False, disable=disable, **options)

@@ -1,0 +1,175 @@
+"""A user's own method, from an entry of `methods` such as mine.py:method."""
+
+import contextlib
+import copy
+import functools
+import traceback
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from spma_jax.config.fields import freeze
+from spma_jax.config.settings import MethodSettings, is_own, join_variant, split_variant
+from spma_jax.config.users_code import UsersCode
+from spma_jax.errors import UsageError
+from spma_jax.method import Arrays, Batch, CurrentTask, Method, Query, Setup
+from spma_jax.training.checkpoints import named_arrays
+
+# The loop and the shift protocol log these themselves.
+_TAKEN_NAMES = {"total", "gradient_norm", "step", "epoch", "format_version", "alpha", "beta"}
+
+
+@dataclass(frozen=True, eq=False)
+class OwnMethod(Method):
+    """Checks what the user's hooks return. It equals only itself, so it reuses no compiled step."""
+
+    method: Method
+    code: UsersCode
+    digest: str
+
+    @classmethod
+    def load(cls, entry: str) -> "OwnMethod":
+        code = UsersCode.parse(entry, "a method of your own")
+        digest = code.digest()
+        try:
+            found = code.run()
+            method = found() if callable(found) else found
+            if not isinstance(method, Method):
+                raise TypeError(
+                    f"it must be or make a spma_jax.Method, not {type(method).__name__}"
+                )
+            if _has_settings(method):
+                freeze(method.Settings(), asdict(method.Settings()), "Settings.")
+        except Exception as error:
+            raise UsageError(f"cannot use {entry}: {type(error).__name__}: {error}") from error
+        return cls(method, code, digest)
+
+    @property
+    def name(self) -> str:
+        """In results and folder names. As for data, the file's folder is no part of it."""
+        return f"{self.code.path.name}:{self.code.name}"
+
+    @property
+    def entry(self) -> str:
+        return f"{self.code.path}:{self.code.name}"
+
+    def with_settings(self, settings: MethodSettings) -> "OwnMethod":
+        if not _has_settings(self.method):
+            return self
+        method = copy.copy(self.method)
+        vars(method)["settings"] = settings
+        return replace(self, method=method)
+
+    def _overrides(self, hook: str) -> bool:
+        return self.method._overrides(hook)
+
+    def init_memory(self, setup: Setup) -> Arrays:
+        return self._arrays("init_memory", setup)
+
+    def init_params(self, setup: Setup) -> Arrays:
+        return self._arrays("init_params", setup)
+
+    def start_epoch(self, task: CurrentTask) -> Arrays:
+        return self._new_memory("start_epoch", task)
+
+    def end_task(self, task: CurrentTask) -> Arrays:
+        return self._new_memory("end_task", task)
+
+    def select_examples(self, task: CurrentTask) -> np.ndarray:
+        with self._blamed("select_examples"):
+            rows, count = np.asarray(self.method.select_examples(task)), len(task.labels)
+            is_vector = rows.ndim == 1 and rows.dtype.kind in "iu"
+            if not (is_vector and np.isin(rows, range(count)).all()):
+                raise ValueError(f"it must return a vector of indices from 0 to {count - 1}")
+            return rows
+
+    def loss(self, batch: Batch) -> dict[str, jax.Array]:
+        with self._blamed("loss"):
+            terms = self.method.loss(batch)
+            if not (isinstance(terms, dict) and terms and all(isinstance(n, str) for n in terms)):
+                raise TypeError("it must return a dict of one or more terms, by name")
+            for name, term in terms.items():
+                if jnp.ndim(term):
+                    raise ValueError(f"{name} must be a scalar, but has the shape {term.shape}")
+            if taken := terms.keys() & _TAKEN_NAMES:
+                raise ValueError(f"the logs use the name {min(taken)!r} themselves")
+            return {name: jnp.asarray(term, jnp.float32) for name, term in terms.items()}
+
+    def scores(self, query: Query) -> jax.Array:
+        with self._blamed("scores"):
+            scores = jnp.asarray(self.method.scores(query), jnp.float32)
+            if scores.shape != query.logits.shape:
+                raise ValueError(f"it must return {query.logits.shape}, not {scores.shape}")
+            return scores
+
+    def _arrays(self, hook: str, setup: Setup) -> Arrays:
+        with self._blamed(hook):
+            if not isinstance(arrays := getattr(self.method, hook)(setup), dict):
+                raise TypeError(f"it must return a dict, not {type(arrays).__name__}")
+            for name, value in named_arrays(arrays).items():
+                if np.asarray(value).dtype.kind not in "biuf" or not np.size(value):
+                    raise TypeError(f"{name} must be an array of one or more numbers")
+            return arrays
+
+    def _new_memory(self, hook: str, task: CurrentTask) -> Arrays:
+        expected = _shapes(task.memory)
+        with self._blamed(hook):
+            memory = getattr(self.method, hook)(task)
+            if not isinstance(memory, dict) or _shapes(memory) != expected:
+                found = _shapes(memory) if isinstance(memory, dict) else type(memory).__name__
+                raise ValueError(f"it must return init_memory's shapes, {expected}, not {found}")
+            return memory
+
+    @contextlib.contextmanager
+    def _blamed(self, hook: str) -> Iterator[None]:
+        try:
+            yield
+        except (MemoryError, jax.errors.JaxRuntimeError):
+            raise  # Running out of memory has advice of its own.
+        except Exception as error:
+            frames = traceback.extract_tb(error.__traceback__)
+            lines = [f" at line {f.lineno}" for f in frames if Path(f.filename) == self.code.path]
+            cause = f"{type(error).__name__}: {error}"
+            raise UsageError(
+                f"{hook} of {self.name} failed{''.join(lines[-1:])}: {cause}"
+            ) from error
+
+
+def load_own_methods(entries: Sequence[str]) -> tuple[tuple[str, ...], dict[str, OwnMethod]]:
+    """The entries of `methods` as results name them, and the users' own ones by those names."""
+    names, own = [], {}
+    for entry in entries:
+        if is_own(entry):
+            # A folder's name may hold the @ that begins a variant.
+            file, colon, rest = entry.rpartition(":")
+            name, variant = split_variant(rest)
+            method = OwnMethod.load(file + colon + name)
+            if "@" in method.name:
+                raise UsageError(f"the name of {method.code.path.name} must hold no @")
+            entry = join_variant(method.name, variant)
+            own[entry] = method
+        if entry in names:
+            raise UsageError(f"two of the methods are named {entry}. Rename one.")
+        names.append(entry)
+    return tuple(names), own
+
+
+@functools.cache
+def with_settings(kind: type[Method], settings: MethodSettings) -> Method:
+    """One of our own methods. Equal settings give the same object, and so share compiled steps."""
+    method = kind()
+    method.settings = settings
+    return method
+
+
+def _has_settings(method: Method) -> bool:
+    return isinstance(method.Settings, type) and MethodSettings in method.Settings.__mro__[1:]
+
+
+def _shapes(memory: dict[str, Any]) -> Any:
+    return jax.tree.map(lambda array: list(np.shape(array)), memory)

@@ -1,0 +1,27 @@
+"""What training, exporting and updating ask of each protocol."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from spma_jax.incremental import protocol as incremental
+from spma_jax.incremental.update import ClassUpdate
+from spma_jax.shift import protocol as shift
+from spma_jax.shift.update import DomainUpdate
+from spma_jax.training.inference import Predictor
+
+
+class Protocol(NamedTuple):
+    read_data: Callable[[Any], tuple[Any, dict[str, str]]]  # also gives each source's digest
+    experiment: Callable[..., incremental.Experiment | shift.Experiment]
+    model_folder: Callable[[Path, int, str], Path]  # of a workdir, a seed and a method
+    predictor: Callable[..., Predictor]
+    update: Callable[..., ClassUpdate | DomainUpdate]
+
+
+def _of(module: Any, update: Any) -> Protocol:
+    functions = module.read_data, module.Experiment, module.model_folder, module.predictor
+    return Protocol(*functions, update)
+
+
+PROTOCOLS = {"shift": _of(shift, DomainUpdate), "incremental": _of(incremental, ClassUpdate)}

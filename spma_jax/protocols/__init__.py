@@ -1,1 +1,0 @@
-"""The protocols: which tasks, in what order, measured how."""

@@ -1,0 +1,71 @@
+"""The shift protocol's data: an old domain, and new ones with the same classes."""
+
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from spma_jax.config.shift import ShiftSettings
+from spma_jax.data.arrays import Domain, fingerprint
+from spma_jax.data.dataset import Dataset, View
+from spma_jax.data.ribbon import ribbon_domains
+from spma_jax.data.selection import selected
+from spma_jax.data.sources import read_images, read_more
+from spma_jax.errors import UsageError
+from spma_jax.training.procedure import derive_seed
+
+
+class Splits(NamedTuple):
+    train: Dataset
+    test: Dataset
+
+    @classmethod
+    def of(cls, domain: Domain, settings: ShiftSettings) -> "Splits":
+        view = View.for_training(settings.data, domain.input_shape)
+        train, test = (Dataset.of(split, view).on_device() for split in (domain.train, domain.test))
+        return cls(train, test.unaugmented())
+
+
+@dataclass(frozen=True)
+class ShiftData:
+    old: Splits
+    new: tuple[Splits, ...]
+    class_names: tuple[str, ...]
+
+    @property
+    def input_shape(self) -> tuple[int, ...]:
+        return self.old.train.inputs.shape[1:]
+
+    def seeded(self, seed: int) -> "ShiftData":
+        """The same arrays, with this run seed's draw of the synthetic shift's noise."""
+        train_seed, test_seed = (derive_seed(seed, f"new {split}") for split in Splits._fields)
+        new = (Splits(a.replace(seed=train_seed), b.replace(seed=test_seed)) for a, b in self.new)
+        return replace(self, new=tuple(new))
+
+
+def read_data(settings: ShiftSettings) -> tuple[ShiftData, dict[str, str]]:
+    """The data, and a digest of it for each field that names some."""
+    data, is_ribbon = settings.data, settings.data.source == "ribbon"
+    if is_ribbon:
+        old, *new = (selected(domain, data) for domain in ribbon_domains())
+    else:
+        old, new = read_images(data, settings.model.stem), []
+    digests = {"data.source": fingerprint(old, *new)}
+    if data.new_sources:
+        new = [
+            read_more(source, data, old.input_shape).matched_to(
+                old.class_names, source, data.source
+            )
+            for source in data.new_sources
+        ]
+        digests["data.new_sources"] = fingerprint(*new)
+    elif len(old.input_shape) == 1 and not is_ribbon:
+        raise UsageError("feature rows have no synthetic shift, so they need data.new_sources")
+    splits = Splits.of(old, settings)
+    later = tuple(Splits.of(domain, settings) for domain in new) or (_shifted(splits, settings),)
+    return ShiftData(splits, later, old.class_names), digests
+
+
+def _shifted(splits: Splits, settings: ShiftSettings) -> Splits:
+    def shift(data: Dataset) -> Dataset:
+        return data.replace(view=data.view and replace(data.view, shift=settings.shift))
+
+    return Splits(*map(shift, splits))

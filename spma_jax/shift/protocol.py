@@ -1,0 +1,130 @@
+"""The shift protocol: one teacher for each seed on the old data, then each method on the new."""
+
+import functools
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from spma_jax.config.shift import ShiftSettings
+from spma_jax.data.arrays import share_per_class
+from spma_jax.errors import UsageError
+from spma_jax.plan import Plan
+from spma_jax.shift.anchors import Buffer
+from spma_jax.shift.domains import read_data
+from spma_jax.shift.evaluation import Outcome, domain_accuracies, feature_view, score_student
+from spma_jax.shift.student import Student
+from spma_jax.shift.teacher import Teacher
+from spma_jax.training import checkpoints, hosts
+from spma_jax.training.devices import Devices
+from spma_jax.training.loop import Phase, Trained, Trainer
+from spma_jax.training.procedure import Learner, Task, derive_rng, derive_seed
+from spma_jax.training.storage import write_json
+
+__all__ = ["Experiment", "model_folder", "predictor", "read_data"]
+
+_UNREAD_BY_THE_ANCHORS = ("epochs", "learning_rate", "losses.", "anchors.batch_size")
+_UNREAD_BY_THE_TEACHER = (*_UNREAD_BY_THE_ANCHORS, "anchors.")
+
+
+def predictor(settings: ShiftSettings, _: Any, shape: tuple[int, ...], classes: int) -> Teacher:
+    """Every method predicts as the teacher does, and so needs no code of a user's for that."""
+    return Teacher.of(settings, shape, classes)
+
+
+def model_folder(workdir: Path, seed: int, method: str) -> Path:
+    # The method's own folder is a phase's, and Orbax allows nothing else in it.
+    return workdir / "checkpoints" / f"seed{seed}" / f"{method}-kept"
+
+
+class Experiment:
+    """Creating one checks the plan against the devices, and writes nothing."""
+
+    def __init__(self, plan: Plan, devices: Devices) -> None:
+        self._plan, data = plan, plan.data
+        self._students = {
+            name: Student(method, data.input_shape, len(data.class_names), devices)
+            for name, method in plan.methods.items()
+        }
+        for student in self._students.values():
+            self._teacher_phase(student, seed=0)
+
+    def steps(self, seed: int, methods: Sequence[str]) -> int:
+        students = [self._students[name] for name in methods]
+        phases = [self._teacher_phase(student, seed) for student in students]
+        tasks = [task for student in students for task in self._shifts(student, seed)]
+        return sum(task.steps for task in (*{p.folder: p.task for p in phases}.values(), *tasks))
+
+    def run(self, trainer: Trainer, seed: int, methods: Sequence[str]) -> Iterator[dict[str, Any]]:
+        """Yields each method's entry for results.json as it finishes."""
+        data, teachers = self._plan.data.seeded(seed), {}
+        for name in methods:
+            student = self._students[name]
+            phase, plan = self._teacher_phase(student, seed), student.plan
+            if phase.folder not in teachers:
+                teachers[phase.folder] = self._train_teacher(trainer, phase, student, seed)
+            (teacher, teacher_seconds), before = teachers[phase.folder]
+            model = _with_buffer(teacher, phase.task, plan.settings.anchors.per_class, seed)
+            folder = f"seed{seed}/anchors{plan.folder_suffix(_UNREAD_BY_THE_ANCHORS)}"
+            anchors = first_anchors = student.anchors(trainer, folder, model, seed)
+            seconds, outcomes = 0.0, [before]
+            for number, task in enumerate(self._shifts(student, seed), 1):
+                folder, title = f"seed{seed}/{name}", f"seed {seed}, {name}"
+                title += f", shift {number} of {len(data.new)}" if data.new[1:] else ""
+                if number > 1:
+                    folder += f"-shift{number}"
+                    anchors = student.anchors(trainer, f"{folder}-anchors", model, seed)
+                shift = student.phase(folder, title, task)
+                model, spent = student.adapt(trainer, shift, model, anchors)
+                seconds += spent
+                outcomes.append(Outcome.of(functools.partial(student.teacher.outputs, model), data))
+            checkpoints.save(model_folder(trainer.workdir, seed, name), 0, model)
+            path = trainer.workdir / f"logs/seed{seed}/{name}/features.json"
+            view = feature_view(before, outcomes[-1], data)
+            hosts.from_leader(functools.partial(write_json, path, view, indent=None))
+            on_anchors = student.teacher.outputs(model, first_anchors.data).features
+            yield {
+                "metrics": score_student(before, outcomes[-1], on_anchors, first_anchors, data),
+                "accuracy_matrix": [domain_accuracies(outcome, data) for outcome in outcomes],
+                "seconds": {"teacher": teacher_seconds, "student": seconds},
+            }
+
+    def _train_teacher(
+        self, trainer: Trainer, phase: Phase, student: Student, seed: int
+    ) -> tuple[Trained, Outcome]:
+        trained = trainer.fit(phase, None)
+        if phase.folder.endswith("/teacher"):  # the config's own, which can be exported
+            per_class = self._plan.settings.anchors.per_class
+            model = _with_buffer(trained.learner, phase.task, per_class, seed)
+            checkpoints.save(model_folder(trainer.workdir, seed, "teacher"), 0, model)
+        outputs = functools.partial(student.teacher.outputs, trained.learner)
+        return trained, Outcome.of(outputs, self._plan.data.seeded(seed))
+
+    def _teacher_phase(self, student: Student, seed: int) -> Phase:
+        plan = student.plan
+        settings, train = plan.settings, self._plan.data.old.train
+        labels = np.asarray(train.labels)
+        held = share_per_class(labels, settings.teacher_holdout, derive_rng(seed, "held out"))
+        if settings.teacher_holdout and not len(held):
+            raise UsageError(f"teacher_holdout={settings.teacher_holdout} holds out no image")
+        task = Task(
+            train,
+            np.setdiff1d(np.arange(len(labels)), held),
+            settings.teacher_epochs,
+            settings.batch_size,
+            derive_seed(seed, "teacher"),
+            held_out=train.unaugmented().take(held) if len(held) else None,
+            pretrained=self._plan.pretrained,
+        )
+        folder = f"seed{seed}/teacher{plan.folder_suffix(_UNREAD_BY_THE_TEACHER)}"
+        return Phase(folder, f"seed {seed}, teacher", student.teacher, task)
+
+    def _shifts(self, student: Student, seed: int) -> list[Task]:
+        domains = enumerate(self._plan.data.seeded(seed).new, 1)
+        return [student.task(domain.train, number, seed) for number, domain in domains]
+
+
+def _with_buffer(teacher: Learner, task: Task, per_class: int, seed: int) -> Learner[Buffer]:
+    rng = derive_rng(seed, "anchors")
+    return teacher.replace(memory=Buffer.draw(task.train, task.rows, per_class, rng))

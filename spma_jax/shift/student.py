@@ -1,0 +1,67 @@
+"""Adapts one network from domain to domain. Each shift's student is the next one's teacher."""
+
+from typing import Any
+
+import jax
+import numpy as np
+
+from spma_jax.data.dataset import Dataset, View
+from spma_jax.errors import DivergedError
+from spma_jax.plan import MethodPlan
+from spma_jax.shift.anchors import Anchors, Buffer
+from spma_jax.shift.hooks import HookedStudent, check_hooks
+from spma_jax.shift.methods.spma import Spma, StudentStart
+from spma_jax.shift.teacher import Teacher
+from spma_jax.training import checkpoints
+from spma_jax.training.devices import Devices
+from spma_jax.training.loop import Phase, Trained, Trainer
+from spma_jax.training.procedure import Learner, Task, derive_rng, derive_seed
+
+
+class Student:
+    """One method. Between shifts, its *model* is a `Learner` whose memory is the anchor buffer."""
+
+    def __init__(self, plan: MethodPlan, shape: Any, num_classes: int, devices: Devices) -> None:
+        check_hooks(plan)
+        plan.preset.check(plan.name)
+        devices.require_shareable("batch_size", plan.settings.batch_size)
+        if plan.preset.replay:
+            devices.require_shareable("anchors.batch_size", plan.settings.anchors.batch_size)
+        self.plan, self.teacher = plan, Teacher.of(plan.settings, shape, num_classes)
+
+    def anchors(self, trainer: Trainer, folder: str, model: Learner[Buffer], seed: int) -> Anchors:
+        """Built once from the buffer, and stored in `folder` for the methods to come."""
+        buffer, settings = model.memory, self.plan.settings
+        view = View.for_training(settings.data, buffer.inputs.shape[1:])
+        data = Dataset(buffer.inputs, buffer.labels, np.uint32(0), view).unaugmented()
+        if saved := checkpoints.latest(trainer.checkpoint_folder(folder)):
+            return saved.as_tree(Anchors.structure(data.view))
+        outputs = self.teacher.outputs(model, data)
+        if not np.isfinite(outputs.features).all():
+            raise DivergedError(f"the teacher of {folder} has non-finite features")
+        anchors = Anchors.build(data, outputs, settings.anchors, seed)
+        checkpoints.save(trainer.checkpoint_folder(folder), 0, anchors)
+        return anchors
+
+    def task(self, train: Dataset, number: int, seed: int) -> Task:
+        """The shift of that number, from 1. All methods get the same batches of it."""
+        task_seed = derive_seed(seed, "student" if number == 1 else f"student {number}")
+        settings, rows = self.plan.settings, np.arange(len(train.labels))
+        return Task(train, rows, settings.epochs, settings.batch_size, task_seed)
+
+    def phase(self, folder: str, title: str, task: Task) -> Phase:
+        settings, method = self.plan.settings, self.plan.method
+        training = self.teacher.model, settings.learning_rate, settings.weight_decay
+        objective = self.plan.preset, settings.losses, settings.anchors.batch_size
+        fields = *training, *objective, task.epochs, task.steps
+        procedure = HookedStudent(*fields, method) if method else Spma(*fields)
+        return Phase(folder, title, procedure, task)
+
+    def adapt(self, trainer: Trainer, phase: Phase, model: Learner, anchors: Anchors) -> Trained:
+        """Trains on one shift, and returns a model whose buffer holds that domain too."""
+        learner, seconds = trainer.fit(phase, StudentStart(model, anchors))
+        per_class = self.plan.settings.anchors.per_class
+        rng = derive_rng(int(phase.task.seed), "anchors")
+        buffer = jax.device_get(model.memory).renewed(phase.task.train, per_class, rng)
+        params = {name: learner.params[name] for name in model.params}  # without a method's own
+        return Trained(Learner(params, learner.batch_stats, buffer), seconds)

@@ -1,0 +1,37 @@
+"""Tunes the C allocator and OpenBLAS for XLA's CPU back end."""
+
+import ctypes
+import platform
+from contextlib import AbstractContextManager
+from typing import Any
+
+import threadpoolctl
+
+_M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
+
+
+def keep_freed_memory() -> None:
+    """Makes glibc reuse freed memory. It affects the whole process, so only the CLI calls it.
+
+    XLA allocates each step's scratch space anew. By default glibc maps and unmaps so large a
+    block every time, and each step pays again to fault its pages in. Call this before JAX
+    starts its threads, since only the main arena can grow without mapping.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_ARENA_MAX, 1)
+        mallopt(_M_MMAP_MAX, 0)
+        mallopt(_M_TRIM_THRESHOLD, -1)
+
+
+def return_freed_memory() -> None:
+    """Hands back what is kept. Scratch space seldom fits the holes that other work has left."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+
+
+def one_blas_thread() -> AbstractContextManager[Any]:
+    """XLA calls SciPy's LAPACK for a step's small QR, and its threads then spin for 0.1 s."""
+    import scipy.linalg  # noqa: F401  Only a library that is loaded can be limited.
+
+    return threadpoolctl.threadpool_limits(1, user_api="blas")

@@ -1,0 +1,93 @@
+"""What a baseline's step and its statistics pass may change, on a network with BatchNorm."""
+
+import chex
+import jax
+import numpy as np
+import optax
+import pytest
+
+from spma_jax.config.settings import ModelSettings
+from spma_jax.data.dataset import Dataset, View
+from spma_jax.incremental.protocol import build_strategy
+from spma_jax.training.procedure import Step, Task
+from tests import tiny
+
+pytestmark = pytest.mark.usefixtures("one_block")
+
+ARRAYS = tiny.image_arrays(size=4, per_class=4, classes=4)
+DATA = Dataset(ARRAYS["x_train"], ARRAYS["y_train"], 0, View())
+FIRST, SECOND = (
+    Task(DATA, np.flatnonzero(DATA.labels // 2 == index), 1, 8, np.uint32(index))
+    for index in (0, 1)
+)
+SETTINGS = dict(model=ModelSettings(width=4), precision="float32", warmup=0)
+
+
+def after_first_task(name):
+    strategy = build_strategy(tiny.plan(name, **SETTINGS), (4, 4, 3), 4)
+    trained = strategy.first.start_task(None, FIRST)
+    return strategy, trained, strategy.end_task(trained, None, FIRST)
+
+
+def second_task(name):
+    """The procedure, a learner that has moved from the old network, and each term's gradient."""
+    strategy, _, model = after_first_task(name)
+    procedure, rng = strategy.later[0], np.random.RandomState(0)
+    learner = procedure.start_task(model, SECOND)
+    params = jax.tree.map(lambda x: np.float32(x + rng.normal(0, 0.1, x.shape)), learner.params)
+    inputs, labels = DATA.inputs[SECOND.rows] / np.float32(255), DATA.labels[SECOND.rows]
+    step = Step(inputs, labels, np.ones(8, bool), 0, 0, jax.random.key(0), None)
+
+    def terms(params):
+        report = procedure.loss(learner.replace(params=params, memory=memory), step)[1]
+        return report.terms, report.batch_stats
+
+    memory = jax.device_put(learner.memory)
+    gradients, batch_stats = jax.jit(jax.jacrev(terms, has_aux=True))(params)
+    return procedure, learner.replace(params=params), gradients, batch_stats
+
+
+BOTH = {"network", "head"}
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("ewc", {"penalty": {"network"}}),
+        ("lwf", {"distillation": BOTH}),
+        ("pass", {"distillation": {"network"}, "prototypes": {"head"}}),
+        ("efc", {"penalty": {"network"}, "balanced": BOTH}),
+    ],
+)
+def test_each_term_has_a_gradient_and_only_efc_freezes_batch_norm(name, expected):
+    procedure, learner, gradients, batch_stats = second_task(name)
+    reached = {
+        term: {part for part, gradient in parts.items() if optax.tree.norm(gradient) > 0}
+        for term, parts in gradients.items()
+    }
+    assert reached == expected | {"cross_entropy": BOTH}
+
+    optimizer = procedure.optimizer()
+    slopes, state = gradients["cross_entropy"], optimizer.init(learner.params)
+    updates, _ = jax.jit(optimizer.update)(
+        slopes, state, learner.params, epoch=0, gradient_norm=optax.tree.norm(slopes)
+    )
+    stem = updates["network"]["backbone"]["stem"]
+    moved = [stem["scale"].any(), stem["bias"].any(), batch_stats["backbone"]["stem"]["mean"].any()]
+    assert stem["kernel"].any()
+    assert moved == [name != "efc"] * 3
+    # Weight decay spares the old classes' columns while nothing trains them.
+    assert np.any(updates["head"]["kernel"], 0)[:4].tolist() == [name == "pass"] * 2 + [True] * 2
+
+
+@pytest.mark.parametrize("name", ["ewc", "pass", "efc", "fetril", "fecam", "adc", "dpcr"])
+def test_a_statistics_pass_neither_moves_batch_norm_nor_uses_the_batchs(name):
+    strategy, trained, first = after_first_task(name)
+    later = strategy.later[0].start_task(first, SECOND) if strategy.later else first
+    model = strategy.end_task(later, first, SECOND)
+    chex.assert_trees_all_equal(model.batch_stats, trained.batch_stats)
+    chex.assert_trees_all_equal(model.params["network"], trained.params["network"])
+    if name != "ewc":
+        features = strategy.features(trained, DATA.inputs / np.float32(255))
+        means = [features[DATA.labels == label].mean(0) for label in range(4)]
+        np.testing.assert_allclose(model.memory.method["means"], means, atol=1e-4)
