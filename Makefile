@@ -1,5 +1,6 @@
 # make install [PYTHON=python3.12] [EXTRAS=cuda]   builds .venv, with the dev and tfds extras too
-# make demo | test | lint | reproduce              installs what it needs into .venv, and runs there
+# make demo | test | test-all | lint | docs        installs what it needs into .venv, and runs there
+# make reproduce                                   the same, for the papers' full-size experiments
 # make bench | bench-maths | bench-compile         the same, with a second environment beside it
 # make test-gpu | gpu-check [PLATFORM=tpu]         the same, on a device
 # the same with USE=/path/to/python                runs in that interpreter, and installs nothing
@@ -22,7 +23,7 @@ needs_torch := $(if $(filter .venv-torch/%,$(TORCH)),.venv-torch/.has-torch)
 # Only `make install PYTHON=...` replaces an environment.
 unexport PYTHON
 
-.PHONY: demo test test-gpu gpu-check lint bench bench-maths bench-compile reproduce install
+.PHONY: demo test test-all docs test-gpu gpu-check lint bench bench-maths bench-compile reproduce install
 
 # Each keeps about one CPU core busy, so they run side by side.
 demo: $(call needs,core)
@@ -33,7 +34,13 @@ demo: $(call needs,core)
 	wait $$!; ribbon=$$?; echo; grep -v ' steps, ' $(RUNS)/ribbon.log; exit $$((digits | ribbon))
 
 test: $(call needs,dev tfds)
-	$(python) -m pytest --numprocesses=2 --dist=loadfile
+	$(python) -m pytest --numprocesses=2 --dist=loadfile -m "not slow" $(ARGS)
+
+test-all: $(call needs,dev tfds)
+	$(python) -m pytest --numprocesses=2 --dist=loadfile $(ARGS)
+
+docs: $(call needs,docs)
+	$(python) -m mkdocs build
 
 # In one process, since JAX takes most of a GPU's memory. It fails if there is no such device.
 test-gpu: $(call needs,dev $(for_device))

@@ -15,6 +15,7 @@ from typing import NamedTuple
 from spma_jax import cli
 
 PAGE = Path(__file__).parents[1] / "docs" / "full_size.md"
+_HEADING = "# Full-size results\n\nWritten by `make reproduce`."
 
 
 class Experiment(NamedTuple):
@@ -122,7 +123,7 @@ def section(workdir: Path, flags: Sequence[str]) -> str:
 
 def rewrite(page: Path, title: str, body: str) -> None:
     """Replaces the section of that title, or adds it. All others stay as they are."""
-    sections = re.split(r"(?m)^(?=## )", page.read_text("utf-8") if page.exists() else "")
+    sections = re.split(r"(?m)^(?=## )", page.read_text("utf-8") if page.exists() else _HEADING)
     by_heading = {text.partition("\n")[0]: text.strip() for text in sections if text}
     by_heading[f"## {title}"] = f"## {title}\n\n{body}"
     draft = page.with_suffix(".tmp")

@@ -14,14 +14,15 @@ import spma_jax
 
 
 class NearestMean(spma_jax.Method):
-    weight = 10.0
+    class Settings(spma_jax.MethodSettings):
+        weight: float = 10.0
 
     def init_memory(self, setup: Any) -> dict[str, Any]:
         return {"means": np.zeros((setup.num_classes, setup.feature_dim))}
 
     def loss(self, batch: Any) -> dict[str, jax.Array]:
         drift = batch.mean(jnp.square(batch.features - batch.old_features).mean(1))
-        return {"cross_entropy": batch.cross_entropy(), "drift": self.weight * drift}
+        return {"cross_entropy": batch.cross_entropy(), "drift": self.settings.weight * drift}
 
     def end_task(self, task: Any) -> dict[str, Any]:
         return {"means": task.memory["means"] + task.class_means(task.features())}

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from spma_jax import charts, gaussians, losses, metrics, transport
     from spma_jax.config.loading import get_config
+    from spma_jax.config.settings import MethodSettings
     from spma_jax.deploy.model import load_model
     from spma_jax.experiment import run
     from spma_jax.method import Method
@@ -13,6 +14,7 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 __all__ = [
     "Method",
+    "MethodSettings",
     "charts",
     "gaussians",
     "get_config",
@@ -26,6 +28,7 @@ __all__ = [
 # All is loaded on first use: the maths needs no training stack, and the command starts before JAX.
 _LAZY = {
     "Method": "spma_jax.method",
+    "MethodSettings": "spma_jax.config.settings",
     "get_config": "spma_jax.config.loading",
     "load_model": "spma_jax.deploy.model",
     "run": "spma_jax.experiment",

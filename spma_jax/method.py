@@ -23,7 +23,7 @@ class Method:
     """A way to go on learning. As it stands it is plain fine-tuning: override what differs.
 
     All that a method learns must be in its memory, since nothing that it sets on `self` is saved.
-    Declare its settings in a nested `class Settings(Method.Settings)`.
+    Declare its settings in a nested `class Settings(spma_jax.MethodSettings)`.
     """
 
     Settings: Any = MethodSettings

@@ -78,7 +78,7 @@ def test_the_manuals_example_trains_exports_and_updates(tmp_path, capsys, traine
 
 def test_in_a_shift_the_manuals_loss_is_a_preset_by_other_means(tmp_path):
     shown = re.findall(r"```python\n(.*?)```", (ROOT / "docs/own_method.md").read_text(), re.DOTALL)
-    (tmp_path / "mine.py").write_text(f"import spma_jax\n{shown[1]}")
+    (tmp_path / "mine.py").write_text(f"import spma_jax\n{shown[-1]}")
     methods = f"er@geometry=0.5,{tmp_path}/mine.py:KeepGeometry"
     assert train(tmp_path / "run", methods, "ribbon_shift", learning_rate=0.02) == 0
     preset, own = (

@@ -86,6 +86,10 @@ class MethodSettings(Section):
     replay_size = 0
     replay_batch_size = 32
 
+    def __post_init__(self) -> None:
+        if self.replay_size < 0 or self.replay_batch_size < 1:
+            raise UsageError("replay_size must be at least 0, and replay_batch_size at least 1")
+
     def _variants(self, presets: Any) -> Mapping[str, "MethodSettings"]:
         """Named versions of the method, such as `no_anchor` in gatf@no_anchor."""
         return {}

@@ -1,4 +1,4 @@
-"""The optimiser of the incremental protocol."""
+"""The optimizer of the incremental protocol."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -89,7 +89,7 @@ def _without_norms(updates: Any) -> Any:
 
 
 def _given(name: str, change: Callable[[Any, jax.Array], Any]) -> optax.GradientTransformation:
-    """Changes the updates by a value that the step hands to its optimiser."""
+    """Changes the updates by a value that the step hands to its optimizer."""
 
     def update(updates: Any, state: Any, params: Any = None, **values: Any) -> tuple[Any, Any]:
         return change(updates, values[name]), state

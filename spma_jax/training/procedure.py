@@ -18,7 +18,7 @@ Memory = TypeVar("Memory")
 class Learner(struct.PyTreeNode, Generic[Memory]):
     """All that a method carries through a task, and on to the next."""
 
-    params: Any  # trained by the optimiser
+    params: Any  # trained by the optimizer
     batch_stats: Any  # replaced by each step
     memory: Memory = None  # type: ignore[assignment]  # read by steps, changed by hooks
 
@@ -145,7 +145,7 @@ class Procedure(abc.ABC):
 
     @abc.abstractmethod
     def optimizer(self) -> optax.GradientTransformation:
-        """The optimiser, which starts afresh in each task.
+        """The optimizer, which starts afresh in each task.
 
         Its `update` may take `epoch=` and `gradient_norm=`.
         """

@@ -1,5 +1,3 @@
-import shutil
-
 import pytest
 
 from benchmarks import reproduce
@@ -9,7 +7,7 @@ from tests import tiny
 
 def test_reproduce_stops_resumes_and_rewrites_only_what_finished(tmp_path, monkeypatch, one_device):
     page = tmp_path / "page.md"
-    shutil.copy(reproduce.PAGE, page)
+    page.write_text("# Results\n\n## SPMA on CIFAR-10\n\nOlder.\n\n## GATF\n\nKept.\n")
     before = page.read_text()
     fields = tiny.RIBBON | {"model.backbone": "mlp", "seeds": "7,8"}
     flags = [f"--runs={tmp_path}", f"--page={page}", "--source=cifar10=ribbon", "--only=cifar10"]
