@@ -121,9 +121,9 @@ class HookedTraining(TaskTraining):
     def context(self, now: Learner, old: Any, memory: Any, task: Task, epoch: Any) -> CurrentTask:
         """What the hooks on the host are given. They may change its arrays, which are copies."""
         networks = self.as_network(now), old and self.as_network(old)
-        own = jax.tree.map(np.array, (memory.method, now.params.get("method", {})))
+        own, params = jax.tree.map(np.array, (memory.method, now.params.get("method", {})))
         classes = np.array(memory.seen[: self.num_classes]), self.classes_of(task)
-        current, stored = CurrentTask(*networks, *own, *classes, task, epoch), memory.replay
+        current, stored = CurrentTask(*networks, own, params, *classes, task, epoch), memory.replay
         if stored is None or not stored.count:
             return current
         replayed = replace(task, train=stored.data(self.view), rows=np.arange(stored.count))

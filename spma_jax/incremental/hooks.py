@@ -16,7 +16,7 @@ from spma_jax.incremental.strategy import Strategy
 from spma_jax.incremental.task_training import TaskTraining, network_only
 from spma_jax.method import Arrays, Method, Query
 from spma_jax.models.backbones import build_backbone, viewed_shape
-from spma_jax.models.embedding import Embedding, Head
+from spma_jax.models.embedding import Embedding
 from spma_jax.models.layers import HE_FAN_OUT
 from spma_jax.plan import MethodPlan
 from spma_jax.training import hosts
@@ -35,8 +35,7 @@ class Hooked(Strategy):
         settings, preset = plan.settings, plan.preset
         viewed, rotation = viewed_shape(settings.data, shape), settings.rotation and len(shape) > 1
         network = Embedding.unprojected(build_backbone(settings, shape, HE_FAN_OUT), viewed)
-        head = Head(preset.head, preset.head_temperature)
-        plain = TaskTraining.of(settings, network, head, num_classes, anti_collapse=0.0)
+        plain = TaskTraining.of(settings, network, preset.make_head(), num_classes, 0.0)
         first = plain.for_first_task(settings, rotation and preset.rotates_first_task)
         later = preset.for_later_tasks(first if preset.revisits_old_tasks else plain)
         training = HookedTraining(
@@ -123,7 +122,7 @@ class Hooked(Strategy):
         return model.memory.method, model.memory.replay
 
     def class_means(self, model: Learner[SavedMemory]) -> Any:
-        means, dim = model.memory.method.get("means"), self.network.feature_dim
+        means, dim = model.memory.method.get("means", ()), self.network.feature_dim
         return means if np.shape(means) == (self.first.num_classes, dim) else None
 
     def _by_turn(self, head: Arrays) -> Arrays:

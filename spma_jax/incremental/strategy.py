@@ -14,7 +14,7 @@ from spma_jax.data.dataset import Dataset
 from spma_jax.errors import UsageError
 from spma_jax.incremental.optimizer import Optimizer
 from spma_jax.incremental.task_training import TaskTraining, embed, network_only
-from spma_jax.models.embedding import Embedding
+from spma_jax.models.embedding import Embedding, Head
 from spma_jax.training.devices import Devices
 from spma_jax.training.inference import Predictor, fresh_variables, map_rows
 from spma_jax.training.loop import Phase, Trained, Trainer
@@ -30,12 +30,14 @@ class IncrementalMethodSettings(MethodSettings):
 
     # How a `Method`'s network is trained. "Frozen" means after the first task.
     head = "linear"
-    head_temperature = 1.0
     rotates_first_task = False
     rotates_later_tasks = False
     frozen_backbone = False
     frozen_norms = False  # BatchNorm's statistics, scales and offsets
     revisits_old_tasks = False  # Each task trains on all images so far, as a first task does.
+
+    def make_head(self) -> Head:
+        return Head(self.head)
 
     def for_later_tasks(self, training: TaskTraining) -> TaskTraining:
         """How the later tasks of a `Method` train, given how the config would train them."""

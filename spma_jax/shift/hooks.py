@@ -42,7 +42,7 @@ class HookedStudent(Spma):
         # The statistics are frozen, and so are still the teacher's.
         teacher = Network(learner.memory.teacher_params, learner.batch_stats, self)
         every = jnp.ones(new.logits.shape[1], bool)
-        make_batch = functools.partial(
+        make_batch: Any = functools.partial(
             Batch,
             _classes=every,
             old_classes=every,

@@ -89,7 +89,7 @@ class GatfSettings(IncrementalMethodSettings):
         first = plain.for_first_task(settings, settings.rotation and len(shape) > 1)
         optimizer, given = plain.optimizer_settings, settings.transport
         factors = (*optimizer.rate_factors, *((name, given.rate_factor) for name in _MAPS))
-        fields = vars(plain) | {"preset": self, "settings": given}
+        fields: dict[str, Any] = vars(plain) | {"preset": self, "settings": given}
         fields["optimizer_settings"] = replace(optimizer, rate_factors=factors)
         later = GatfTraining(**fields)
         if not self.finetune_adapter:

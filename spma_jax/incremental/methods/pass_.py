@@ -1,6 +1,6 @@
 """Prototype augmentation and self-supervision (Zhu et al., 2021)."""
 
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +16,7 @@ from spma_jax.incremental.methods.prototypes import (
 )
 from spma_jax.incremental.strategy import OptimizerSettings
 from spma_jax.method import Batch, CurrentTask, Method, Setup
+from spma_jax.models.embedding import Head
 
 
 class Pass(Method):
@@ -28,7 +29,9 @@ class Pass(Method):
         prototypes: NonNegative = 10.0  # The weight of the replayed means.
 
         rotates_first_task = rotates_later_tasks = True
-        head_temperature: ClassVar[Any] = property(lambda self: self.temperature)
+
+        def make_head(self) -> Head:
+            return Head(temperature=self.temperature)
 
     def init_memory(self, setup: Setup) -> dict[str, Any]:
         return {"means": blank_means(setup), "radius": np.zeros(())}
