@@ -123,8 +123,9 @@ def test_settings_reach_the_loss_the_identity_and_the_model(file, tmp_path):
     assert read_model_file(model).settings.presets.own["weight"] == 15
 
 
-def test_replay_keeps_what_fine_tuning_forgets(file, tmp_path):
-    changes = {"methods": f"finetune,{file}:Replay", "epochs": 20, "learning_rate": 0.1}
+def test_sixty_stored_examples_keep_what_one_does_not(file, tmp_path):
+    methods = f"{file}:Replay@replay_size=1,{file}:Replay"
+    changes = {"methods": methods, "epochs": 20, "learning_rate": 0.1}
     floor, replay = spma_jax.run(tiny.digits(changes), tmp_path)["runs"]
     assert replay["metrics"]["a_last"] > floor["metrics"]["a_last"] + 0.2
     assert replay["stored_bytes"] == 60 * (8 * 8 + 4) + 4
