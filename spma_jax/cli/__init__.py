@@ -51,7 +51,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _keep_compiled_code() -> None:
-    """In the user's own cache, since code must never be loaded from a workdir that was shared."""
+    """Caches compiled code in the user's cache. A shared workdir's code must never be loaded."""
     if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
         os.environ["JAX_COMPILATION_CACHE_DIR"] = str(cache_folder("compiled"))
         os.environ.setdefault("JAX_COMPILATION_CACHE_MAX_SIZE", str(_CACHE_BYTES))

@@ -16,7 +16,7 @@ EXIT_INTERRUPTED = 75  # EX_TEMPFAIL: a scheduler may run the command again
 def add_command(
     commands: Any, execute: Callable[[argparse.Namespace], None], epilog: str | None = None
 ) -> argparse.ArgumentParser:
-    """The command takes its name and its help from the function."""
+    """Adds a subcommand that runs `execute`, and takes that function's name and docstring."""
     name, summary = execute.__name__, execute.__doc__
     parser = commands.add_parser(
         name, help=summary, description=summary, epilog=epilog, allow_abbrev=False
@@ -27,7 +27,7 @@ def add_command(
 
 @contextlib.contextmanager
 def loading_jax() -> Iterator[None]:
-    """An interrupt that is raised while JAX loads can be swallowed, so it waits."""
+    """Defers interrupts while JAX is imported, since the import can swallow them."""
     interrupts = Interrupts()
     with interrupts.installed(), interrupts.deferred():
         yield

@@ -1,4 +1,4 @@
-"""Where files are kept that can be made again."""
+"""Locates the user's cache folder, for files that can be rebuilt."""
 
 import os
 from pathlib import Path

@@ -114,7 +114,7 @@ def checked(path: str, value: Any, kind: Any, *, from_text: bool = False) -> Any
 
 
 def _parse(text: str, kind: type) -> Any:
-    """Text that does not parse is returned as it is, for the type check to name."""
+    """Parses a flag's text. Invalid text is returned unchanged, for the type check to report."""
     if kind is bool:
         return {"true": True, "false": False}.get(text.lower(), text)
     try:
@@ -124,7 +124,7 @@ def _parse(text: str, kind: type) -> Any:
 
 
 def share_of(whole: int, share: float) -> int:
-    """That share of a count, rounded down."""
+    """Returns `share` times `whole`, rounded down."""
     # Rounding first keeps 0.29 of 100 from being 28.
     return int(round(share * whole, 6))
 

@@ -1,4 +1,4 @@
-"""What makes two launches the same experiment."""
+"""An experiment's identity: the settings and data that two launches must share to be the same."""
 
 import dataclasses
 import json
@@ -12,7 +12,7 @@ from spma_jax.config.settings import Settings, is_own, preset_field, split_varia
 # Settings by their dotted name, in groups: those that all methods share, and each one's own.
 Identity = dict[str, dict[str, Any]]
 
-# A digest of each file's content stands for its path.
+# Fields that name files. The identity holds a digest of their content instead of the path.
 PATH_FIELDS = ("data.source", "data.new_sources", "model.pretrained", "model.factory")
 
 _FREE_TO_CHANGE = {
@@ -49,16 +49,16 @@ def config_values(identity: Identity, name: str) -> dict[str, Any]:
 
 
 def content_key(name: str) -> str:
-    """Where an identity holds the digest of a field's file, or of a user's own method."""
+    """Returns the identity's key for the digest of a field's file, or of a user's own method."""
     return f"the content of {split_variant(name)[0]}"
 
 
 def differences(
     first: Identity, second: Identity, methods: Iterable[str]
 ) -> list[tuple[str, Any, Any]]:
-    """Each name with its two values, among the shared settings and those of `methods`.
+    """Returns (name, first value, second value) for each shared or `methods` setting that differs.
 
-    An identity that is older than a field has that field's default.
+    A field that an older identity lacks counts as its default.
     """
     if first["shared"]["protocol"] != (protocol := second["shared"]["protocol"]):
         return [("protocol", first["shared"]["protocol"], protocol)]

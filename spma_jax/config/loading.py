@@ -82,7 +82,7 @@ def _execute(path: Path, variant: str) -> ConfigDict:
 
 
 def _complete(config: ConfigDict, resolved: Mapping[str, Any]) -> None:
-    """Fills `config` in place, so that its references between fields stay live."""
+    """Adds missing fields to `config` in place, so that references between fields stay live."""
     for name, value in resolved.items():
         if isinstance(value, Mapping) and name in config:
             _complete(config[name], value)

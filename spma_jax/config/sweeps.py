@@ -38,7 +38,7 @@ def with_checked_sweep(settings: Settings) -> Settings:
 
 
 def report_idle_axes(settings: Settings) -> None:
-    """Warns of a grid axis that no method reads. One may mean to run only some of the methods."""
+    """Warns of a grid axis that no method reads. It is no error, as a run may omit methods."""
     used = {preset_field(name) for name in settings.methods}
     for path in leaves(settings.sweep.grid):
         if path.startswith("presets.") and path.split(".")[1] not in used:
@@ -46,16 +46,15 @@ def report_idle_axes(settings: Settings) -> None:
 
 
 def swept_type(settings: Settings, path: str) -> Any:
-    """The type of a field that a sweep varies."""
     kind = field_type(settings.protocol, path)
     settings.require_variable(path)
     return kind
 
 
 def rows_of(settings: Settings, method: str) -> list[str]:
-    """An entry of `methods` and its named variants, each at every point of the grid.
+    """Returns the row names of a method and its named variants, at every point of the grid.
 
-    What the entry has already chosen stays, so a row's name gives that row alone.
+    Fields that `method` already sets are not swept, so a full row name returns only itself.
     """
     sweep = settings.sweep
     chosen = {_field(change) for change in method.split("@")[1:]}
@@ -67,7 +66,7 @@ def rows_of(settings: Settings, method: str) -> list[str]:
     ]
     grid = leaves(sweep.grid)
     points = (dict(zip(grid, values, strict=True)) for values in itertools.product(*grid.values()))
-    # The axes of other methods' presets fall away, and leave repeats.
+    # Axes of other methods' presets are dropped, which leaves duplicates to remove.
     suffixes = dict.fromkeys(
         tuple(c for c in changes_for(method, nested(point)) if _field(c) not in chosen)
         for point in points
@@ -81,7 +80,7 @@ def rows_of(settings: Settings, method: str) -> list[str]:
 
 
 def share_of_job(settings: Settings) -> dict[int, list[str]]:
-    """This job's methods for each seed. A job keeps to few seeds, whose teachers it then shares."""
+    """Returns this job's methods by seed. Runs are grouped by seed, so they share a teacher."""
     runs, sweep = list(itertools.product(settings.seeds, settings.methods)), settings.sweep
     if sweep.jobs > len(runs):
         raise UsageError(f"sweep.jobs is {sweep.jobs}, but there are only {len(runs)} runs")

@@ -1,4 +1,4 @@
-"""Something that a user's Python file defines, as a config names it: FILE.py:NAME."""
+"""Loads an object from a user's Python file, which a config names as FILE.py:NAME."""
 
 import hashlib
 import os
@@ -27,8 +27,8 @@ class UsersCode(NamedTuple):
         return f"{self.name} in sha256:{hashlib.sha256(self.path.read_bytes()).hexdigest()}"
 
     def run(self) -> Any:
-        """Runs the file afresh, with no cached bytecode."""
-        # Last, so that the file can import its neighbours but they shadow nothing.
+        """Runs the file afresh, with no cached bytecode, and returns the named object."""
+        # Appended last, so that the file can import its neighbours but they shadow no package.
         if (folder := str(self.path.parent.absolute())) not in sys.path:
             sys.path.append(folder)
         if (found := runpy.run_path(str(self.path)).get(self.name)) is None:

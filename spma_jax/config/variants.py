@@ -10,7 +10,7 @@ _GATF = ("gatf", "gatf_released", "gatf_plus")
 
 
 def with_baselines(config: ConfigDict) -> ConfigDict:
-    """Every method of the config's protocol, all on the same training images."""
+    """Sets the config to run every method of its protocol, all on the same training images."""
     config.methods = tuple(registry(config.protocol).METHODS)
     if config.protocol == "incremental":
         config.update(presets={name: {"holdout": 0.0} for name in _GATF})
@@ -18,7 +18,7 @@ def with_baselines(config: ConfigDict) -> ConfigDict:
 
 
 def parsed(variant: str, *known: str) -> set[str]:
-    """The names in a variant such as "small,baselines", each of which must be `known`."""
+    """Splits a variant such as "small,baselines" into names, each of which must be `known`."""
     variants = set(variant.split(",")) - {""}
     if unknown := variants - set(known):
         raise ValueError(f"unknown variant {min(unknown)!r}; choose from {', '.join(known)}")

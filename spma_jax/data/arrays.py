@@ -21,7 +21,7 @@ class Split:
         return Split(self.inputs[rows], self.labels[rows])
 
     def capped(self, per_class: int) -> "Split":
-        """The first `per_class` rows of each class; 0 keeps all."""
+        """Keeps the first `per_class` rows of each class; 0 keeps all."""
         return self.take(first_per_class(self.labels, per_class)) if per_class else self
 
 
@@ -38,7 +38,7 @@ class Domain:
         return self.train.inputs.shape[1:]
 
     def matched_to(self, names: tuple[str, ...], origin: str, owner: str) -> "Domain":
-        """The same data, labelled by its classes' places in `names`, which `owner` has."""
+        """Relabels the data with indices into `names`. Errors say that `owner` has those names."""
         if strangers := [name for name in self.class_names if name not in names]:
             raise UsageError(f"{origin} has the classes {strangers[:10]}, which {owner} lacks")
         places = np.array([names.index(name) for name in self.class_names], np.int32)
@@ -75,7 +75,7 @@ def share_per_class(labels: np.ndarray, share: float, rng: np.random.RandomState
 
 
 def fingerprint(*domains: Domain) -> str:
-    """A digest of the inputs and labels, whatever file or format they came from."""
+    """Returns a digest of the inputs and labels that is independent of their file format."""
     digest = hashlib.sha256()
     for split in (split for domain in domains for split in (domain.train, domain.test)):
         digest.update(repr(split.inputs.shape).encode())

@@ -1,4 +1,4 @@
-"""Reads inputs and labels from arrays as people save them. A doubtful one is refused by name."""
+"""Converts users' arrays to standard inputs and labels, and rejects ambiguous ones."""
 
 import numpy as np
 
@@ -6,7 +6,7 @@ _CHANNELS = (1, 3)
 
 
 def clean_inputs(arrays: dict[str, np.ndarray]) -> list[np.ndarray]:
-    """Each array as uint8 NHWC images, or as float32 feature rows. All are read on one scale."""
+    """Converts arrays to uint8 NHWC images or float32 feature rows. They must share a scale."""
     for name, array in arrays.items():
         if array.dtype.kind not in "buif" or not array.size:
             raise ValueError(f"{name} must hold numbers, but is {array.dtype} of {array.shape}")
@@ -21,7 +21,7 @@ def clean_inputs(arrays: dict[str, np.ndarray]) -> list[np.ndarray]:
 
 
 def clean_labels(name: str, labels: np.ndarray, count: int) -> np.ndarray:
-    """A vector of integers or of text."""
+    """Converts a vector, a column or one-hot rows of labels to a vector of integers or text."""
     if labels.ndim == 2 and labels.shape[1] > 1 and _is_one_hot(labels):
         labels = labels.argmax(1)
     if labels.shape not in ((count,), (count, 1)):
@@ -29,7 +29,7 @@ def clean_labels(name: str, labels: np.ndarray, count: int) -> np.ndarray:
     labels = labels.ravel()
     if labels.dtype.kind in "SU":
         text = as_text(labels)
-        # So that "10" follows "9", as 10 follows 9.
+        # Numeric text becomes integers, so that "10" sorts after "9".
         is_plain = all(v.isdecimal() and len(v) < 18 and v == str(int(v)) for v in np.unique(text))
         return text.astype(np.int64) if is_plain else text
     if labels.dtype.kind not in "buif" or not (np.isfinite(labels) & (labels % 1 == 0)).all():

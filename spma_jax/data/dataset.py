@@ -18,7 +18,7 @@ from spma_jax.data.trivial_augment import trivial_augment
 
 @dataclass(frozen=True)
 class View:
-    """What happens to a uint8 image on its way to the network, in this order."""
+    """The transforms from a uint8 image to a network input, applied in the order of the fields."""
 
     shift: ImageShift | None = None
     crop_padding: int = 0
@@ -26,13 +26,13 @@ class View:
     trivial_augment: bool = False
     mean: tuple[float, ...] = (0.0,)
     std: tuple[float, ...] = (1.0,)
-    # With a size, a window is cut before the flip: a random one, or with no area the central one.
+    # A crop of this size comes before the flip: random if `min_crop_area` is set, else central.
     size: int = 0
     min_crop_area: float = 0.0
 
     @classmethod
     def for_training(cls, settings: DataSettings, shape: tuple[int, ...]) -> "View | None":
-        """For inputs of that shape. Feature rows have no view."""
+        """Returns the training view for inputs of `shape`, or None for feature rows."""
         if len(shape) == 1:
             return None
         return cls(
@@ -49,7 +49,7 @@ class View:
         return View(self.shift, mean=self.mean, std=self.std, size=self.size)
 
     def __call__(self, image: jax.Array, own_key: jax.Array, step_key: jax.Array) -> jax.Array:
-        """`own_key` is the same whenever this image is loaded; `step_key` is new each time."""
+        """Transforms one image. `own_key` is fixed for the image; `step_key` is new each step."""
         image = image.astype(jnp.float32) / 255
         if self.shift is not None:
             # A shifted image is a fixed example of the new domain, its augmentation included.
@@ -71,13 +71,13 @@ class View:
 
 
 class Dataset(struct.PyTreeNode):
-    """A pytree, so that compiled functions take it as an argument and not as a constant."""
+    """Stored inputs and their view. As a pytree, it is an argument under jit, not a constant."""
 
-    inputs: Any  # an array, or `StoredImages`, which reach the device only as windows
+    inputs: Any  # an array, or `StoredImages`, which reach the device a batch at a time
     labels: Any
     seed: Any  # of the randomness that is fixed for each image
     view: View | None = struct.field(pytree_node=False)  # None for feature rows
-    # `inputs` holds just the rows that will be loaded, in their order.
+    # True if `inputs` holds only the rows of the batch that will be loaded, in their order.
     is_window: bool = struct.field(pytree_node=False, default=False)
 
     @classmethod
@@ -89,32 +89,32 @@ class Dataset(struct.PyTreeNode):
         return isinstance(self.inputs, StoredImages)
 
     def on_device(self) -> "Dataset":
-        """Streamed data stays where it is."""
+        """Moves the data to the device, unless it is streamed."""
         return self if self.is_streamed else jax.device_put(self)
 
     def in_memory(self) -> "Dataset":
         return self.replace(inputs=np.asarray(self.inputs)) if self.is_streamed else self
 
     def take(self, rows: np.ndarray) -> "Dataset":
-        """A copy of some rows. They are renumbered, so a shifted view draws other noise."""
+        """Copies some rows. They are renumbered, so a shifted view draws different noise."""
         return self.replace(inputs=self.inputs[rows], labels=self.labels[rows])
 
     def first_row(self) -> "Dataset":
-        """Enough to initialise a network by."""
+        """Returns a data set of the first row, which is enough to initialise a network."""
         return self.take(np.arange(1)).in_memory()
 
     def unaugmented(self) -> "Dataset":
         return self.replace(view=self.view and self.view.unaugmented())
 
     def stored_inputs(self, rows: np.ndarray) -> np.ndarray:
-        """`rows` as a source would hold them, and so with any shift applied."""
+        """Returns `rows` in their stored format, with any shift applied but no augmentation."""
         part = self.take(rows).in_memory()
         if self.view is None or self.view.shift is None:
             return np.asarray(part.inputs)
         return np.asarray(_shifted_pixels(part.replace(view=View(self.view.shift))))
 
     def load(self, rows: jax.Array, key: jax.Array | None = None) -> jax.Array:
-        """The network inputs of `rows`. Each depends on its own index, not on its batch."""
+        """Returns the network inputs of `rows`. A row's randomness is independent of its batch."""
         inputs = self.inputs if self.is_window else self.inputs[rows]
         if self.view is None:
             return inputs

@@ -23,7 +23,7 @@ _FILES_AT_ONCE = 256
 
 
 def read_folder(root: Path, settings: DataSettings, choose_shape: ChooseShape) -> Domain:
-    """Decodes only the files that the settings keep. `choose_shape` is given their own shapes."""
+    """Decodes the photos that the settings keep, to the shape that `choose_shape` picks."""
     train, test = find_layout(root)
     ids = [composed(f"{name}/{path.stem}") for name, paths in train.items() for path in paths]
     splits = _named(train), None if test is None else _named(test)
@@ -62,7 +62,7 @@ def _own_shape(path: Path) -> Shape:
 
 
 def _state(path: Path, root: Path) -> tuple[str, int, int, int]:
-    # A copy can keep a file's size and time of modification, but not its time of change.
+    # A copy can preserve a file's size and mtime, but not its ctime.
     stat = path.stat()
     return os.path.relpath(path, root), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
 

@@ -20,7 +20,7 @@ _FORMAT_VERSION = 1
 
 
 def cached(what: Any, state: Any, shape: Shape, images: Iterable[np.ndarray]) -> StoredImages:
-    """The images as an array of `shape`. The lazy `images` is read only if need be.
+    """Returns the images from the disk cache, and consumes `images` only if it must fill it.
 
     Args:
       what: names the source, by its `repr`.

@@ -50,14 +50,14 @@ def blur(image: jax.Array, sigma: float) -> jax.Array:
 def random_crop(
     key: jax.Array, image: jax.Array, padding: int, mode: str = "constant"
 ) -> jax.Array:
-    """A window of the image's own size, from the image padded by `jnp.pad`: black by default."""
+    """Pads the image, in black by default, and crops it back to its size at a random place."""
     padded = jnp.pad(image, ((padding, padding), (padding, padding), (0, 0)), mode)
     top, left = jax.random.randint(key, (2,), 0, 2 * padding + 1)
     return jax.lax.dynamic_slice(padded, (top, left, 0), image.shape)
 
 
 def random_resized_crop(key: jax.Array, image: jax.Array, size: int, min_area: float) -> jax.Array:
-    """A random window of a square image, with sides in a ratio up to 4/3, scaled to `size`."""
+    """Crops a square image at random, with an aspect ratio up to 4/3, and resizes to `size`."""
     area_key, ratio_key, corner_key = jax.random.split(key, 3)
     area = jax.random.uniform(area_key, minval=min_area)
     ratio = (4 / 3) ** jax.random.uniform(ratio_key, minval=-1)
@@ -68,7 +68,7 @@ def random_resized_crop(key: jax.Array, image: jax.Array, size: int, min_area: f
 
 
 def centre_crop(image: Pixels, size: int) -> Pixels:
-    """Of a square image."""
+    """Returns the central `size` x `size` pixels of a square image."""
     start = (len(image) - size) // 2
     return image[start : start + size, start : start + size]
 

@@ -66,13 +66,13 @@ def _by_lower_name(folder: Path) -> dict[str, Path]:
 
 
 def _holds_only_folders(folder: Path) -> bool:
-    """As far as images go."""
+    """Whether the folder has subfolders and no image of its own."""
     has_images = any(is_image(path) for path in folder.iterdir())
     return not has_images and bool(subfolders(folder))
 
 
 def _has_train_split(folders: dict[str, Path]) -> bool:
-    """A folder named train may also be a class of vehicles."""
+    """Whether a folder named train is the training split, rather than a class of vehicles."""
     if "train" not in folders:
         return False
     has_test = any(name in folders for name in _TEST_NAMES)
@@ -82,7 +82,7 @@ def _has_train_split(folders: dict[str, Path]) -> bool:
 
 
 def _refuse_other_splits(root: Path) -> None:
-    """Training/ and Testing/ would otherwise be learned as two classes."""
+    """Rejects splits such as Training/ and Testing/, which would be learned as two classes."""
     folders = subfolders(root)
     if folders and all(map(_holds_only_folders, folders)):
         shared = set.intersection(*({path.name for path in subfolders(f)} for f in folders))
@@ -113,7 +113,7 @@ def _cub(root: Path) -> Layout:
 
 
 def _flat_labels(root: Path, val: Path) -> list[tuple[Path, str]]:
-    """Of Tiny-ImageNet's or ImageNet's validation images, unless someone has sorted them."""
+    """Returns (path, class) for unsorted ImageNet or Tiny-ImageNet validation images, else []."""
     if (val / "val_annotations.txt").is_file() and [f.name for f in subfolders(val)] == ["images"]:
         rows = _fields(val / "val_annotations.txt")
         return [] if subfolders(val / "images") else [(val / "images" / a, b) for a, b in rows]

@@ -14,7 +14,7 @@ _LEFT_BY_SYSTEMS = {"__MACOSX", "@eaDir", "lost+found", "$RECYCLE.BIN", "System 
 
 
 def composed(name: str) -> str:
-    """One spelling of each accent, since macOS writes another than Linux and Windows."""
+    """Normalises accents to NFC, since macOS encodes them differently from Linux and Windows."""
     return unicodedata.normalize("NFC", name)
 
 
@@ -27,14 +27,14 @@ def subfolders(folder: Path) -> list[Path]:
 
 
 class Finder:
-    """Counts the files that it passes over. Given `failures`, it lists closed folders there."""
+    """Lists images and counts skipped files. Unreadable folders go in `failures`, if given."""
 
     def __init__(self, failures: list[str] | None = None) -> None:
         self._failures = failures
         self._passed_over: collections.Counter[str] = collections.Counter()
 
     def images(self, folder: Path, _above: frozenset[Path] = frozenset()) -> list[Path]:
-        """At any depth, in the order of their names."""
+        """Returns the images under `folder` at any depth, sorted by name."""
         if (real := folder.resolve()) in _above:  # a link to a folder above
             return []
         found = []

@@ -37,7 +37,7 @@ def is_npy_folder(folder: Path) -> bool:
 
 
 def read_npy_folder(folder: Path, settings: DataSettings) -> Domain:
-    """Takes the same arrays from x_train.npy and so on. uint8 images stay on disk."""
+    """Reads the arrays of `read_npz` from x_train.npy and so on. uint8 images stay on disk."""
     paths = [folder / f"{name}.npy" for name in _wanted(settings)]
     try:
         domain = _domain({path.stem: mapped(path) for path in paths if path.exists()}, settings)
@@ -94,7 +94,7 @@ def _member(archive: zipfile.ZipFile, name: str) -> np.ndarray:
 def _domain(arrays: dict[str, np.ndarray], settings: DataSettings) -> Domain:
     if missing := [name for name in _wanted(settings)[:-1] if name not in arrays]:
         raise ValueError(f"it has no array {', '.join(missing)}")
-    # For validation there is no test set, and `labelled_domain` does not look at its stand-in.
+    # Validation reads no test set, so `labelled_domain` gets the training set twice.
     names = [name for name in ("train", "test") if f"x_{name}" in arrays]
     inputs = clean_inputs({f"x_{name}": arrays[f"x_{name}"] for name in names})
     if (shape := inputs[0].shape[1:]) != inputs[-1].shape[1:]:
@@ -116,7 +116,7 @@ def _named(domain: Domain, class_names: np.ndarray, labels: np.ndarray) -> Domai
             return domain.matched_to(tuple(n for n in names if n in values), "y_train", "it")
         if labels.dtype.kind != "U" and len(names) == len(values):
             return replace(domain, class_names=names)
-        # Some classes of a larger set. Without a 0, the labels might count from 1.
+        # The labels index a longer list of names. Without a 0, they might count from 1.
         if labels.dtype.kind != "U" and labels.min() == 0 and labels.max() < len(names):
             return replace(domain, class_names=tuple(names[int(value)] for value in values))
     raise ValueError(

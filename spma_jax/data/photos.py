@@ -45,7 +45,7 @@ def read_photo(path: str | os.PathLike[str], shape: Shape) -> np.ndarray:
 
 @contextlib.contextmanager
 def opened(path: str | os.PathLike[str]) -> Iterator[Image.Image]:
-    """Reads the header alone. Any fault, then or in decoding, names the file."""
+    """Opens an image lazily. Any error, also in later decoding, becomes one that names the file."""
     try:
         with Image.open(path, formats=_FORMATS) as image:
             if image.width * image.height > MAX_PIXELS:
@@ -55,14 +55,14 @@ def opened(path: str | os.PathLike[str]) -> Iterator[Image.Image]:
             yield image
     except MemoryError:
         raise
-    except Exception as error:  # Each of Pillow's decoders has its own kinds.
+    except Exception as error:  # Each of Pillow's decoders raises its own types.
         raise UsageError(f"cannot read the image {path}: {error}") from error
 
 
 def to_pixels(image: Image.Image, shape: Shape) -> np.ndarray:
-    """Upright, on white, scaled to cover `shape`, and cut to it about the centre."""
+    """Turns an image upright, fills transparency with white, then resizes and centre-crops it."""
     height, width, channels = shape
-    image.load()  # This already turns a TIFF.
+    image.load()  # Loading already applies a TIFF's orientation.
     # `exif_transpose` also rewrites the tags, and fails on any that is malformed.
     if (turn := _UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))) is not None:
         image = image.transpose(turn)
@@ -81,7 +81,7 @@ def to_pixels(image: Image.Image, shape: Shape) -> np.ndarray:
 
 
 def resized(pixels: np.ndarray, shape: Shape) -> np.ndarray:
-    """`to_pixels` for a uint8 array, with or without a channel axis."""
+    """Applies `to_pixels` to a uint8 array, with or without a channel axis."""
     if pixels.shape == shape:
         return pixels
     is_grey = pixels.ndim == 3 and pixels.shape[-1] == 1

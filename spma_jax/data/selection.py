@@ -1,4 +1,4 @@
-"""Numbers a source's classes, holds out a test set if it has none, and keeps what is asked for."""
+"""Numbers a source's classes, holds out a test set if it has none, and selects the rows to use."""
 
 import hashlib
 from collections.abc import Sequence
@@ -18,7 +18,7 @@ def labelled_domain(
     origin: object,
     ids: Sequence[str] = (),
 ) -> Domain:
-    """From splits whose labels are any numbers or text. Classes take the order of those values.
+    """Builds a domain from splits with numeric or text labels. Classes are in sorted order.
 
     A row's id, or else its index, decides whether it is held out. So a folder that grows keeps
     nearly the same hold-out.
@@ -28,7 +28,7 @@ def labelled_domain(
     train = Split(train.inputs, labels.astype(np.int32))
     if test is None:
         return _held_out(train, names, settings, origin, ids or range(len(labels)))
-    if settings.validation:  # `selected` fills the test set's place
+    if settings.validation:  # `selected` later makes the test set from training images
         return Domain(train, train.take(np.arange(0)), names)
     if unmatched := set(values.tolist()) ^ set(test.labels.tolist()):
         raise UsageError(
@@ -42,7 +42,7 @@ def labelled_domain(
 def selected(domain: Domain, settings: DataSettings) -> Domain:
     """Keeps the paper's classes, if the source has them all, and then caps each class.
 
-    For validation, a part of the training images that remain takes the test set's place.
+    For validation, a share of the remaining training images replaces the test set.
     """
     if (wanted := set(settings.paper_classes)) and wanted < set(domain.class_names):
         kept = np.flatnonzero([name in wanted for name in domain.class_names])

@@ -29,7 +29,7 @@ _USUAL_SIDE = {"cifar": 32, "imagenet": 224}
 
 
 def read_images(settings: DataSettings, stem: str = "cifar") -> Domain:
-    """The data that a model begins with, and which so decides the shape of its inputs."""
+    """Reads `data.source`, the data that decides the shape of a model's inputs."""
     domain = _read(settings, functools.partial(_choose_shape, settings, stem))
     if len(domain.class_names) < 2:
         raise UsageError(f"{settings.source} has only one class")
@@ -42,7 +42,7 @@ def read_images(settings: DataSettings, stem: str = "cifar") -> Domain:
 
 
 def read_more(source: str, settings: DataSettings, shape: Shape) -> Domain:
-    """Further data, for a model whose inputs have `shape`."""
+    """Reads another source, and resizes its images to an existing model's input `shape`."""
 
     def choose_shape(_: Iterator[Shape]) -> Shape:
         if len(shape) != 3:
@@ -94,7 +94,7 @@ def _check_normalisation(settings: DataSettings) -> None:
 
 
 def _held(domain: Domain, shape: Shape, settings: DataSettings) -> Domain:
-    """In that shape, and in memory unless it is large enough to stream."""
+    """Resizes the inputs to `shape`, and loads them into memory unless they are to be streamed."""
     count = len(domain.train.labels) + len(domain.test.labels)
     is_streamed = count * math.prod(shape) > settings.stream_above_gb * 1e9
 
@@ -111,7 +111,7 @@ def _held(domain: Domain, shape: Shape, settings: DataSettings) -> Domain:
 
 
 def _resized(split: Split, shape: Shape) -> StoredImages:
-    """Into the cache, since the result may not fit in memory."""
+    """Resizes a split's images into the disk cache, since the result may not fit in memory."""
     images = split.inputs
     rows = (resized(np.asarray(images[row : row + 1])[0], shape) for row in range(len(images)))
     return cached(

@@ -11,7 +11,7 @@ import numpy as np
 class StoredImages:
     """Some rows of a uint8 NHWC array. Indexing picks rows, and only `np.asarray` reads them."""
 
-    # Called for each read: the pages of a map that stayed open would count as the process's memory.
+    # Called for each read, since an open memory map's pages would count as the process's memory.
     open: Callable[[], np.ndarray]
     rows: np.ndarray
     image_shape: tuple[int, ...]

@@ -64,7 +64,7 @@ class _Reader:
         self.label_key = key(tfds.features.ClassLabel, supervised[1], "label")
 
     def splits(self, *, reads_test: bool) -> tuple[Split, Split | None]:
-        """A test split that exists and is not read comes back empty."""
+        """Returns (train, test). `test` is None if there is none, and empty if it is not read."""
         present = self._builder.info.splits
         if "train" not in present:
             raise UsageError(f"tfds:{self._builder.name} has no train split")
@@ -79,7 +79,7 @@ class _Reader:
         return train, next(iter(others), train.take(np.arange(0))) if test else None
 
     def _is_labelled(self, split: str) -> bool:
-        """A competition's test labels are all -1."""
+        """Whether a split has real labels. In a competition's test split they are all -1."""
         return next(self._records(split, self._undecoded))[self.label_key] >= 0
 
     def _split(self, name: str, shape: Shape) -> Split:

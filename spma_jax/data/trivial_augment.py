@@ -17,7 +17,7 @@ OPERATIONS = (
 TOP_LEVEL = 30
 
 _LUMA = np.array([19595, 38470, 7471], np.float32) / 65536
-# Pillow truncates. This keeps a whole number that float32 left just short from losing a level.
+# Pillow truncates. The slack keeps a float32 such as 4.9999 from truncating to 4.
 _ROUNDING_SLACK = 1e-3
 
 
@@ -109,7 +109,7 @@ def read_by_gather(table: jax.Array, plane: jax.Array) -> jax.Array:
 
 
 def count_by_product(plane: jax.Array) -> jax.Array:
-    """A TPU may scatter and gather one value at a time, but multiplies matrices quickly."""
+    """Computes the histogram by a matrix product, since a TPU may scatter one value at a time."""
     counts = jnp.einsum("yxh,yxl->hl", *_hex_digits(plane), preferred_element_type=jnp.float32)
     return counts.ravel().astype(int)
 
@@ -120,7 +120,7 @@ def read_by_product(table: jax.Array, plane: jax.Array) -> jax.Array:
 
 
 def _hex_digits(plane: jax.Array) -> list[jax.Array]:
-    """Both one-hot. bfloat16 holds every whole number up to 256."""
+    """Returns each pixel's two hex digits, one-hot. bfloat16 is exact for integers up to 256."""
     return [jax.nn.one_hot(digit, 16, dtype=jnp.bfloat16) for digit in jnp.divmod(plane, 16)]
 
 

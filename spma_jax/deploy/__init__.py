@@ -1,1 +1,1 @@
-"""Models to keep: export one from a workdir, predict with it, and teach it more."""
+"""Model files: export one from a workdir, predict with it, and update it with new data."""

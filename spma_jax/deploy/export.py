@@ -20,10 +20,10 @@ _TRAIN_AGAIN = "Train it again in a new workdir."
 
 
 def export(workdir: str | os.PathLike[str], method: str | None, seed: int | None) -> ModelFile:
-    """The model of that method and seed. None means the only one that the workdir has."""
+    """Returns the model of a method and seed. Either may be None if the workdir has only one."""
     pooled = pool([workdir])
     protocol, runs = pooled.config["protocol"], pooled.methods
-    # A user's own method may be given with its folder, as it was to train.
+    # A user's own method may be named with its folder, as it was for training.
     method = _chosen("method", method and Path(method).name, list(runs))
     if protocol == "shift":
         runs["teacher"] = pooled.runs
@@ -33,7 +33,7 @@ def export(workdir: str | os.PathLike[str], method: str | None, seed: int | None
     if (seed := _chosen("seed", seed, seeds)) not in seeds:
         raise UsageError(f"{method} has finished the seeds {seeds}, not {seed}")
 
-    # Of a seed's jobs, some may have trained only a variant's teacher.
+    # Among a seed's cluster jobs, some may have trained only a variant's teacher.
     for run in (run for run in runs[method] if run["seed"] == seed):
         source = PROTOCOLS[protocol].model_folder(run["workdir"], seed, method)
         if saved := checkpoints.latest(source):
@@ -44,7 +44,7 @@ def export(workdir: str | os.PathLike[str], method: str | None, seed: int | None
     record = Workdir(run["workdir"]).record()
     names = record["data"]["class_names"]
     order = run.get("class_order", range(len(names)))
-    # A teacher goes on by SPMA-OG, unless `update` is told otherwise.
+    # An exported teacher is updated with SPMA-OG by default.
     settings = _settings(record, "spma_og" if method == "teacher" else method, seed)
     return ModelFile(
         settings,
@@ -66,7 +66,7 @@ def _settings(record: dict[str, Any], method: str, seed: int) -> Settings:
     """The settings to store in the model, with any variant's changes applied."""
     alone = {"methods": [split_variant(method)[0]], "seeds": [seed], "sweep": {}}
     config = copy.deepcopy(record["config"]) | alone
-    # A model is passed on, and should not tell where its owner keeps files.
+    # Models get shared, so they must not reveal their owner's paths.
     for section, field in (path.split(".") for path in PATH_FIELDS):
         if isinstance(value := config[section].get(field), str):
             config[section][field] = Path(value).name

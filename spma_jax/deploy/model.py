@@ -1,4 +1,4 @@
-"""A model file, ready to predict."""
+"""Loads a model file, and predicts with it."""
 
 import functools
 import os
@@ -54,7 +54,7 @@ class Model:
         self.class_names: tuple[str, ...] = loaded.file.class_names
 
     def preprocess(self, image: Any) -> np.ndarray:
-        """Makes one input of a batch from a path, a Pillow image or an array of any size."""
+        """Converts a path, a Pillow image or an array of any size to one input of a batch."""
         stored, view = self._loaded.stored_input(image), self._loaded.view
         return centre_crop(stored, view.size) if view and view.size else stored
 
@@ -100,7 +100,7 @@ class Loaded:
         self.trained = TrainedModel(self.predictor, read(count), file.class_names, shape, count)
 
     def plan(self, settings: Any, name: str) -> MethodPlan:
-        """Of that method. One of a user's own must have been named when the model was opened."""
+        """Returns method `name`'s plan. A user's own method must have been named at loading."""
         if not is_own(name):
             return plan_method(settings, name)
         if self.own is None or self.own.name != split_variant(name)[0]:
@@ -111,7 +111,7 @@ class Loaded:
         return plan_method(settings, name, self.own)
 
     def stored_input(self, image: Any) -> np.ndarray:
-        """An image or a feature row, brought to the form in which a run holds its data."""
+        """Converts an image or a feature row to the shape and type of the stored training data."""
         shape = self.file.input_shape
         if isinstance(image, str | os.PathLike | Image.Image):
             if self.view is None:
@@ -124,7 +124,7 @@ class Loaded:
         return photos.resized(inputs, shape)
 
     def scores(self, inputs: Any, count: int | None = None) -> np.ndarray:
-        """The scores of the first `count` stored inputs, by the same pass that scores a run."""
+        """Scores the first `count` stored inputs, exactly as a run scores its test set."""
         data = Dataset(inputs, np.zeros(len(inputs), np.int32), np.uint32(0), self.view)
         rows = np.arange(len(inputs) if count is None else count)
         return map_rows(type(self.predictor).scores, self.predictor, self.on_device, data, rows)

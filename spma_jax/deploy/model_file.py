@@ -20,7 +20,7 @@ from spma_jax.training.storage import require_known_format, write_whole
 FORMAT_VERSION = 1
 
 _KEY = "spma_jax"
-# How the names of the arrays begin that hold training examples, in each protocol.
+# For each protocol, the name prefix of the arrays that hold training examples.
 _EXAMPLES = {"shift": "memory.", "incremental": "memory.replay."}
 
 
@@ -32,7 +32,7 @@ class ModelFile:
     factory_digest: str
     arrays: dict[str, np.ndarray]  # a `Learner`'s, by their paths
     method_digest: str = ""  # of a user's own method
-    stored_checksum: str = ""  # unlike `checksum`, a later release's fields do not change it
+    stored_checksum: str = ""  # as read from the file; `checksum()` changes with new config fields
 
     @property
     def method(self) -> str:
@@ -40,7 +40,7 @@ class ModelFile:
 
     @property
     def stored_examples(self) -> int:
-        """How many training examples it holds, as anchors or for replay."""
+        """Returns how many training examples the file holds, as anchors or for replay."""
         anchors = self.arrays.get("memory.inputs", ())
         return int(self.arrays.get("memory.replay.count", len(anchors)))
 
@@ -53,7 +53,7 @@ class ModelFile:
         return _checksum(self._description(), self.arrays)
 
     def write(self, path: Path) -> None:
-        """Refuses to replace another file."""
+        """Writes the model. It refuses to overwrite a file, unless the content is identical."""
         metadata = {"format_version": FORMAT_VERSION, "checksum": self.checksum()}
         metadata["description"] = self._description()
         arrays = {name: np.asarray(array, order="C") for name, array in self.arrays.items()}

@@ -24,7 +24,7 @@ class Predictions(NamedTuple):
 
 
 def predict(model: Loaded, locations: Sequence[str]) -> Predictions:
-    """`locations` are images, folders of them, or .npy files of inputs."""
+    """Classifies the inputs at `locations`: images, folders of them, or .npy files."""
     found = Predictions([], [])
     items = [item for location in locations for item in _items(model, location, found.failures)]
     size = chunk_size(model.file.input_shape)
@@ -53,7 +53,7 @@ def predict(model: Loaded, locations: Sequence[str]) -> Predictions:
 
 
 def _items(model: Loaded, location: str, failures: list[str]) -> Iterator[tuple[str, Any]]:
-    """Each input's name in the CSV, and its path or array."""
+    """Yields each input's name in the CSV, and its path or array."""
     path = Path(os.path.expanduser(location))
     try:
         if path.is_dir():

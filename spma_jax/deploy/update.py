@@ -28,12 +28,12 @@ from spma_jax.training.workdir import Workdir
 
 logger = logging.getLogger(__name__)
 
-# The network was built for these.
+# Config fields that an update cannot change, since the network was built for them.
 _FIXED = (
     *("protocol", "model.", "data.image_size", "data.min_crop_area", "data.mean", "data.std"),
     *("classifier.covariance", "classifier.rank", "sweep.", *PATH_FIELDS),
 )
-# These shape a run's tasks and its first network.
+# Config fields that an update does not read: they only define a run's tasks and first network.
 _UNREAD = (
     *("num_tasks", "first_task_classes", "diagnostics", "holdout", "teacher_", "shift."),
     *("data.num_classes", "data.class_order", "data.paper_"),
@@ -54,7 +54,7 @@ def update(
     overrides: Iterable[tuple[str, str]] = (),
     checks: Sequence[str] = (),
 ) -> tuple[ModelFile, list[Score]]:
-    """Writes the new model, and scores both on the test sets of `source` and of `checks`."""
+    """Trains and writes a new model. Scores old and new on `source`'s and `checks`' test sets."""
     folder, old = Workdir(f"{output}.work", "--output"), model.file
     if not folder.path.exists():
         require_unused(output)
@@ -96,7 +96,7 @@ def update(
 
 
 def _known_test_rows(domain: Domain, known: tuple[str, ...], source: str) -> Split:
-    """The test images of the classes that the model knows, which may be only some."""
+    """Returns the test images of the classes that the model knows, and warns of any others."""
     strangers = tuple(name for name in domain.class_names if name not in known)
     test = domain.matched_to(known + strangers, source, "the model").test
     if not len(rows := np.flatnonzero(test.labels < len(known))):
@@ -107,7 +107,7 @@ def _known_test_rows(domain: Domain, known: tuple[str, ...], source: str) -> Spl
 
 
 def _plan_of_update(model: Loaded, overrides: list[tuple[str, str]]) -> MethodPlan:
-    """The model's own settings with the overrides, less any that an update cannot honour."""
+    """Plans an update from the model's settings, and rejects overrides that it cannot honour."""
     config = ConfigDict(dataclasses.asdict(settings := model.settings))
     # The first run's caps and validation were for its own data.
     config.data.update(train_per_class=0, test_per_class=0, validation=False)

@@ -1,1 +1,1 @@
-"""Flax linen networks. A backbone maps inputs to rows; a classifier adds the heads."""
+"""Flax linen networks. A backbone maps inputs to features; a classifier adds the heads."""

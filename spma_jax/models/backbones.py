@@ -24,7 +24,7 @@ class BasicBlock(nn.Module):
 
 
 class ResNet18(nn.Module):
-    """Maps NHWC images to 8 * `width` pooled features. Only the maps between are in `dtype`."""
+    """Maps NHWC images to 8 * `width` pooled float32 features. Feature maps are in `dtype`."""
 
     width: int = 64
     stem: str = "cifar"
@@ -62,7 +62,7 @@ class MLP(nn.Module):
 def build_backbone(
     settings: Settings, input_shape: tuple[int, ...], cifar_stem_init: Initializer = UNIFORM_FAN_IN
 ) -> nn.Module:
-    """For stored inputs of that shape."""
+    """Builds the backbone that the settings name, for inputs stored with `input_shape`."""
     model = settings.model
     if model.factory:
         return users_backbone(model.factory, viewed_shape(settings.data, input_shape))
@@ -74,7 +74,7 @@ def build_backbone(
 
 
 def viewed_shape(data: DataSettings, stored: tuple[int, ...]) -> tuple[int, ...]:
-    """What a stored input has become when it reaches the network."""
+    """Returns the shape that a stored input has after cropping and normalisation."""
     if len(stored) == 1:
         return stored
     sides = (data.image_size,) * 2 if data.min_crop_area else stored[:2]

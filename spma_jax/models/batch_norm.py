@@ -1,4 +1,4 @@
-"""BatchNorm in training, with a gradient that passes over the feature maps as seldom as it can."""
+"""Training-mode BatchNorm, with a custom gradient that reads the feature maps only twice."""
 
 import functools
 from typing import Any, NamedTuple
@@ -11,7 +11,7 @@ EPSILON = 1e-5
 
 
 class Moments(NamedTuple):
-    """Of each channel, over the real rows of all devices."""
+    """The statistics of each channel, over the unpadded rows of all devices."""
 
     mean: jax.Array
     variance: jax.Array
@@ -41,10 +41,10 @@ def _moments(maps: jax.Array, mask: jax.Array, axis_name: str | None) -> Moments
 
 
 def _channel_sums(first: jax.Array, second: jax.Array, mask: jax.Array | bool = True) -> Any:
-    """Of two NHWC arrays, over the images that `mask` keeps."""
+    """Returns the per-channel sums of two NHWC arrays, over the images that `mask` keeps."""
     kept, zeros = jnp.reshape(mask, (-1, 1)), (np.float32(0),) * 2
     by_image = tuple(jnp.where(kept, maps.sum((1, 2)), 0) for maps in (first, second))
-    # As one reduction, both are finished by one small kernel.
+    # A joint reduction lets one small kernel finish both sums.
     return jax.lax.reduce(by_image, zeros, lambda a, b: (a[0] + b[0], a[1] + b[1]), (0,))
 
 

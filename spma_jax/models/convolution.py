@@ -57,7 +57,7 @@ _tangent = tangent_with_transpose("convolution_tangent", _plain_tangent, _gradie
 def _by_platform(
     on_cpu: Callable[..., Any], elsewhere: Callable[..., Any], stride: int, *operands: jax.Array
 ) -> Any:
-    """Chooses when the program is lowered. A CPU sums in float32, as accelerators do."""
+    """Picks the CPU or the default form at lowering. A CPU sums in float32, as accelerators do."""
 
     def in_float32(*operands: jax.Array) -> Any:
         results = on_cpu(*(operand.astype(jnp.float32) for operand in operands), stride)
@@ -96,18 +96,18 @@ def _cpu_gradients(
         image_gradient = _strided_image_gradient(kernel, cotangent)[:, :height, :width]
     else:
         image_gradient, _ = _plain_gradients(images, kernel, cotangent, stride)
-    # XLA's own form transposes both. That is ten times as fast if nothing is fused into it.
+    # XLA's kernel gradient transposes both, which is ten times as fast with nothing fused in.
     images, cotangent = barrier((images, cotangent))
     return image_gradient, _plain_gradients(images, kernel, cotangent, stride)[1]
 
 
 def _is_tiny(images: jax.Array, stride: int) -> bool:
-    """For outputs of at most 2x2 pixels, XLA's kernel is up to a hundred times too slow."""
+    """Whether the output is at most 2x2 pixels, where XLA's kernel is up to 100 times slower."""
     return max(images.shape[1:3]) <= 2 * stride
 
 
 def _convolve_pixel_by_pixel(images: jax.Array, kernel: jax.Array, stride: int) -> jax.Array:
-    """One product for each output pixel, over the taps that miss the padding."""
+    """Convolves by one matrix product for each output pixel, and skips the padding."""
     reach, (count, height, width, _) = len(kernel) // 2, images.shape
 
     def overlap(centre: int, length: int) -> tuple[slice, slice]:
@@ -124,9 +124,10 @@ def _convolve_pixel_by_pixel(images: jax.Array, kernel: jax.Array, stride: int) 
 
 
 def _strided_image_gradient(kernel: jax.Array, cotangent: jax.Array) -> jax.Array:
-    """Of a 3x3 kernel at stride 2. XLA's own form dilates the cotangent, and has no fast kernel.
+    """Returns the image gradient of a 3x3 convolution at stride 2.
 
-    Each 2x2 block of the image meets 2x2 outputs, so a 2x2 convolution gives a block at a time.
+    XLA's form dilates the cotangent, and has no fast kernel. Each 2x2 block of the image affects
+    2x2 outputs, so a 2x2 convolution gives a block at a time.
     """
     count, height, width, outputs = cotangent.shape
     taps = jnp.pad(kernel, ((1, 0), (1, 0), (0, 0), (0, 0))).reshape(2, 2, 2, 2, -1, outputs)

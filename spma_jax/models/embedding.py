@@ -19,7 +19,7 @@ class Embedding(nn.Module):
 
     @classmethod
     def unprojected(cls, backbone: nn.Module, input_shape: tuple[int, ...]) -> "Embedding":
-        """The backbone's own features, as the baselines were published with."""
+        """Builds an embedding with no projection, as in the baselines' papers."""
         inputs = np.zeros((1, *input_shape), np.float32)
         features, _ = jax.eval_shape(backbone.init_with_output, jax.random.key(0), inputs)
         return cls(backbone, features.shape[1], projects=False)
@@ -28,7 +28,7 @@ class Embedding(nn.Module):
     def __call__(self, inputs: jax.Array, training: Training | None = None) -> jax.Array:
         if not self.projects:
             return self.backbone(inputs, training)
-        # The same as GATF's 1x1 convolution before the pooling, and initialised as that is.
+        # Equals GATF's 1x1 convolution before the pooling, and is initialised like it.
         projection = Dense(self.feature_dim, HE_FAN_OUT, name="projection")
         return projection(self.backbone(inputs, training))
 
@@ -48,7 +48,7 @@ class Head(NamedTuple):
 
 
 class Cosine(nn.Module):
-    """The cosines with one vector for each class, times a learned scale."""
+    """A head whose logits are the cosines with each class's vector, times a learned scale."""
 
     features: int
 

@@ -18,7 +18,7 @@ _NORM_DECAY = 0.9
 
 
 class Training(NamedTuple):
-    """Asks a network for batch statistics. Without one, it uses its running statistics."""
+    """Puts a network in training mode. Given None instead, BatchNorm uses running statistics."""
 
     mask: jax.Array  # (n,), False for the rows that pad this device's batch
     axis_name: str | None = None
@@ -42,7 +42,7 @@ class Dense(nn.Module):
 
 @jax.custom_jvp
 def relu(maps: jax.Array) -> jax.Array:
-    """Its gradient reads the output, so that a GPU can fuse it into the convolution before it."""
+    """A ReLU whose gradient reads the output, so a GPU can fuse it into the convolution before."""
     return jnp.maximum(maps, 0)
 
 
@@ -51,7 +51,7 @@ relu.defjvps(lambda tangent, outputs, _: jnp.where(outputs == 0, 0, tangent))
 
 
 def max_pool(maps: jax.Array) -> jax.Array:
-    """Over 3x3 windows at stride 2, padded by 1. The first of equal values gets the gradient.
+    """Max-pools 3x3 windows at stride 2, padded by 1. In a tie, the first gets the gradient.
 
     The gradient of `nn.max_pool` is a scatter, which a deterministic GPU runs as a serial loop.
     """
@@ -105,7 +105,7 @@ class ConvNorm(nn.Module):
 
 
 def folded(params: Any, batch_stats: Any, dtype: str) -> Any:
-    """Params for a network that only predicts: each `ConvNorm` becomes one kernel and bias."""
+    """Returns params for inference, with each `ConvNorm`'s BatchNorm folded into its kernel."""
     if "mean" in batch_stats:
         return {"folded": _fold(dtype, **params, **batch_stats)}
     return params | {name: folded(params[name], part, dtype) for name, part in batch_stats.items()}

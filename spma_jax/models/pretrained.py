@@ -16,7 +16,7 @@ from spma_jax.models.backbones import ResNet18
 
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
-# Our name for each layer of a block, and theirs for its convolution and its BatchNorm.
+# Our name for each layer of a block, and torchvision's for its convolution and its BatchNorm.
 _LAYERS = {
     "first": ("conv1", "bn1"),
     "second": ("conv2", "bn2"),
@@ -33,7 +33,7 @@ class Pretrained(NamedTuple):
     def demands(
         self, model: ModelSettings, data: DataSettings
     ) -> tuple[ModelSettings, DataSettings]:
-        """The weights decide the network and, unless the config has one, the normalisation."""
+        """Returns settings with the weights' architecture, and by default ImageNet's statistics."""
         model = replace(
             model, backbone="resnet18", width=self.backbone.width, stem=self.backbone.stem
         )
@@ -44,7 +44,7 @@ class Pretrained(NamedTuple):
 
 
 def load_pretrained(name: str) -> Pretrained:
-    """`name` is a .safetensors file, or a repository on the Hugging Face Hub."""
+    """Loads a ResNet-18 from a .safetensors file, or a repository on the Hugging Face Hub."""
     path = weights_file(name)
     try:
         return _convert(safetensors.numpy.load_file(path))

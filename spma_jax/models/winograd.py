@@ -18,12 +18,12 @@ from jax.lax import optimization_barrier as barrier
 _TILE = 4
 _SPAN = _TILE + 2
 _FEWEST_CHANNELS = 32  # With fewer, the transforms cost as much as they save.
-# With infinity, the points of the polynomial interpolation. These round less than 0, +-1 and +-2.
+# The interpolation points, besides infinity. They give less rounding error than 0, +-1 and +-2.
 _POINTS = (0, 0.625, -0.625, 1.5, -1.5)
 
 
 def _evaluation(coefficients: int) -> np.ndarray:
-    """The matrix that evaluates a polynomial with so many coefficients at every point."""
+    """Returns the matrix that evaluates a polynomial with that many coefficients at each point."""
     return np.vstack([np.vander(_POINTS, coefficients, increasing=True), np.eye(coefficients)[-1]])
 
 
@@ -33,7 +33,7 @@ _FROM_PATCH = np.linalg.inv(_evaluation(_SPAN)).T.astype(np.float32)
 
 
 def suits(images: jax.Array, kernel: jax.Array, stride: int) -> bool:
-    """Whether it applies to NHWC images and an HWIO kernel, and is the fastest form."""
+    """Whether Winograd applies to these NHWC images and HWIO kernel, and is the fastest form."""
     _, height, width, channels = images.shape
     is_tiled = height % _TILE == width % _TILE == 0
     return len(kernel) == 3 and stride == 1 and is_tiled and channels >= _FEWEST_CHANNELS
@@ -47,7 +47,7 @@ def convolve(images: jax.Array, kernel: jax.Array) -> jax.Array:
 def gradients(
     images: jax.Array, kernel: jax.Array, cotangent: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
-    """Of the images and of the kernel. Both come from one transform of the cotangent."""
+    """Returns the gradients of the images and the kernel, from one transform of the cotangent."""
     patches = _to_points(cotangent, _FROM_PATCH)
     mirrored = _kernel_at_points(kernel, _FROM_KERNEL[:, ::-1])
     image_gradient = _to_images(jnp.einsum("pto,pio->pti", patches, mirrored), images.shape)
@@ -65,7 +65,7 @@ def _kernel_at_points(kernel: jax.Array, transform: np.ndarray) -> jax.Array:
 
 
 def _to_points(images: jax.Array, transform: np.ndarray) -> jax.Array:
-    """Each tile, with its border if `transform` takes one, as (36, tiles, channels)."""
+    """Transforms each tile, with any border that `transform` needs, to (36, tiles, channels)."""
     _, height, width, channels = images.shape
     offsets = range(transform.shape[1])
     border = (len(offsets) - _TILE) // 2
@@ -76,7 +76,7 @@ def _to_points(images: jax.Array, transform: np.ndarray) -> jax.Array:
 
 
 def _to_images(products: jax.Array, shape: tuple[int, ...]) -> jax.Array:
-    """From (36, tiles, channels) to NHWC, for images with that number, height and width."""
+    """Transforms (36, tiles, channels) back to NHWC, with the N, H and W of `shape`."""
     count, height, width, _ = shape
     by_point = products.reshape(_SPAN, _SPAN, *products.shape[1:])
     columns = _mix(_FROM_TILE.T, [by_point[:, point] for point in range(_SPAN)], 2)
@@ -85,7 +85,7 @@ def _to_images(products: jax.Array, shape: tuple[int, ...]) -> jax.Array:
 
 
 def _mix(matrix: np.ndarray, parts: Sequence[jax.Array], axis: int) -> jax.Array:
-    """Each row of `matrix` weighs the parts. Their weighted sums lie along a new axis."""
+    """Returns a weighted sum of `parts` for each row of `matrix`, stacked along a new `axis`."""
     shape = [-1 if at == axis else 1 for at in range(parts[0].ndim + 1)]
     weighted = zip(matrix.T, parts, strict=True)
     first, *others = (

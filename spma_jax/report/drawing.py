@@ -16,7 +16,7 @@ from matplotlib.ticker import MaxNLocator
 
 from spma_jax.training.pool import Pool, logged_terms
 
-# Okabe and Ito's, which the colour-blind can tell apart, and then some more.
+# Okabe and Ito's colour-blind-safe palette, and a few more colours.
 COLOURS = (
     *("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000", "#8C564B"),
     *("#7F7F7F", "#6A3D9A"),
@@ -31,8 +31,8 @@ _STYLE = {
     "legend.frameon": False,
     "lines.markersize": 4,
     "axes.formatter.useoffset": False,
-    "text.parse_math": False,  # A $ in a name is a dollar.
-    "svg.fonttype": "none",  # The reader's own fonts have the names' scripts.
+    "text.parse_math": False,  # Otherwise a $ in a name would start a formula.
+    "svg.fonttype": "none",  # Keeps text as text, so the viewer's fonts draw any script.
     "svg.hashsalt": "spma_jax",
     "pdf.fonttype": 42,
 }
@@ -46,7 +46,7 @@ class Plot(NamedTuple):
     figure: Figure
 
     def render(self, kind: str) -> bytes:
-        """As "svg" or "pdf"."""
+        """Returns the figure as the bytes of an "svg" or a "pdf" file."""
         file = io.BytesIO()
         self.figure.savefig(file, format=kind, metadata=_NO_DATE[kind])
         return file.getvalue()
@@ -54,7 +54,7 @@ class Plot(NamedTuple):
 
 @contextlib.contextmanager
 def styled() -> Iterator[None]:
-    """Figures are made and rendered inside this, whatever the caller's own settings."""
+    """Applies the report's Matplotlib style. Build and render every figure inside it."""
     with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing from font")
         yield
@@ -73,7 +73,7 @@ def panels(count: int, columns: int = 4, side: float = 2.6, **shared: Any) -> tu
 
 
 def look(pool: Pool, method: str) -> dict[str, Any]:
-    """A method looks the same in every figure."""
+    """Returns a method's colour, marker and label, which are the same in every figure."""
     index = list(pool.methods).index(method)
     marker = _MARKERS[(index + index // len(COLOURS)) % len(_MARKERS)]
     return {"color": COLOURS[index % len(COLOURS)], "marker": marker, "label": method}
@@ -91,7 +91,7 @@ def add_legend(figure: Figure) -> None:
 
 
 def band(axes: Axes, first: int, by_seed: Sequence[Sequence[float]], **style: Any) -> None:
-    """The mean over seeds and their range, against a count that begins at `first`."""
+    """Plots the mean over seeds and shades their range, with x counting from `first`."""
     values = np.array(by_seed)
     places = first + np.arange(values.shape[1])
     axes.plot(places, values.mean(0), **style)

@@ -1,4 +1,4 @@
-"""Writes rows of cells as CSV, Markdown or LaTeX. Text stays text in each."""
+"""Formats rows of cells as CSV, Markdown or LaTeX, and escapes each format's special text."""
 
 import csv
 import io
@@ -22,7 +22,7 @@ _LATEX = {character: f"\\{character}" for character in "&%$#_{}"} | {
 
 
 def csv_text(rows: Iterable[Sequence[Any]]) -> str:
-    """An apostrophe goes before text that a spreadsheet would take for a formula."""
+    """Returns CSV. Text that a spreadsheet would take for a formula gets a leading apostrophe."""
 
     def cell(value: Any) -> Any:
         return (
@@ -35,7 +35,7 @@ def csv_text(rows: Iterable[Sequence[Any]]) -> str:
 
 
 def markdown_text(rows: Iterable[Sequence[Any]]) -> str:
-    """Padded, so that it also reads well in a terminal. The first row is the heading."""
+    """Returns a Markdown table, padded to read well in a terminal. The first row is the heading."""
     # An underscore inside a word, as in spma_og, is no emphasis.
     special = re.compile(r"[\\`*\[\]<>|&$~]|(?<![^\W_])_|_(?![^\W_])")
     cells = [[special.sub(r"\\\g<0>", _one_line(value)) for value in row] for row in rows]
@@ -45,7 +45,7 @@ def markdown_text(rows: Iterable[Sequence[Any]]) -> str:
 
 
 def latex_text(rows: Sequence[Sequence[Any]], text_columns: int = 1) -> str:
-    """A tabular for the booktabs package."""
+    """Returns a LaTeX tabular that needs the booktabs package."""
     heading, *body = (
         " & ".join(_one_line(value).translate(str.maketrans(_LATEX)) for value in row) + r" \\"
         for row in rows

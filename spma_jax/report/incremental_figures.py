@@ -35,7 +35,7 @@ def tail_error(pool: Pool) -> Plot | None:
     axes = "Principal axis, widest first", "Squared error over variance"
     if figure := _at_the_end(pool, {"tail_error": ""}, *axes):
         figure.axes[0].set_yscale("log")
-        # The default labels are mathematics, which is switched off.
+        # The default tick labels need math text, which the style turns off.
         figure.axes[0].yaxis.set_major_formatter(StrMethodFormatter("{x:g}"))
         figure.axes[0].yaxis.set_minor_formatter(NullFormatter())
     caption = "The error of the transported means along each axis of a class, after the last task."

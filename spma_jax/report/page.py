@@ -44,7 +44,7 @@ def write_report(pool: Pool, folder: Path, *, with_files: bool) -> None:
 
 
 def _remove_earlier_files(folder: Path) -> None:
-    """Those of another report, which would otherwise pass for this one's."""
+    """Deletes an earlier report's tables and figures, which could be mistaken for this one's."""
     figures = [draw.__name__ for draws in _FIGURES.values() for draw in (*draws, loss_terms)]
     paths = [f"figures/{name}.{suffix}" for name in figures for suffix in ("svg", "pdf")]
     paths += [f"tables/{name}.{suffix}" for name in TABLES for suffix in ("csv", "md", "tex")]

@@ -12,7 +12,7 @@ def ranked_metric(runs: Sequence[Run]) -> str:
 
 
 def ranking(runs: Sequence[Run]) -> dict[str, dict[int, float]]:
-    """Each one's scores by seed. Seeds differ more than variants do, so shared ones come first."""
+    """Returns scores by method and seed, best first. Seeds vary, so it uses shared ones if any."""
     metric = ranked_metric(runs)
     scores = {
         method: {run["seed"]: run["metrics"][metric] for run in group}
@@ -24,7 +24,7 @@ def ranking(runs: Sequence[Run]) -> dict[str, dict[int, float]]:
 
 
 def best_of(pool: Pool, count: int) -> Pool:
-    """At most so many of its methods, in the order that they had."""
+    """Keeps the pool's best `count` methods, in their original order."""
     best = list(ranking(pool.runs))[:count]
     groups = (runs for method, runs in pool.methods.items() if method in best)
     return replace(pool, runs=[run for runs in groups for run in runs])

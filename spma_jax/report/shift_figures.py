@@ -49,7 +49,7 @@ def features(pool: Pool) -> Plot | None:
     if not (views := {method: view for method, run in runs.items() if (view := feature_view(run))}):
         return None
     first = next(iter(views.values()))
-    # The students of a sweep's other teachers lie on other axes.
+    # Students of a sweep's other teachers are projected onto other axes, so they are left out.
     students = {name: v["student"] for name, v in views.items() if v["teacher"] == first["teacher"]}
     clouds = {"teacher": first["teacher"]} | students
     classes = sorted(set(first["labels"]["old"]))

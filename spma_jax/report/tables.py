@@ -13,7 +13,7 @@ from spma_jax.report.published import PUBLISHED
 from spma_jax.report.ranking import ranked_metric, ranking
 from spma_jax.training.pool import Pool, Run, by_method
 
-_SUBJECTS = ("spma_plus", "spma_og", "gatf_plus", "gatf")  # the first that ran meets each rival
+_SUBJECTS = ("spma_plus", "spma_og", "gatf_plus", "gatf")  # in order of preference
 _COMPARED = ("old_after", "new_after", "harmonic_mean", "cka", "a_last", "a_inc", "forgetting")
 
 
@@ -51,7 +51,7 @@ def paired_difference(first: Sequence[float], second: Sequence[float]) -> Differ
 
 
 def results_table(runs: Sequence[Run]) -> str:
-    """For a terminal. Variants are listed best first."""
+    """Returns the results as a Markdown table for a terminal. Variants are listed best first."""
     if any(run["variant"] for run in runs):
         methods = by_method(runs)
         runs = [run for method in ranking(runs) for run in methods[method]]
@@ -59,7 +59,7 @@ def results_table(runs: Sequence[Run]) -> str:
 
 
 def tables(pool: Pool) -> dict[str, Table]:
-    """By the name of their files."""
+    """Returns the report's non-empty tables, keyed by their file names."""
     found = {name: make(pool) for name, make in TABLES.items()}
     return {name: table for name, table in found.items() if len(table.rows) > 1}
 
@@ -88,7 +88,7 @@ def _mean_and_std(values: Sequence[Any]) -> tuple[float | None, float | None]:
 
 
 def _ranking(pool: Pool) -> Table:
-    """Only runs with variants among them have a ranking."""
+    """Ranks the methods, best first. The table is empty unless some run is a variant."""
     ranked = ranking(pool.runs) if any(run["variant"] for run in pool.runs) else {}
     metric = ranked_metric(pool.runs)
     heading = METRICS[metric].heading

@@ -22,7 +22,7 @@ class Checkpoint:
     notes: dict[str, Any]  # JSON that must be saved together with the arrays
 
     def as_tree(self, like: Tree) -> Tree:
-        """The saved arrays in the structure of `like`, whose own leaves are ignored."""
+        """Returns the saved arrays in the structure of `like`, whose own leaves are ignored."""
         try:
             return jax.tree.map_with_path(lambda path, _: self.arrays[array_name(path)], like)
         except KeyError as name:
@@ -40,7 +40,7 @@ def save(
 
 
 def latest(folder: Path) -> Checkpoint | None:
-    """The newest whole checkpoint, if there is one."""
+    """Returns the newest complete checkpoint, or None."""
     found = hosts.from_leader(lambda: _read(folder))
     return found and Checkpoint(**found)
 
@@ -92,7 +92,7 @@ def _read(folder: Path) -> dict[str, Any] | None:
 def _manager(folder: Path) -> Any:
     import orbax.checkpoint as ocp
 
-    # Orbax would otherwise wait for the other hosts, and it then makes no folder itself.
+    # Only the leader saves, so Orbax must not wait for other hosts. It then creates no folder.
     alone = ocp.options.MultiprocessingOptions(active_processes={0})
     folder.mkdir(parents=True, exist_ok=True)
     options = ocp.CheckpointManagerOptions(

@@ -25,13 +25,13 @@ def keep_freed_memory() -> None:
 
 
 def return_freed_memory() -> None:
-    """Hands back what is kept. Scratch space seldom fits the holes that other work has left."""
+    """Returns freed memory to the system, since XLA's scratch space seldom fits its fragments."""
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
 
 
 def one_blas_thread() -> AbstractContextManager[Any]:
-    """XLA calls SciPy's LAPACK for a step's small QR, and its threads then spin for 0.1 s."""
+    """Limits BLAS to one thread. Otherwise its threads spin for 0.1 s after a step's small QR."""
     import scipy.linalg  # noqa: F401  Only a library that is loaded can be limited.
 
     return threadpoolctl.threadpool_limits(1, user_api="blas")

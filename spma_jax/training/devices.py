@@ -19,7 +19,7 @@ _CPU_OPTIONS = {"xla_cpu_prefer_vector_width": 512}
 
 
 def fastest_safe_precision(device: Any = None) -> str:
-    """bfloat16 where the hardware multiplies it natively. Elsewhere it is slower than float32."""
+    """Returns "bfloat16" where it is native, and otherwise "float32", which is then faster."""
     device = device or jax.local_devices()[0]
     capability = str(getattr(device, "compute_capability", "0")).split(".")[0]
     is_ampere_or_later = capability.isdigit() and int(capability) >= 8
@@ -30,9 +30,9 @@ def fastest_safe_precision(device: Any = None) -> str:
 def compiled(
     function: Callable[..., Any], device_count: int, *static: Hashable, donates: bool = False
 ) -> Any:
-    """`function(*static, axis_name, ...)`, for arguments that so many `Devices` have placed.
+    """Compiles `function(*static, axis_name, ...)` by jit for one device, or pmap for several.
 
-    If it `donates`, it may overwrite the first of those arguments.
+    `Devices` must place the other arguments. With `donates`, the first of them may be overwritten.
     """
     donated = (0,) if donates else ()
     if device_count == 1:
@@ -67,7 +67,7 @@ class Devices(NamedTuple):
         return self.scatter(self._repeated(tree))
 
     def place_state(self, tree: Tree) -> Tree:
-        """`place` for arrays that a step may overwrite. Hosts round differently, so 0's win."""
+        """Gives each device a writable copy. All take host 0's, since hosts round differently."""
         if self.size == 1:
             return jax.device_put(tree)
         tree = multihost_utils.broadcast_one_to_all(jax.device_get(tree))
@@ -83,7 +83,7 @@ class Devices(NamedTuple):
         """Gives each of this host's devices its own entry of the leaves' first axis."""
         if self.size == 1:
             return jax.device_put(jax.tree.map(lambda leaf: leaf[0], tree))
-        # Under another axis name than the step's outputs have, the step would be traced twice.
+        # With an axis name that differs from its outputs', the step would be traced twice.
         mesh = jax.sharding.Mesh(np.array(jax.local_devices()[: self.per_host]), (AXIS_NAME,))
         return jax.device_put(tree, jax.NamedSharding(mesh, jax.P(AXIS_NAME)))
 
@@ -93,7 +93,7 @@ class Devices(NamedTuple):
         return batch.reshape(self.hosts, self.per_host, -1)[host]
 
     def single_copy(self, tree: Tree) -> Tree:
-        """Undoes `place`."""
+        """Returns one copy of a pytree that `place` has replicated over the devices."""
         if self.size == 1:
             return tree
         # Through the host, which leaves the arrays free to be placed again.

@@ -9,12 +9,12 @@ import numpy as np
 from spma_jax.training.procedure import Task
 from spma_jax.training.step import Position
 
-# Some tens of milliseconds at the papers' size. It divides the steps between GATF's anchor solves.
+# Tens of milliseconds at the papers' size, and a divisor of the steps between GATF's anchor solves.
 STEPS_ON_AN_ACCELERATOR = 10
 
 
 def dispatch_length(task: Task, asked: int) -> int:
-    """The steps in each dispatch. It depends on the data's padded size, and not on the rows."""
+    """Returns the steps in a dispatch. It depends on the padded data size, not on `task.rows`."""
     if task.train.is_streamed:  # Each step waits for its own images.
         return 1
     # On a CPU a step takes long enough, and convolutions run slower inside a loop.
@@ -23,7 +23,7 @@ def dispatch_length(task: Task, asked: int) -> int:
 
 
 def dispatches(task: Task, start: int, stop: int, length: int) -> Iterator[Position]:
-    """The steps from `start` up to `stop`, across epochs. Empty batches pad the last dispatch."""
+    """Yields the dispatches from step `start` up to `stop`. Empty batches pad the last one."""
     shuffled = functools.lru_cache(1)(functools.partial(epoch_batches, task))
     for first in range(start, stop, length):
         steps = np.arange(first, first + length, dtype=np.int32)

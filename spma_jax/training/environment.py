@@ -35,14 +35,14 @@ def describe_environment() -> dict[str, Any]:
 
 
 def describe_devices() -> str:
-    """Such as "8 x NVIDIA H100 80GB HBM3 on 2 hosts"."""
+    """Returns a summary such as "8 x NVIDIA H100 80GB HBM3 on 2 hosts"."""
     kinds = collections.Counter(device.device_kind for device in jax.devices())
     where = f" on {jax.process_count()} hosts" if jax.process_count() > 1 else ""
     return ", ".join(f"{count} x {kind}" for kind, count in kinds.items()) + where
 
 
 def unused_gpu_warning() -> str | None:
-    """JAX falls back to the CPU if its CUDA plugin is missing, or does not suit the driver."""
+    """Returns a warning if JAX ignores a GPU, as with a missing or mismatched CUDA plugin."""
     if jax.default_backend() != "cpu":
         return None
     query = ["nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader"]
@@ -61,7 +61,7 @@ def unused_gpu_warning() -> str | None:
 
 
 def _commit() -> str | None:
-    """The commit of the checkout that the package runs from, if it does."""
+    """Returns the commit of the checkout that the package runs from, or None outside one."""
     git_folder = Path(spma_jax.__file__).parents[1] / ".git"
     command = ["git", f"--git-dir={git_folder}", "describe", "--always", "--dirty", "--abbrev=40"]
     try:

@@ -1,4 +1,4 @@
-"""Hands each step its data: all of it where that fits the device, and else the step's own rows."""
+"""Puts data on the devices: all at once if it fits, and otherwise one batch at a time."""
 
 import collections
 from collections.abc import Callable, Iterable, Iterator
@@ -16,7 +16,7 @@ _BATCHES_AHEAD = 2
 
 class Feed:
     def __init__(self, data: Dataset, devices: Devices, *, read_once: bool = False) -> None:
-        """Data that is `read_once` is not worth a whole copy on each of several devices."""
+        """`read_once` streams data to several devices, as one pass is not worth a copy on each."""
         self._streams = data.is_streamed or (read_once and devices.size > 1)
         data = jax.device_get(data) if self._streams and not data.is_streamed else data
         self._data, self._devices = data, devices
@@ -24,7 +24,7 @@ class Feed:
         self._placed = devices.place(data.replace(inputs=None) if self._streams else data)
 
     def batches(self, batches: Iterable[np.ndarray]) -> Iterator[Dataset]:
-        """For each batch of rows, data on the devices that can load it."""
+        """Yields, for each batch of row indices, a data set on the devices that has those rows."""
         if self._streams:
             return _read_ahead(self._window, batches)
         return (self._placed for _ in batches)

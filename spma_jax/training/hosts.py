@@ -56,7 +56,7 @@ def join(
 
 @contextlib.contextmanager
 def leaving_after_a_lone_fault(exit_code: int) -> Iterator[None]:
-    """Skips JAX's wait for the other hosts at exit, since they would be waiting for this one."""
+    """After an error on this host alone, exits without JAX's wait for others, which would hang."""
     try:
         yield
     except (_SharedUsageError, _SharedOSError, DivergedError):
@@ -78,7 +78,7 @@ def any_of(flag: bool) -> bool:
 
 
 def on_all(action: Callable[[], Result]) -> Result:
-    """Runs `action` on every host. If one refuses, all do, so that none waits for ever."""
+    """Runs `action` on every host. If it fails on one, all raise, so that none waits for ever."""
     if jax.process_count() == 1:
         return action()
     failure = None
@@ -109,7 +109,7 @@ def _broadcast(value: Any, source: int) -> Any:
     parts = np.array(divmod(len(packed), _LARGE_PIECE), np.int32)
     whole, rest = multihost_utils.broadcast_one_to_all(parts, is_source).tolist()
     size = whole * _LARGE_PIECE + rest
-    # Each new length compiles, so there are only two.
+    # Each new array length compiles again, so pieces come in only two lengths.
     length = _SMALL_PIECE if size <= _SMALL_PIECE else _LARGE_PIECE
     received = bytearray()
     for start in range(0, size, length):

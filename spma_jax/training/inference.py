@@ -24,13 +24,13 @@ RowFunction = Callable[[Any, Learner, jax.Array], Any]
 
 
 def chunk_size(shape: tuple[int, ...]) -> int:
-    """How many inputs of that shape all devices together take at once."""
+    """Returns how many inputs of `shape` all devices together process at once."""
     rows, pixels = _CPU_SHARE if jax.default_backend() == "cpu" else _ACCELERATOR_SHARE
     return Devices.all().size * min(rows, max(pixels // math.prod(shape[:-1]), 1))
 
 
 class Predictor(abc.ABC):
-    """What `deploy` asks of a method, to open and run its models. It must be hashable."""
+    """The interface through which `deploy` loads and runs a method's models. Must be hashable."""
 
     @abc.abstractmethod
     def features(self, model: Learner, inputs: jax.Array) -> jax.Array:
@@ -42,11 +42,11 @@ class Predictor(abc.ABC):
 
     @abc.abstractmethod
     def blank_model(self, row: Dataset, stored_examples: int) -> Learner:
-        """A model's structure and shapes, for inputs like `row` and so many stored examples."""
+        """Returns a placeholder to load a model into, sized for `row` and `stored_examples`."""
 
 
 class TrainedModel(NamedTuple):
-    """What an update starts from."""
+    """A trained model and its description, from which an update starts."""
 
     predictor: Predictor
     learner: Learner
@@ -65,9 +65,9 @@ def map_rows(
     *,
     mirrored: bool = False,
 ) -> Any:
-    """`function`'s outputs for `rows` of the data, as NumPy arrays. Every host must call it.
+    """Returns `function`'s outputs for `rows` of the data, in NumPy. Every host must call it.
 
-    `seed` draws the view anew, and `mirrored` flips the images that the view gives.
+    `seed` seeds the augmentation, and `mirrored` flips each image horizontally after it.
     """
     devices, size = Devices.all(), chunk_size(data.inputs.shape[1:])
     chunks = np.pad(rows, (0, -len(rows) % size), mode="edge").astype(np.int32).reshape(-1, size)

@@ -10,9 +10,9 @@ from spma_jax.errors import Interrupted
 
 
 class Interrupts:
-    """Raises at once, except inside `deferred`, whose owner saves and then calls `check`.
+    """Raises `Interrupted` on a signal. In `deferred`, it waits for the caller's next `check`.
 
-    Several hosts pass `on_any_host`. They then stop only at a `check`, and all at the same one.
+    With several hosts, pass `on_any_host`. They then stop only at a `check`, all at the same one.
     """
 
     def __init__(self, on_any_host: Callable[[bool], bool] | None = None) -> None:

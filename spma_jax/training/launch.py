@@ -1,4 +1,4 @@
-"""What surrounds any training: the devices, signals, progress, and advice on memory."""
+"""Sets up a launch: its devices, signal handling, progress bar and out-of-memory advice."""
 
 import contextlib
 import logging
@@ -55,7 +55,7 @@ def _advice_on_memory() -> Iterator[None]:
     try:
         yield
     except (MemoryError, ValueError, jax.errors.JaxRuntimeError) as error:
-        # XLA has no one exception for it.
+        # XLA has no dedicated exception for running out of memory.
         is_exhausted = re.match(r"RESOURCE_EXHAUSTED|INTERNAL.*Out of memory", str(error))
         if not (is_exhausted or isinstance(error, MemoryError)):
             raise

@@ -61,7 +61,7 @@ def _require_finite(values: dict[str, float], step: int) -> None:
 
 
 class _Files:
-    """Opening them drops what was logged after `resumed_step`."""
+    """A phase's JSONL and TensorBoard logs. Opening them drops entries after `resumed_step`."""
 
     def __init__(self, folder: Path, resumed_step: int) -> None:
         from tensorboardX import SummaryWriter  # It is slow to load.
@@ -94,7 +94,7 @@ class _Files:
 
 
 def _step_of(line: bytes) -> int:
-    """A line that was damaged or edited is no reason to stop, and is kept."""
+    """Returns a log line's step, or 0 for a damaged line, which is then kept and does no harm."""
     try:
         return int(json.loads(line)["step"])
     except (ValueError, KeyError, TypeError):

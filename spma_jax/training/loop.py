@@ -1,4 +1,4 @@
-"""The one loop. It trains any method on a task, and resumes where it was stopped."""
+"""The training loop. It trains any method on a task, and resumes where it was stopped."""
 
 import contextlib
 import functools
@@ -51,7 +51,7 @@ class Trained(NamedTuple):
 
 @dataclass(frozen=True)
 class Trainer:
-    """What the phases of one launch share."""
+    """Trains the phases of one launch, with a shared workdir, devices and progress bar."""
 
     workdir: Path
     devices: Devices
@@ -68,7 +68,7 @@ class Trainer:
         return self.workdir / "logs" / phase
 
     def fit(self, phase: Phase, previous: Any) -> Trained:
-        """Trains what remains of a phase, which for a finished one is nothing."""
+        """Trains a phase, resuming from its checkpoint. A finished phase is only loaded."""
         _, title, method, task = phase
         learner = method.start_task(previous, task)
         state = State(learner, _fresh_optimizer(method, learner.params))
@@ -98,7 +98,7 @@ class Trainer:
 
 @dataclass
 class _Fitting:
-    """One launch's work on one phase."""
+    """The mutable state of one phase while it trains."""
 
     trainer: Trainer
     folder: str
@@ -131,13 +131,13 @@ class _Fitting:
         return Trained(state.learner, self.saved_at - self.began_at)
 
     def _start_epoch(self, epoch: int) -> None:
-        self.log.flush()  # A hook must not meet the weights of a step that diverged.
+        self.log.flush()  # Checks for divergence, so that a hook never sees non-finite weights.
         learner, optimizer = self._state()
         self.place(State(self.method.start_epoch(learner, self.task, epoch), optimizer))
 
     def place(self, state: State) -> None:
         learner, place = state.learner, self.trainer.devices.place_state
-        # The step consumes its carry, whose arrays the memory or the caller may still hold.
+        # Copied, since the step overwrites its carry, which the memory or caller may still hold.
         carry = jax.device_put(
             Carry(learner.params, learner.batch_stats, state.optimizer), may_alias=False
         )
@@ -158,7 +158,7 @@ class _Fitting:
             placed = trainer.devices.place(positions)
             self.carry, terms = train_steps(self.carry, self.step_memory, placed, data)
             if self.step == self.first_step:
-                # What compiling and the first step have freed is too cut up for later steps to use.
+                # The memory freed by compilation and the first step is too fragmented to reuse.
                 jax.block_until_ready(terms)
                 return_freed_memory()
             steps = range(self.step + 1, min(self.step + length, stop) + 1)

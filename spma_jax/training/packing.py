@@ -1,4 +1,4 @@
-"""Lays a pytree out for a loop of steps on an accelerator, where each array costs kernels."""
+"""Packs a pytree into fewer arrays, since each costs kernel launches in a loop of steps."""
 
 from typing import Any
 
@@ -15,8 +15,7 @@ def _is_vector(leaf: jax.Array) -> bool:
 
 
 def pack(tree: Any) -> tuple[jax.Array, list[jax.Array]]:
-    """Joins all float vectors into one, so that one kernel updates them all, and turns
-    convolution kernels as cuDNN wants them."""
+    """Joins the float vectors, so they update at once, and puts kernels in cuDNN's layout."""
     leaves = jax.tree.leaves(tree)
     vectors = [jnp.zeros(0, jnp.float32), *filter(_is_vector, leaves)]
     others = [leaf for leaf in leaves if not _is_vector(leaf)]
@@ -24,7 +23,7 @@ def pack(tree: Any) -> tuple[jax.Array, list[jax.Array]]:
 
 
 def unpack(packed: tuple[jax.Array, list[jax.Array]], like: Any) -> Any:
-    """Undoes `pack`. XLA fuses these slices into the kernels that read them."""
+    """Rebuilds a packed pytree in the structure of `like`. XLA fuses the slices into their uses."""
     ends = np.cumsum([leaf.size for leaf in jax.tree.leaves(like) if _is_vector(leaf)], dtype=int)
     vectors = iter(jnp.split(packed[0], ends[:-1]))
     others = (a.transpose(_FROM_CUDNN) if a.ndim == 4 else a for a in packed[1])

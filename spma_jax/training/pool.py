@@ -27,7 +27,7 @@ def by_method(runs: Iterable[Run]) -> dict[str, list[Run]]:
 class Pool:
     records: list[dict[str, Any]]  # each workdir's config.json
     runs: list[Run]  # each with its "workdir", its "logs" folder and its method's "preset"
-    repeats: int  # runs left out, since an earlier workdir has their method and seed
+    repeats: int  # runs left out, since an earlier workdir has the same method and seed
 
     @property
     def methods(self) -> dict[str, list[Run]]:
@@ -71,7 +71,7 @@ def pool(workdirs: Sequence[str | os.PathLike[str]]) -> Pool:
 
 
 def logged_terms(run: Run) -> list[dict[str, float]]:
-    """The log lines of the method's shifts or later tasks, with `step` counting through them."""
+    """Returns the log lines of a run's shifts or later tasks, with `step` counted across them."""
     logs: Path = run["logs"]
     count = len(run["accuracy_matrix"])
     folders = [logs, *(logs.with_name(f"{logs.name}-shift{n}") for n in range(2, count))]
@@ -84,7 +84,7 @@ def logged_terms(run: Run) -> list[dict[str, float]]:
                 line = json.loads(text)
                 lines.append(line | {"step": start + line["step"]})
             except (ValueError, KeyError, TypeError):
-                continue  # as when resuming: one damaged line costs no more than itself
+                continue  # skips a damaged line, as resuming does
     return lines
 
 

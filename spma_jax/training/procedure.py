@@ -16,7 +16,7 @@ Memory = TypeVar("Memory")
 
 
 class Learner(struct.PyTreeNode, Generic[Memory]):
-    """All that a method carries through a task, and on to the next."""
+    """The state that a method carries through a task, and on to the next."""
 
     params: Any  # trained by the optimizer
     batch_stats: Any  # replaced by each step
@@ -38,20 +38,20 @@ def derive_rng(seed: int, purpose: str) -> np.random.RandomState:
 
 @dataclass(frozen=True)
 class Task:
-    """One stretch of training on one data set."""
+    """The data and schedule of one phase of training."""
 
     train: Dataset
     rows: np.ndarray  # the rows of `train` to learn from
     epochs: int
     batch_size: int
     seed: np.uint32
-    held_out: Dataset | None = None  # training images kept aside, to choose by
+    held_out: Dataset | None = None  # training images kept aside for validation
     drop_last: bool = False  # skip a short last batch, unless it is the only one
-    pretrained: Any = None  # the variables that a fresh network's backbone takes
+    pretrained: Any = None  # the pretrained variables of the backbone, if any
 
     @property
     def labels(self) -> np.ndarray:
-        """The class of each of `rows`."""
+        """Returns the class of each of `rows`."""
         return np.asarray(self.train.labels)[self.rows]
 
     def seed_for(self, purpose: str) -> np.uint32:
@@ -61,7 +61,7 @@ class Task:
         return replace(self, train=self.train.on_device())
 
     def starting_variables(self, fresh: dict[str, Any]) -> tuple[Any, ...]:
-        """The params and batch statistics of a network that was just initialised."""
+        """Returns the params and batch statistics of `fresh`, with any pretrained backbone's."""
 
         given = {name: {"backbone": part} for name, part in (self.pretrained or {}).items()}
         return tuple(fresh.get(n, {}) | given.get(n, {}) for n in ("params", "batch_stats"))
@@ -100,11 +100,11 @@ class Step:
         return jax.random.fold_in(key, self.index)
 
     def share(self, whole: jax.Array) -> jax.Array:
-        """This device's rows of a whole batch."""
+        """Returns this device's rows of a whole batch."""
         return device_share(whole, self.axis_name)
 
     def gather(self, shares: Any) -> Any:
-        """The whole batch, from a pytree of each device's rows."""
+        """Joins each device's rows into the whole batch, for every leaf of a pytree."""
         return jax.tree.map(lambda share: all_rows(share, self.axis_name), shares)
 
 
@@ -121,7 +121,6 @@ def device_share(whole: jax.Array, axis_name: str | None) -> jax.Array:
 
 
 def zeros_like(shapes: Any) -> Any:
-    """NumPy zeros for a pytree of arrays or shapes."""
     return jax.tree.map(lambda array: np.zeros(array.shape, array.dtype), shapes)
 
 
@@ -141,7 +140,7 @@ class Procedure(abc.ABC):
 
     @abc.abstractmethod
     def start_task(self, previous: Any, task: Task) -> Learner:
-        """The learner to train, made from whatever the protocol hands over."""
+        """Returns the learner to train, built from `previous`, such as the last task's learner."""
 
     @abc.abstractmethod
     def optimizer(self) -> optax.GradientTransformation:
@@ -155,11 +154,11 @@ class Procedure(abc.ABC):
         """The loss of the whole batch, equal on all devices. It is differentiated in `params`."""
 
     def memory_for_steps(self, memory: Any) -> Any:
-        """The memory as `loss` gets it. Work that every step would repeat is done here once."""
+        """Returns the memory as `loss` gets it. Precompute here what every step would repeat."""
         return memory
 
     def acts_before(self, epoch: int, task: Task) -> bool:
-        """Whether to call `start_epoch`. Otherwise the state never leaves the devices."""
+        """Whether to call `start_epoch` before `epoch`. If not, the state stays on the devices."""
         return False
 
     def start_epoch(self, learner: Learner, task: Task, epoch: int) -> Learner:

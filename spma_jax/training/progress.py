@@ -33,7 +33,7 @@ class Progress:
         self._bar.set_description_str(title)
 
     def skip(self, steps: int) -> None:
-        """Takes steps that need no training out of the total, since they tell nothing of speed."""
+        """Removes already trained steps from the total, so they do not skew the time estimate."""
         self._bar.total = self._total = self._total - steps
 
     def advance(self, *, ends_phase: bool) -> None:

@@ -1,4 +1,4 @@
-"""The one training step, compiled by jit for one device and by pmap for several."""
+"""The training step, compiled by jit for one device and by pmap for several."""
 
 import functools
 from collections.abc import Callable
@@ -25,7 +25,7 @@ class Carry(NamedTuple):
 
 
 class Position(NamedTuple):
-    """Where a step stands in its task. For a dispatch, each field has a further first axis."""
+    """A step's batch and place in its task. A dispatch stacks its steps along a first axis."""
 
     batch: Any  # rows of the data; -1 pads, and a batch of only padding changes nothing
     step: Any  # from 0
@@ -34,7 +34,7 @@ class Position(NamedTuple):
 
 
 def step_keys(task_seed: Any, step: Any) -> tuple[jax.Array, jax.Array]:
-    """The key of this step's augmentation, and the one that the method gets in every step."""
+    """Returns this step's augmentation key, and the task's key, which is equal in every step."""
     view_key, task_key = jax.random.split(jax.random.key(task_seed))
     return jax.random.fold_in(view_key, step), task_key
 
@@ -79,7 +79,7 @@ def train_steps(
     positions: Position,
     data: Dataset,
 ) -> tuple[Carry, Terms]:
-    """One dispatch. Each term has a value for each of its steps."""
+    """Runs the steps of one dispatch. Each returned term has one value for each step."""
     step = functools.partial(train_step, method, axis_name, memory=memory, data=data)
     if len(positions.step) == 1:
         carry, terms = step(carry, at=jax.tree.map(lambda field: field[0], positions))

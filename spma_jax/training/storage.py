@@ -7,7 +7,7 @@ from typing import Any
 
 from spma_jax.errors import UsageError
 
-# Of config.json, results.json, the logs and the checkpoints alike.
+# Shared by config.json, results.json, the logs and the checkpoints.
 FORMAT_VERSION = 1
 
 
@@ -39,7 +39,7 @@ def write_json(path: Path, record: dict[str, Any], indent: int | None = 2) -> No
 
 
 def write_whole(path: Path, content: bytes | str) -> None:
-    """Text is UTF-8. A file name that is not valid Unicode shows as escapes in it."""
+    """Writes a file atomically. Text is UTF-8, with escapes for invalid Unicode in file names."""
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{path.name}.tmp")
     with draft.open("wb") as file:

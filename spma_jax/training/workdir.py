@@ -17,10 +17,10 @@ from spma_jax.training.storage import FORMAT_VERSION, read_json, write_json
 
 
 class Workdir:
-    """Every host calls its methods, and the leader alone reads and writes."""
+    """An experiment's folder. Every host calls its methods, but only the leader touches files."""
 
     def __init__(self, location: str | os.PathLike[str], flag: str = "--workdir") -> None:
-        """Errors tell the user to choose another `flag`."""
+        """`flag` is the command-line option that error messages tell the user to change."""
         self._flag = flag
         if "://" in str(location):
             raise UsageError(f"workdir {location} must be a local or mounted folder")
@@ -35,7 +35,7 @@ class Workdir:
         return Workdir(self.path / f"job{sweep.index}") if sweep.jobs > 1 else self
 
     def with_jobs(self) -> list["Workdir"]:
-        """This workdir and those of its jobs. If it holds jobs alone, only theirs."""
+        """Returns this workdir and its cluster jobs' workdirs, or only theirs if it has no run."""
         found = self.path.glob("job[0-9]*/config.json")
         jobs = sorted((path.parent for path in found), key=lambda job: (len(job.name), job.name))
         return [*[self] * (self._config_path.exists() or not jobs), *map(Workdir, jobs)]
@@ -60,7 +60,7 @@ class Workdir:
             raise UsageError(f"cannot use {self.path} as a workdir: {error}") from error
 
     def stored_precision(self) -> str | None:
-        """Of the experiment here, or None if there is none yet."""
+        """Returns the precision that this workdir's experiment uses, or None if there is none."""
 
         def read() -> str | None:
             if not os.path.exists(self._config_path):
@@ -74,14 +74,14 @@ class Workdir:
 
         Args:
           config: the resolved config, for the record.
-          identity: every value that alters this launch's results. The group of a method that
-            has left no checkpoint or result here is simply recorded.
+          identity: every value that alters this launch's results. A method's values may still
+            change while it has no checkpoint or result here.
           data: what a report or a model must know of the data.
         """
         hosts.from_leader(lambda: self._claim(config, identity, data))
 
     def record(self) -> dict[str, Any]:
-        """The contents of config.json, for a single process."""
+        """Reads config.json on this host, without a broadcast to the others."""
         if not self._config_path.exists():
             raise UsageError(f"{self.path} is not a workdir: it has no config.json")
         return read_json(self._config_path, keys=("config", "data", "identity", "environments"))
@@ -118,7 +118,7 @@ class Workdir:
         )
 
     def read_results(self) -> dict[str, Any]:
-        """`results`, for a single process."""
+        """Reads results.json on this host, without a broadcast to the others."""
         if not self._results_path.exists():
             return {"format_version": FORMAT_VERSION, "runs": []}
         return read_json(self._results_path, keys=("runs",))
