@@ -18,7 +18,7 @@ from benchmarks.hlo import kernels_of_a_step
 from benchmarks.phases import CLASSES, Workload, noise
 from spma_jax.data.dataset import View
 from spma_jax.models.backbones import ResNet18
-from spma_jax.models.classifier import Classifier
+from spma_jax.models.networks import Classifier
 from spma_jax.shift.teacher import Teacher
 from spma_jax.training.dispatch import STEPS_ON_AN_ACCELERATOR, dispatches
 from spma_jax.training.procedure import Task

@@ -11,7 +11,7 @@ from spma_jax.config.loading import get_config, to_settings
 from spma_jax.data.dataset import Dataset, View
 from spma_jax.incremental.protocol import build_strategy
 from spma_jax.models.backbones import ResNet18
-from spma_jax.models.classifier import Classifier
+from spma_jax.models.networks import Classifier
 from spma_jax.plan import plan_method
 from spma_jax.shift.anchors import Anchors
 from spma_jax.shift.methods.spma import Spma, StudentStart

@@ -88,9 +88,7 @@ def fit_gaussians(
     mask = as_mask(where, classes.shape) & (classes >= 0) & (classes < num_classes)
     known, advice = known_labels(labels, where), "Leave rows out by `where=`."
     if known.max(initial=0) >= num_classes:
-        raise ValueError(
-            f"`labels` holds {known[-1]}, but `num_classes` is {num_classes}. {advice}"
-        )
+        raise ValueError(f"`labels` holds {known[-1]}, but num_classes={num_classes}. {advice}")
     if known.min(initial=0) < 0:
         warnings.warn(f"rows with the label {known[0]} are ignored. {advice}", stacklevel=3)
     mask, rows, classes = whole_batch(axis_name, mask, rows, classes)
@@ -234,9 +232,8 @@ class FactoredGaussians(NamedTuple):
         return _factored_distances(features, self)
 
 
-jax.export.register_namedtuple_serialization(
-    FactoredGaussians, serialized_name="spma_jax.FactoredGaussians"
-)
+for kind in (ClassGaussians, FactoredGaussians):
+    jax.export.register_namedtuple_serialization(kind, serialized_name=f"spma_jax.{kind.__name__}")
 
 
 @on_any_mesh

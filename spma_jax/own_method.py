@@ -39,10 +39,8 @@ class OwnMethod(Method):
         try:
             found = code.run()
             method = found() if callable(found) else found
-            if not isinstance(method, Method):
-                raise TypeError(
-                    f"it must be or make a spma_jax.Method, not {type(method).__name__}"
-                )
+            if not issubclass(kind := type(method), Method):
+                raise TypeError(f"it must be or make a spma_jax.Method, not {kind.__name__}")
             if _has_settings(method):
                 freeze(method.Settings(), asdict(method.Settings()), "Settings.")
         except Exception as error:
@@ -134,10 +132,8 @@ class OwnMethod(Method):
         except Exception as error:
             frames = traceback.extract_tb(error.__traceback__)
             lines = [f" at line {f.lineno}" for f in frames if Path(f.filename) == self.code.path]
-            cause = f"{type(error).__name__}: {error}"
-            raise UsageError(
-                f"{hook} of {self.name} failed{''.join(lines[-1:])}: {cause}"
-            ) from error
+            cause = f"{''.join(lines[-1:])}: {type(error).__name__}: {error}"
+            raise UsageError(f"{hook} of {self.name} failed{cause}") from error
 
 
 def load_own_methods(entries: Sequence[str]) -> tuple[tuple[str, ...], dict[str, OwnMethod]]:

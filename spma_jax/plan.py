@@ -157,7 +157,5 @@ def _own_preset(settings: Settings, own: OwnMethod) -> Any:
     for field, kind in field_types(preset).items():
         # A flag's value is still text, since its type could not be known until now.
         value = settings.presets.own.get(field, getattr(preset, field))
-        values[field] = checked(
-            f"presets.own.{field}", value, kind, from_text=isinstance(value, str)
-        )
+        values[field] = checked(f"presets.own.{field}", value, kind, from_text=type(value) is str)
     return replace(preset, **values)

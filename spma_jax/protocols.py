@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from spma_jax.incremental import protocol as incremental
 from spma_jax.incremental.update import ClassUpdate
 from spma_jax.shift import protocol as shift
-from spma_jax.shift.update import DomainUpdate
+from spma_jax.shift.student import DomainUpdate
 from spma_jax.training.inference import Predictor
 
 
@@ -19,9 +19,8 @@ class Protocol(NamedTuple):
     update: Callable[..., ClassUpdate | DomainUpdate]
 
 
-def _of(module: Any, update: Any) -> Protocol:
-    functions = module.read_data, module.Experiment, module.model_folder, module.predictor
-    return Protocol(*functions, update)
+def _of(files: Any, update: Any) -> Protocol:
+    return Protocol(files.read_data, files.Experiment, files.model_folder, files.predictor, update)
 
 
 PROTOCOLS = {"shift": _of(shift, DomainUpdate), "incremental": _of(incremental, ClassUpdate)}

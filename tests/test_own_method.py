@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import spma_jax
-from spma_jax.data.digits import read_digits
+from spma_jax.data.embedded import read_digits
 from spma_jax.deploy.model_file import read_model_file
 from tests import tiny
 from tests.deploy.commands import command, export

@@ -70,9 +70,8 @@ def summarise_groups(
 
     def take_in(summary: Any, group: jax.Array, number: jax.Array) -> tuple[Any, Any]:
         places = number * block_rows + jnp.arange(block_rows)
-        fresh = summarise(
-            rows[order[starts[group] + places]] - origins[group], places < counts[group]
-        )
+        offsets = rows[order[starts[group] + places]] - origins[group]
+        fresh = summarise(offsets, places < counts[group])
         summary = merge(optax.tree.where(number == 0, blank, summary), fresh)
         is_last = number == blocks[group] - 1
         return summary, jax.lax.cond(is_last, finish, lambda _: no_result, summary)

@@ -82,10 +82,8 @@ def _fit_chunks(
     def padded_chunks() -> Iterator[tuple[np.ndarray, np.ndarray]]:
         for chunk, found in zip(chunks(), clusters, strict=True):
             padding = (0, len(clusters[0]) - len(found))
-            yield (
-                np.pad(chunk, (padding, (0, 0))),
-                np.pad(found, padding, constant_values=num_charts),
-            )
+            rows = np.pad(chunk, (padding, (0, 0)))
+            yield rows, np.pad(found, padding, constant_values=num_charts)
 
     # Waiting for each chunk keeps the next ones out of memory.
     scatters = (jax.block_until_ready(_scatters(*chunk, num_charts)) for chunk in padded_chunks())
@@ -166,10 +164,8 @@ def _row_fits(rows: jax.Array, clusters: jax.Array, memory: ChartMemory) -> jax.
 @jax.jit
 def _with_quantiles(memory: ChartMemory, clusters: jax.Array, fits: jax.Array) -> ChartMemory:
     def quantiles(column: int, mask: jax.Array) -> jax.Array:
-        values, levels = (
-            jnp.where(mask, fits[:, column], jnp.nan),
-            jnp.array([0.5, 0.95], fits.dtype),
-        )
+        values = jnp.where(mask, fits[:, column], jnp.nan)
+        levels = jnp.array([0.5, 0.95], fits.dtype)
         return jnp.where(mask.any(), jnp.nanquantile(values, levels), 0)
 
     def by_chart(column: int) -> jax.Array:

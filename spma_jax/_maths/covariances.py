@@ -62,10 +62,8 @@ class Whitening(NamedTuple):
         return offsets if self.matrix is None else product(offsets, self.matrix)
 
 
-for _kind in (SharedCovariance, DiagonalCovariances, LowRankCovariances, Whitening):
-    jax.export.register_namedtuple_serialization(
-        _kind, serialized_name=f"spma_jax.{_kind.__name__}"
-    )
+for kind in (SharedCovariance, DiagonalCovariances, LowRankCovariances, Whitening):
+    jax.export.register_namedtuple_serialization(kind, serialized_name=f"spma_jax.{kind.__name__}")
 
 
 def of_class(covariances: Covariances, index: Any) -> Covariances:

@@ -64,9 +64,8 @@ def _lloyd(points: np.ndarray, lengths: np.ndarray, starts: np.ndarray) -> np.nd
                 members[start][:, rows], moved = now, moved or change.any()
             counts = np.bincount(clusters[start], minlength=num_clusters)
             if not counts.all():  # Rare, and scikit-learn has its own way to refill a cluster.
-                clusters[start] = _by_scikit_learn(
-                    points, num_clusters, init=starts[start], n_init=1
-                )
+                options = {"init": starts[start], "n_init": 1}
+                clusters[start] = _by_scikit_learn(points, num_clusters, **options)
             if counts.all() and moved and iteration < _MAX_ITERATIONS:
                 centres[start] = sums[start] / counts[:, None]
             else:

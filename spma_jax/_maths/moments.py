@@ -31,11 +31,6 @@ class ClassGaussians(NamedTuple):
     counts: jax.Array
 
 
-jax.export.register_namedtuple_serialization(
-    ClassGaussians, serialized_name="spma_jax.ClassGaussians"
-)
-
-
 @functools.partial(jax.jit, static_argnames=("num_classes", "form", "rank"))
 def fit(
     rows: jax.Array, labels: jax.Array, num_classes: int, form: str, rank: int

@@ -18,9 +18,8 @@ def add_command(
 ) -> argparse.ArgumentParser:
     """Adds a subcommand that runs `execute`, and takes that function's name and docstring."""
     name, summary = execute.__name__, execute.__doc__
-    parser = commands.add_parser(
-        name, help=summary, description=summary, epilog=epilog, allow_abbrev=False
-    )
+    texts = {"help": summary, "description": summary, "epilog": epilog}
+    parser = commands.add_parser(name, allow_abbrev=False, **texts)
     parser.set_defaults(execute=execute)
     return parser
 

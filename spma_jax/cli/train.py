@@ -36,7 +36,8 @@ def train(arguments: argparse.Namespace) -> None:
     """Train or resume a config, print its table and write its report."""
     if not arguments.workdir:
         raise UsageError("--workdir is empty")
-    several_hosts = _wants_several_hosts(arguments)
+    place = arguments.coordinator, arguments.num_processes, arguments.process_id
+    several_hosts = _wants_several_hosts(arguments, place)
     if arguments.deterministic:
         os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} {_DETERMINISTIC}".strip()
     with loading_jax():
@@ -47,20 +48,15 @@ def train(arguments: argparse.Namespace) -> None:
     for path, text in overrides(arguments.overrides):
         override(config, path, text)
     if several_hosts:
-        hosts.join(
-            arguments.coordinator, arguments.num_processes, arguments.process_id, arguments.cluster
-        )
+        hosts.join(*place, arguments.cluster)
     with hosts.leaving_after_a_lone_fault(EXIT_USAGE):
         results = run(config, arguments.workdir)
     if hosts.is_leader():
         print(results_table(results["runs"]))
 
 
-def _wants_several_hosts(arguments: argparse.Namespace) -> bool:
-    given = [
-        v is not None
-        for v in (arguments.coordinator, arguments.num_processes, arguments.process_id)
-    ]
+def _wants_several_hosts(arguments: argparse.Namespace, place: tuple[Any, ...]) -> bool:
+    given = [value is not None for value in place]
     if any(given) and not all(given) and not arguments.cluster:
         raise UsageError("--coordinator, --num-processes and --process-id go together")
     if given[0] and not arguments.coordinator.rpartition(":")[2].isdigit():

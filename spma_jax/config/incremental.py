@@ -2,16 +2,8 @@
 
 from typing import Annotated
 
-from spma_jax.config.fields import (
-    Count,
-    CountOrZero,
-    Fraction,
-    NonNegative,
-    Positive,
-    Rule,
-    Section,
-    one_of,
-)
+from spma_jax.config import fields
+from spma_jax.config.fields import Count, CountOrZero, Fraction, NonNegative, Positive, Rule, one_of
 from spma_jax.config.settings import DataSettings, Settings
 
 _Order = Annotated[
@@ -29,7 +21,7 @@ class IncrementalData(DataSettings):
     num_classes: CountOrZero = 0  # Learns only the first so many classes; 0 learns all.
 
 
-class TransportSettings(Section):
+class TransportSettings(fields.Section):
     rho: NonNegative = 0.01  # The penalty on the anchor's matrix.
     momentum: Fraction = 0.9  # Of the anchor's moving average.
     refreshes: Count = 20  # Solves of the anchor in a task, evenly spread, at most one an epoch.
@@ -42,10 +34,10 @@ class TransportSettings(Section):
     finetune_milestones: tuple[CountOrZero, ...] = (30, 60, 90)  # Epochs at which that rate falls.
 
 
-class ClassifierSettings(Section):
+class ClassifierSettings(fields.Section):
     shrinkage: NonNegative = 3.0  # Adds so many times the mean variance to each variance.
     normalize: bool = True  # Compares unit vectors, under the correlation matrix.
-    covariance: _Covariance = "full"  # How GATF and AdaGauss store each class's covariance.
+    covariance: _Covariance = "full"  # In GATF and AdaGauss. diagonal needs normalize=False.
     rank: Count = 16  # Of a low_rank covariance.
 
 

@@ -11,8 +11,7 @@ from flax import struct
 from spma_jax.config.settings import DataSettings
 from spma_jax.config.shift import ImageShift
 from spma_jax.data import image_ops
-from spma_jax.data.arrays import Split
-from spma_jax.data.store import StoredImages
+from spma_jax.data.arrays import Split, StoredImages
 from spma_jax.data.trivial_augment import trivial_augment
 
 

@@ -3,7 +3,6 @@
 import os
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -27,27 +26,17 @@ def read_folder(root: Path, settings: DataSettings, choose_shape: ChooseShape) -
     train, test = find_layout(root)
     ids = [composed(f"{name}/{path.stem}") for name, paths in train.items() for path in paths]
     splits = _named(train), None if test is None else _named(test)
-    files = labelled_domain(*splits, settings, root, ids)
-    files = selected(files, settings)
+    files = selected(labelled_domain(*splits, settings, root, ids), settings)
     paths = np.concatenate([files.train.inputs, files.test.inputs]).tolist()
     shape = choose_shape(map(_own_shape, paths))
     # The inode tells apart the local disks of hosts that share a home.
-    what = (
-        root.resolve(),
-        root.stat().st_ino,
-        settings.paper_classes,
-        settings.train_per_class,
-        settings.test_per_class,
-        settings.validation,
-    )
+    caps = settings.train_per_class, settings.test_per_class
+    what = root.resolve(), root.stat().st_ino, settings.paper_classes, *caps, settings.validation
     state = [_state(path, root) for path in paths]
     images = cached(what, state, (len(paths), *shape), _decoded(paths, shape))
     count = len(files.train.labels)
-    return replace(
-        files,
-        train=Split(images[:count], files.train.labels),
-        test=Split(images[count:], files.test.labels),
-    )
+    splits = Split(images[:count], files.train.labels), Split(images[count:], files.test.labels)
+    return Domain(*splits, files.class_names)
 
 
 def _named(classes: ByClass) -> Split:

@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from spma_jax.config.caches import cache_folder
+from spma_jax.data.arrays import StoredImages
 from spma_jax.data.photos import Shape
-from spma_jax.data.store import StoredImages
 from spma_jax.messages import progress_bar
 
 # Raise it when decoding changes. A file holds the raw pixels, row after row.

@@ -76,9 +76,7 @@ def _has_train_split(folders: dict[str, Path]) -> bool:
     if "train" not in folders:
         return False
     has_test = any(name in folders for name in _TEST_NAMES)
-    return _holds_only_folders(folders["train"]) or (
-        has_test and bool(subfolders(folders["train"]))
-    )
+    return _holds_only_folders(train := folders["train"]) or (has_test and bool(subfolders(train)))
 
 
 def _refuse_other_splits(root: Path) -> None:

@@ -10,10 +10,9 @@ from pathlib import Path
 import numpy as np
 
 from spma_jax.config.settings import DataSettings
-from spma_jax.data.arrays import Domain, Split
+from spma_jax.data.arrays import Domain, Split, StoredImages
 from spma_jax.data.conventions import as_text, clean_inputs, clean_labels
 from spma_jax.data.selection import labelled_domain
-from spma_jax.data.store import StoredImages
 from spma_jax.errors import UsageError
 
 MAX_ARRAY_BYTES = 64 * 10**9

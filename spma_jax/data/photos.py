@@ -75,9 +75,8 @@ def to_pixels(image: Image.Image, shape: Shape) -> np.ndarray:
         white = Image.new("RGBA", image.size, "white")
         image = Image.alpha_composite(white, image.convert("RGBA"))
     image = image.convert("RGB" if channels == 3 else "L")
-    return np.asarray(ImageOps.fit(image, (width, height), Image.Resampling.BILINEAR)).reshape(
-        shape
-    )
+    image = ImageOps.fit(image, (width, height), Image.Resampling.BILINEAR)
+    return np.asarray(image).reshape(shape)
 
 
 def resized(pixels: np.ndarray, shape: Shape) -> np.ndarray:

@@ -11,15 +11,14 @@ from pathlib import Path
 import numpy as np
 
 from spma_jax.config.settings import DataSettings
-from spma_jax.data.arrays import Domain, Split, fingerprint
-from spma_jax.data.digits import read_digits
+from spma_jax.data.arrays import Domain, Split, StoredImages, fingerprint
+from spma_jax.data.embedded import read_digits
 from spma_jax.data.folders import read_folder
 from spma_jax.data.image_cache import cached
 from spma_jax.data.listing import composed
 from spma_jax.data.numpy_files import is_npy_folder, read_npy_folder, read_npz
 from spma_jax.data.photos import LARGEST_KEPT_SIDE, ChooseShape, Shape, resized
 from spma_jax.data.selection import selected
-from spma_jax.data.store import StoredImages
 from spma_jax.data.tfds import read_tfds
 from spma_jax.errors import UsageError
 
@@ -114,6 +113,5 @@ def _resized(split: Split, shape: Shape) -> StoredImages:
     """Resizes a split's images into the disk cache, since the result may not fit in memory."""
     images = split.inputs
     rows = (resized(np.asarray(images[row : row + 1])[0], shape) for row in range(len(images)))
-    return cached(
-        fingerprint(Domain(split, split.take(np.arange(0)), ())), None, (len(images), *shape), rows
-    )
+    content = fingerprint(Domain(split, split.take(np.arange(0)), ()))
+    return cached(content, None, (len(images), *shape), rows)

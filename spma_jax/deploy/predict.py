@@ -39,9 +39,7 @@ def predict(model: Loaded, locations: Sequence[str]) -> Predictions:
     waiting = iter(progress_bar(items, "predicting", unit="image"))
     with ThreadPoolExecutor(DECODING_THREADS) as pool:
         while chunk := list(itertools.islice(waiting, size)):
-            results = [
-                (item[0], result) for item, result in zip(chunk, pool.map(read, chunk), strict=True)
-            ]
+            results = list(zip((name for name, _ in chunk), pool.map(read, chunk), strict=True))
             found.failures.extend(result for _, result in results if isinstance(result, str))
             if readable := [pair for pair in results if not isinstance(pair[1], str)]:
                 names, inputs = zip(*readable, strict=True)

@@ -84,15 +84,9 @@ def update(
             stored = replace(settings, model=old.settings.model)
             new = ModelFile(stored, job.class_names, old.input_shape, digest, arrays, plan.digest)
             new.write(output)
-        both = model, Loaded(new, factory, model.own.entry if model.own and plan.digest else None)
-        return new, [
-            Score(
-                name,
-                len(test.labels),
-                *(accuracy(m.scores(test.inputs), test.labels) for m in both),
-            )
-            for name, test in tests.items()
-        ]
+    both = model, Loaded(new, factory, model.own.entry if model.own and plan.digest else None)
+    scores = {n: [accuracy(m.scores(t.inputs), t.labels) for m in both] for n, t in tests.items()}
+    return new, [Score(name, len(tests[name].labels), *scores[name]) for name in tests]
 
 
 def _known_test_rows(domain: Domain, known: tuple[str, ...], source: str) -> Split:

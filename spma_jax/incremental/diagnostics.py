@@ -32,9 +32,8 @@ def covariance_health(classes: ClassGaussians) -> dict[str, float]:
     """Medians over the learned classes. A singular covariance has condition number 1e6."""
     values, _ = _spectra(classes, np.asarray(classes.counts) > 0)
     ranks = np.sum(values > _RESOLUTION * values[:, :1], axis=1)
-    conditions = np.where(
-        ranks == values.shape[1], values[:, 0] / _floored(values)[:, -1], 1 / _RESOLUTION
-    )
+    is_full = ranks == values.shape[1]
+    conditions = np.where(is_full, values[:, 0] / _floored(values)[:, -1], 1 / _RESOLUTION)
     return {"rank": float(np.median(ranks)), "condition_number": float(np.median(conditions))}
 
 

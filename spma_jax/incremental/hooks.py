@@ -16,8 +16,8 @@ from spma_jax.incremental.strategy import Strategy
 from spma_jax.incremental.task_training import TaskTraining, network_only
 from spma_jax.method import Arrays, Method, Query
 from spma_jax.models.backbones import build_backbone, viewed_shape
-from spma_jax.models.embedding import Embedding
 from spma_jax.models.layers import HE_FAN_OUT
+from spma_jax.models.networks import Embedding
 from spma_jax.plan import MethodPlan
 from spma_jax.training import hosts
 from spma_jax.training.devices import Devices

@@ -41,9 +41,7 @@ def build_strategy(plan: MethodPlan, shape: tuple[int, ...], num_classes: int) -
     return Hooked.build(plan, shape, num_classes)
 
 
-def predictor(
-    _: Any, plan: Callable[[], MethodPlan], shape: tuple[int, ...], classes: int
-) -> Strategy:
+def predictor(_: Any, plan: Callable[[], MethodPlan], shape: Any, classes: int) -> Strategy:
     return build_strategy(plan(), shape, classes)
 
 

@@ -14,7 +14,7 @@ from spma_jax.data.dataset import Dataset
 from spma_jax.errors import UsageError
 from spma_jax.incremental.optimizer import Optimizer
 from spma_jax.incremental.task_training import TaskTraining, embed, network_only
-from spma_jax.models.embedding import Embedding, Head
+from spma_jax.models.networks import Embedding, Head
 from spma_jax.training.devices import Devices
 from spma_jax.training.inference import Predictor, fresh_variables, map_rows
 from spma_jax.training.loop import Phase, Trained, Trainer

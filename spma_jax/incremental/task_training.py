@@ -15,8 +15,8 @@ from spma_jax.config.fields import share_of
 from spma_jax.config.incremental import IncrementalSettings
 from spma_jax.incremental.optimizer import Optimizer
 from spma_jax.models.backbones import ResNet18
-from spma_jax.models.embedding import Embedding, Head
 from spma_jax.models.layers import Training, folded
+from spma_jax.models.networks import Embedding, Head
 from spma_jax.training.inference import fresh_variables, map_rows
 from spma_jax.training.procedure import Learner, Procedure, Report, Step, Task, derive_seed
 
@@ -105,15 +105,11 @@ class TaskTraining(Procedure):
         return total, Report(terms, batch_stats), features
 
     def local_batch(self, step: Step) -> tuple[jax.Array, jax.Array, jax.Array]:
-        """This device's inputs, labels and mask. Turn k of class y has the label y + k classes."""
+        """This device's inputs, labels and mask."""
         inputs, labels, mask = step.inputs, step.share(step.labels), step.share(step.mask)
         if not self.rotation:
             return inputs, labels, mask
-        return (
-            jnp.concatenate([jnp.rot90(inputs, turn, (1, 2)) for turn in range(TURNS)]),
-            jnp.concatenate([labels + turn * self.num_classes for turn in range(TURNS)]),
-            jnp.tile(mask, TURNS),
-        )
+        return *quarter_turns(inputs, labels, self.num_classes), jnp.tile(mask, TURNS)
 
     def training_pass(
         self, learner: Learner, step: Step, inputs: jax.Array, mask: jax.Array
@@ -141,6 +137,12 @@ class TaskTraining(Procedure):
     @property
     def head_module(self) -> Any:
         return self.head.module(self.num_classes * self.turns)
+
+
+def quarter_turns(images: Any, labels: Any, num_classes: int) -> tuple[jax.Array, jax.Array]:
+    """Each image in all four turns. Turn k of class y has the label y + k * num_classes."""
+    images = jnp.concatenate([jnp.rot90(images, turn, (1, 2)) for turn in range(TURNS)])
+    return images, jnp.concatenate([labels + turn * num_classes for turn in range(TURNS)])
 
 
 def embed(network: Embedding, learner: Learner, inputs: jax.Array) -> jax.Array:

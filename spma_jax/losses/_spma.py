@@ -312,9 +312,7 @@ def retention_loss(
     terms["geometry"] = found.geometry()
     terms["smoothness"] = found.smoothness(num_neighbors, smoothness_temperature)
     if memory is not None:
-        options: dict[str, Any] = dict(
-            temperature=chart_temperature, where=mask, axis_name=axis_name
-        )
+        options: Any = dict(temperature=chart_temperature, where=mask, axis_name=axis_name)
         terms["chart"] = chart_loss(features, teacher_features, memory, **options)
     weights = {
         "distillation": distillation_weight,

@@ -25,9 +25,8 @@ def csv_text(rows: Iterable[Sequence[Any]]) -> str:
     """Returns CSV. Text that a spreadsheet would take for a formula gets a leading apostrophe."""
 
     def cell(value: Any) -> Any:
-        return (
-            f"'{value}" if isinstance(value, str) and value.startswith(_FORMULA_STARTS) else value
-        )
+        is_formula = isinstance(value, str) and value.startswith(_FORMULA_STARTS)
+        return f"'{value}" if is_formula else value
 
     text = io.StringIO()
     csv.writer(text).writerows(map(cell, row) for row in rows)

@@ -26,9 +26,7 @@ METRICS = {
     ),
     "anchor_cka": Metric("Anchor CKA", "CKA on the first teacher's anchors."),
     "anchor_distance_correlation": Metric("Anchor corr.", "Dist. corr. on those anchors."),
-    "a_last": Metric(
-        "A_last", "Accuracy on all classes after the last task, with no task identity."
-    ),
+    "a_last": Metric("A_last", "Accuracy on all classes after the last task, with no task given."),
     "a_inc": Metric("A_inc", "The mean, over the tasks, of the accuracy on all classes so far."),
     "forgetting": Metric(
         "Forgetting",

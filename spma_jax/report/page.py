@@ -9,9 +9,8 @@ import jinja2
 from spma_jax.report import incremental_figures, shift_figures
 from spma_jax.report.drawing import Plot, loss_terms, styled
 from spma_jax.report.metrics import METRICS
-from spma_jax.report.ranking import best_of
 from spma_jax.report.tables import TABLES, shown_metrics, tables
-from spma_jax.training.pool import Pool
+from spma_jax.training.pool import Pool, best_of
 from spma_jax.training.storage import write_whole
 
 _MOST_DRAWN = 16

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from spma_jax.data.ribbon import CLASSES, surface_points
+from spma_jax.data.embedded import CLASSES, surface_points
 from spma_jax.report.drawing import COLOURS, Plot, accuracy_matrices, add_legend, look, panels
 from spma_jax.report.metrics import METRICS
 from spma_jax.training.pool import Pool, Run, feature_view
@@ -43,9 +43,7 @@ def geometry(pool: Pool) -> Plot:
 
 def features(pool: Pool) -> Plot | None:
     seed = pool.runs[0]["seed"]
-    runs = {
-        method: run for method, all_ in pool.methods.items() for run in all_ if run["seed"] == seed
-    }
+    runs = {name: run for name, own in pool.methods.items() for run in own if run["seed"] == seed}
     if not (views := {method: view for method, run in runs.items() if (view := feature_view(run))}):
         return None
     first = next(iter(views.values()))

@@ -10,8 +10,7 @@ import scipy
 from spma_jax.report.formats import csv_text, latex_text, markdown_text
 from spma_jax.report.metrics import METRICS
 from spma_jax.report.published import PUBLISHED
-from spma_jax.report.ranking import ranked_metric, ranking
-from spma_jax.training.pool import Pool, Run, by_method
+from spma_jax.training.pool import Pool, Run, by_method, ranked_metric, ranking
 
 _SUBJECTS = ("spma_plus", "spma_og", "gatf_plus", "gatf")  # in order of preference
 _COMPARED = ("old_after", "new_after", "harmonic_mean", "cka", "a_last", "a_inc", "forgetting")

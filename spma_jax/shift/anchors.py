@@ -11,7 +11,7 @@ from spma_jax.charts import ChartMemory, build_chart_memory, select_anchors
 from spma_jax.config.shift import AnchorSettings
 from spma_jax.data.arrays import first_per_class, places_in_class
 from spma_jax.data.dataset import Dataset, View
-from spma_jax.models.classifier import Outputs
+from spma_jax.models.networks import Outputs
 
 
 class Buffer(NamedTuple):

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from spma_jax.config.shift import ShiftSettings
 from spma_jax.data.arrays import Domain, fingerprint
 from spma_jax.data.dataset import Dataset, View
-from spma_jax.data.ribbon import ribbon_domains
+from spma_jax.data.embedded import ribbon_domains
 from spma_jax.data.selection import selected
 from spma_jax.data.sources import read_images, read_more
 from spma_jax.errors import UsageError
@@ -50,12 +50,8 @@ def read_data(settings: ShiftSettings) -> tuple[ShiftData, dict[str, str]]:
         old, new = read_images(data, settings.model.stem), []
     digests = {"data.source": fingerprint(old, *new)}
     if data.new_sources:
-        new = [
-            read_more(source, data, old.input_shape).matched_to(
-                old.class_names, source, data.source
-            )
-            for source in data.new_sources
-        ]
+        read = ((source, read_more(source, data, old.input_shape)) for source in data.new_sources)
+        new = [domain.matched_to(old.class_names, source, data.source) for source, domain in read]
         digests["data.new_sources"] = fingerprint(*new)
     elif len(old.input_shape) == 1 and not is_ribbon:
         raise UsageError("feature rows have no synthetic shift, so they need data.new_sources")

@@ -10,7 +10,7 @@ import numpy as np
 from spma_jax import metrics
 from spma_jax.data.arrays import first_per_class
 from spma_jax.data.dataset import Dataset
-from spma_jax.models.classifier import Outputs
+from spma_jax.models.networks import Outputs
 from spma_jax.shift.anchors import Anchors
 from spma_jax.shift.domains import ShiftData
 from spma_jax.training.inference import accuracy

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from spma_jax.errors import UsageError
 from spma_jax.method import Batch, Method, Network, Setup, own_params
-from spma_jax.models.classifier import Outputs
+from spma_jax.models.networks import Outputs
 from spma_jax.plan import MethodPlan
 from spma_jax.shift.methods.spma import Spma, SpmaMemory, StudentStart
 from spma_jax.training.procedure import Learner, Step, Task, zeros_like

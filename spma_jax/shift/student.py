@@ -5,15 +5,18 @@ from typing import Any
 import jax
 import numpy as np
 
+from spma_jax.data.arrays import Domain
 from spma_jax.data.dataset import Dataset, View
-from spma_jax.errors import DivergedError
+from spma_jax.errors import DivergedError, UsageError
 from spma_jax.plan import MethodPlan
 from spma_jax.shift.anchors import Anchors, Buffer
+from spma_jax.shift.domains import Splits
 from spma_jax.shift.hooks import HookedStudent, check_hooks
 from spma_jax.shift.methods.spma import Spma, StudentStart
 from spma_jax.shift.teacher import Teacher
 from spma_jax.training import checkpoints
 from spma_jax.training.devices import Devices
+from spma_jax.training.inference import TrainedModel
 from spma_jax.training.loop import Phase, Trained, Trainer
 from spma_jax.training.procedure import Learner, Task, derive_rng, derive_seed
 
@@ -65,3 +68,24 @@ class Student:
         buffer = jax.device_get(model.memory).renewed(phase.task.train, per_class, rng)
         params = {name: learner.params[name] for name in model.params}  # without a method's own
         return Trained(Learner(params, learner.batch_stats, buffer), seconds)
+
+
+class DomainUpdate:
+    """Adapts an exported model to a domain, as if that had been last in `data.new_sources`."""
+
+    def __init__(
+        self, model: TrainedModel, plan: MethodPlan, domain: Domain, source: str, devices: Devices
+    ) -> None:
+        if not model.stored_examples:
+            raise UsageError("the model was exported without its anchors, which an update needs")
+        self.class_names, self._model = model.class_names, model.learner
+        self.domain = domain.matched_to(self.class_names, source, "the model")
+        self._student = Student(plan, model.input_shape, len(self.class_names), devices)
+        self._seed, number = plan.settings.seeds[0], int(self._model.memory.domains.max()) + 1
+        task = self._student.task(Splits.of(self.domain, plan.settings).train, number, self._seed)
+        self._phase = self._student.phase(f"update/{plan.name}", f"update by {plan.name}", task)
+        self.steps = task.steps
+
+    def learn(self, trainer: Trainer) -> Learner:
+        anchors = self._student.anchors(trainer, "update/anchors", self._model, self._seed)
+        return self._student.adapt(trainer, self._phase, self._model, anchors).learner

@@ -11,8 +11,8 @@ from spma_jax._maths.rows import cross_entropy
 from spma_jax.config.shift import ShiftSettings
 from spma_jax.data.dataset import Dataset
 from spma_jax.models.backbones import build_backbone
-from spma_jax.models.classifier import Classifier, Outputs
 from spma_jax.models.layers import Training
+from spma_jax.models.networks import Classifier, Outputs
 from spma_jax.shift.anchors import Buffer
 from spma_jax.training.inference import Predictor, accuracy, fresh_variables, map_rows
 from spma_jax.training.procedure import Learner, Procedure, Report, Step, Task

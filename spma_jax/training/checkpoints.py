@@ -34,8 +34,7 @@ def save(
 ) -> None:
     """Writes a checkpoint atomically, and only then deletes the one before it."""
     arrays = named_arrays(tree)
-    position: dict[str, Any] = {"format_version": FORMAT_VERSION, "step": step, "seconds": seconds}
-    position["notes"] = notes or {}
+    position = dict(format_version=FORMAT_VERSION, step=step, seconds=seconds, notes=notes or {})
     hosts.from_leader(lambda: _write(folder, arrays, position))
 
 
@@ -53,12 +52,10 @@ def delete(folder: Path) -> None:
 def _write(folder: Path, arrays: dict[str, Any], position: dict[str, Any]) -> None:
     import orbax.checkpoint as ocp  # It is slow to load, and no first step needs it.
 
-    items = ocp.args.Composite(
-        arrays=ocp.args.StandardSave(arrays), position=ocp.args.JsonSave(position)
-    )
+    items = {"arrays": ocp.args.StandardSave(arrays), "position": ocp.args.JsonSave(position)}
     try:
         with _manager(folder) as manager:
-            manager.save(position["step"], args=items)
+            manager.save(position["step"], args=ocp.args.Composite(**items))
     except (OSError, ValueError) as error:  # TensorStore reports a full disk as a ValueError.
         raise OSError(f"cannot save a checkpoint in {folder}: {str(error)[:200]}") from error
 
@@ -72,10 +69,8 @@ def _read(folder: Path) -> dict[str, Any] | None:
         with _manager(folder) as manager:
             if (step := manager.latest_step()) is None:
                 return None
-            items = ocp.args.Composite(
-                arrays=ocp.args.StandardRestore(), position=ocp.args.JsonRestore()
-            )
-            restored = manager.restore(step, args=items)
+            items = {"arrays": ocp.args.StandardRestore(), "position": ocp.args.JsonRestore()}
+            restored = manager.restore(step, args=ocp.args.Composite(**items))
     except MemoryError:
         raise
     except Exception as error:  # Orbax and TensorStore raise many kinds for a damaged file.

@@ -101,6 +101,4 @@ class Devices(NamedTuple):
 
     def require_shareable(self, field: str, batch_size: int) -> None:
         if batch_size % self.size:
-            raise UsageError(
-                f"{field} is {batch_size}, which {self.size} devices cannot share evenly"
-            )
+            raise UsageError(f"{field} is {batch_size}, which {self.size} devices cannot share")

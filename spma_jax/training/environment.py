@@ -16,13 +16,9 @@ _PACKAGES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy", "sci
 
 
 def describe_environment() -> dict[str, Any]:
-    versions = {name: metadata.version(name) for name in _PACKAGES}
+    versions = {"spma_jax": spma_jax.__version__, "python": platform.python_version()}
     return {
-        "versions": {
-            "spma_jax": spma_jax.__version__,
-            "python": platform.python_version(),
-            **versions,
-        },
+        "versions": versions | {name: metadata.version(name) for name in _PACKAGES},
         "commit": _commit(),
         "xla_flags": os.environ.get("XLA_FLAGS", ""),
         "hardware": {

@@ -98,11 +98,7 @@ def _load(
 
 
 def _apply(
-    function: RowFunction,
-    owner: Hashable,
-    axis_name: str | None,
-    learner: Learner,
-    inputs: jax.Array,
+    function: RowFunction, owner: Hashable, axis_name: str | None, learner: Learner, inputs: Any
 ) -> Any:
     return jax.tree.map(lambda share: all_rows(share, axis_name), function(owner, learner, inputs))
 

@@ -138,10 +138,8 @@ class _Fitting:
     def place(self, state: State) -> None:
         learner, place = state.learner, self.trainer.devices.place_state
         # Copied, since the step overwrites its carry, which the memory or caller may still hold.
-        carry = jax.device_put(
-            Carry(learner.params, learner.batch_stats, state.optimizer), may_alias=False
-        )
-        self.memory = learner.memory
+        carry = Carry(learner.params, learner.batch_stats, state.optimizer)
+        carry, self.memory = jax.device_put(carry, may_alias=False), learner.memory
         self.carry, self.step_memory = place((carry, self.method.memory_for_steps(self.memory)))
 
     def _state(self) -> State:

@@ -62,7 +62,6 @@ class Task:
 
     def starting_variables(self, fresh: dict[str, Any]) -> tuple[Any, ...]:
         """Returns the params and batch statistics of `fresh`, with any pretrained backbone's."""
-
         given = {name: {"backbone": part} for name, part in (self.pretrained or {}).items()}
         return tuple(fresh.get(n, {}) | given.get(n, {}) for n in ("params", "batch_stats"))
 

@@ -45,10 +45,8 @@ class Progress:
         self._bar.update()
         if self._bar.disable and (ends_phase or now - self._last_line >= _SECONDS_BETWEEN_LINES):
             self._last_line = now
-            counts = tqdm.format_meter(
-                self._done, self._total, now - self._started, bar_format=_COUNTS
-            )
-            self.say(f"{self._title}: {counts}")
+            counts = self._done, self._total, now - self._started
+            self.say(f"{self._title}: {tqdm.format_meter(*counts, bar_format=_COUNTS)}")
 
     def close(self) -> None:
         self._bar.close()

@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
 from spma_jax.data.dataset import Dataset
 from spma_jax.training.devices import compiled
-from spma_jax.training.packing import pack, unpack
 from spma_jax.training.procedure import Learner, Procedure, Report, Step, device_share
 
 Terms = dict[str, jax.Array]
@@ -63,9 +63,8 @@ def train_step(
         gradients = jax.lax.pmean(gradients, axis_name)
     norm = optax.tree.norm(pack(gradients))
     update = optax.with_extra_args_support(method.optimizer()).update
-    updates, optimizer = update(
-        gradients, carry.optimizer, carry.params, epoch=at.epoch, gradient_norm=norm
-    )
+    extras = {"epoch": at.epoch, "gradient_norm": norm}
+    updates, optimizer = update(gradients, carry.optimizer, carry.params, **extras)
     params = optax.apply_updates(carry.params, updates)
     terms = {**report.terms, "total": total, "gradient_norm": norm}
     return Carry(params, report.batch_stats, optimizer), terms
@@ -96,3 +95,27 @@ def train_steps(
 
 def compiled_steps(method: Procedure, device_count: int) -> Callable[..., Any]:
     return compiled(train_steps, device_count, method, donates=True)
+
+
+# cuDNN takes kernels with the output channels first.
+_TO_CUDNN, _FROM_CUDNN = (3, 0, 1, 2), (1, 2, 3, 0)
+
+
+def _is_vector(leaf: jax.Array) -> bool:
+    return leaf.ndim == 1 and leaf.dtype == jnp.float32
+
+
+def pack(tree: Any) -> tuple[jax.Array, list[jax.Array]]:
+    """Joins the float vectors, and puts kernels in cuDNN's layout, to save a loop's launches."""
+    leaves = jax.tree.leaves(tree)
+    vectors = [jnp.zeros(0, jnp.float32), *filter(_is_vector, leaves)]
+    others = [leaf for leaf in leaves if not _is_vector(leaf)]
+    return jnp.concatenate(vectors), [a.transpose(_TO_CUDNN) if a.ndim == 4 else a for a in others]
+
+
+def unpack(packed: tuple[jax.Array, list[jax.Array]], like: Any) -> Any:
+    """Rebuilds a packed pytree in the structure of `like`. XLA fuses the slices into their uses."""
+    ends = np.cumsum([leaf.size for leaf in jax.tree.leaves(like) if _is_vector(leaf)], dtype=int)
+    vectors = iter(jnp.split(packed[0], ends[:-1]))
+    others = (a.transpose(_FROM_CUDNN) if a.ndim == 4 else a for a in packed[1])
+    return jax.tree.map(lambda leaf: next(vectors if _is_vector(leaf) else others), like)

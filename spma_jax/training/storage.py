@@ -40,12 +40,11 @@ def write_json(path: Path, record: dict[str, Any], indent: int | None = 2) -> No
 
 def write_whole(path: Path, content: bytes | str) -> None:
     """Writes a file atomically. Text is UTF-8, with escapes for invalid Unicode in file names."""
+    content = content.encode(errors="backslashreplace") if isinstance(content, str) else content
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{path.name}.tmp")
     with draft.open("wb") as file:
-        file.write(
-            content if isinstance(content, bytes) else content.encode(errors="backslashreplace")
-        )
+        file.write(content)
         file.flush()
         os.fsync(file.fileno())
     draft.replace(path)

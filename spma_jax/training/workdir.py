@@ -111,11 +111,8 @@ class Workdir:
         environments = stored["environments"]
         if (environment := describe_environment()) not in environments:
             environments.append(environment)
-        identity = stored["identity"] | identity
-        write_json(
-            self._config_path,
-            {"config": config, "data": data, "identity": identity, "environments": environments},
-        )
+        record = {"config": config, "data": data, "identity": stored["identity"] | identity}
+        write_json(self._config_path, record | {"environments": environments})
 
     def read_results(self) -> dict[str, Any]:
         """Reads results.json on this host, without a broadcast to the others."""
@@ -124,9 +121,8 @@ class Workdir:
         return read_json(self._results_path, keys=("runs",))
 
     def _require_same(self, stored: Identity, identity: Identity) -> None:
-        started = {
-            join_variant(run["method"], run["variant"]) for run in self.read_results()["runs"]
-        }
+        runs = self.read_results()["runs"]
+        started = {join_variant(run["method"], run["variant"]) for run in runs}
         started |= {folder.name for folder in self.path.glob("checkpoints/*/*")}
         changes = [
             f"{name} was {before!r} and is now {now!r}"

@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 from spma_jax.models.backbones import ResNet18
-from spma_jax.models.classifier import Classifier
 from spma_jax.models.convolution import convolve, plain_convolve
 from spma_jax.models.layers import ConvNorm, Dense, Training, folded, max_pool
+from spma_jax.models.networks import Classifier
 
 IMAGES = np.random.RandomState(0).normal(1, 2, size=(6, 5, 5, 3)).astype(np.float32)
 KEY = jax.random.key(0)

@@ -12,8 +12,8 @@ import spma_jax
 from spma_jax.data.dataset import Dataset
 from spma_jax.training import loop
 from spma_jax.training.dispatch import dispatch_length, dispatches, epoch_batches
-from spma_jax.training.packing import pack, unpack
 from spma_jax.training.procedure import Task
+from spma_jax.training.step import pack, unpack
 from tests import tiny
 
 TASK = Task(Dataset(None, np.zeros(12), None, None), np.arange(1, 12), 3, 4, np.uint32(1))

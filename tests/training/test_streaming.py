@@ -5,9 +5,8 @@ import numpy as np
 import pytest
 
 from spma_jax.config.settings import DataSettings
-from spma_jax.data.arrays import fingerprint
+from spma_jax.data.arrays import StoredImages, fingerprint
 from spma_jax.data.sources import read_images
-from spma_jax.data.store import StoredImages
 from spma_jax.shift.teacher import Teacher
 from tests import tiny
 from tests.training import runs

@@ -61,9 +61,7 @@ def _add_squared_score(
         moved = network.replace(params=network.params | {"network": backbone})
         logits = jnp.where(seen, moved.logits(moved.features(inputs)), -jnp.inf)
         labels = jax.random.categorical(jax.random.key(seed), logits)
-        return -optax.losses.softmax_cross_entropy_with_integer_labels(logits, labels).sum(
-            where=mask
-        )
+        return -optax.softmax_cross_entropy_with_integer_labels(logits, labels).sum(where=mask)
 
     score = jax.grad(log_likelihood)(network.params["network"])
     return jax.tree.map(lambda sum_, part: sum_ + part**2, total, score)

@@ -36,9 +36,8 @@ class Fetril(Method):
         return {"means": means, "weights": weights, "biases": biases}
 
     def scores(self, query: Query) -> jax.Array:
-        return (
-            product(unit_rows(query.features), query.memory["weights"].T) + query.memory["biases"]
-        )
+        weights, biases = query.memory["weights"], query.memory["biases"]
+        return product(unit_rows(query.features), weights.T) + biases
 
 
 def with_translations(

@@ -30,8 +30,8 @@ from spma_jax.incremental.task_training import (
     task_gaussians,
 )
 from spma_jax.models.backbones import build_backbone
-from spma_jax.models.embedding import Embedding, FeatureMap, Head
 from spma_jax.models.layers import HE_FAN_OUT
+from spma_jax.models.networks import Embedding, FeatureMap, Head
 from spma_jax.plan import MethodPlan
 from spma_jax.training.inference import map_rows
 from spma_jax.training.procedure import Learner, Report, Step, Task, zeros_like
@@ -68,9 +68,7 @@ class GatfSettings(IncrementalMethodSettings):
     def strategy(self, plan: MethodPlan, shape: tuple[int, ...], num_classes: int) -> "Gatf":
         # Old classes must not be moved through a constant or a random map.
         if self.solver == "none" and self.zero_init == "both":
-            raise UsageError(
-                f"{plan.name} has solver=none and zero_init=both, so its adapter is constant"
-            )
+            raise UsageError(f"solver=none and zero_init=both make {plan.name}'s adapter constant")
         is_trained = self.trains_residual or self.finetune_adapter
         if "none" in (self.solver, self.zero_init) and not is_trained:
             raise UsageError(

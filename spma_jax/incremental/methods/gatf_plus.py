@@ -19,7 +19,7 @@ from spma_jax.incremental.methods.prototypes import covariance, linear_map
 from spma_jax.incremental.strategy import IncrementalMethodSettings, Strategy
 from spma_jax.incremental.task_training import network_only, plain_features
 from spma_jax.models.backbones import viewed_shape
-from spma_jax.models.embedding import Embedding
+from spma_jax.models.networks import Embedding
 from spma_jax.plan import MethodPlan
 from spma_jax.training.procedure import Learner, Task
 

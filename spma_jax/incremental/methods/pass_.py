@@ -16,7 +16,7 @@ from spma_jax.incremental.methods.prototypes import (
 )
 from spma_jax.incremental.strategy import OptimizerSettings
 from spma_jax.method import Batch, CurrentTask, Method, Setup
-from spma_jax.models.embedding import Head
+from spma_jax.models.networks import Head
 
 
 class Pass(Method):

@@ -21,7 +21,7 @@ from spma_jax.config.settings import MethodSettings, preset_field
 from spma_jax.config.shift import LossSettings
 from spma_jax.data.image_ops import random_crop
 from spma_jax.errors import UsageError
-from spma_jax.models.classifier import Outputs
+from spma_jax.models.networks import Outputs
 from spma_jax.shift.anchors import Anchors, Replay
 from spma_jax.shift.teacher import ClassifierTraining
 from spma_jax.training.procedure import Learner, Report, Step, Task
@@ -133,9 +133,7 @@ class Spma(ClassifierTraining):
         rate = _rising_then_falling(peak, self.steps) if self.preset.falling_rate else peak
         if not self.preset.muon:
             return optax.adamw(rate, weight_decay=decay)
-        options: Any = dict(
-            muon_weight_dimension_numbers=_kernels_as_matrices, consistent_rms=_ADAM_RMS
-        )
+        options: Any = dict(muon_weight_dimension_numbers=_as_matrices, consistent_rms=_ADAM_RMS)
         return optax.contrib.muon(rate, weight_decay=decay, adam_weight_decay=decay, **options)
 
     def start_task(self, previous: StudentStart, task: Task) -> Learner[SpmaMemory]:
@@ -152,20 +150,14 @@ class Spma(ClassifierTraining):
         else:
             new, replayed = self._with_replay(learner, step, step.inputs, step.task_key)
             lazy_terms = self._replay_terms(learner, step, replayed)
-        new = step.gather(new)
+        new, strict = step.gather(new), self.loss_settings.strict_support
+        z, charts = new.features, memory.charts
         lazy_terms |= {
             "drift": lambda: losses.parameter_drift_loss(
                 learner.params, memory.teacher_params, ignore_added=True
             ),
-            "continuation": lambda: losses.continuation_loss(
-                new.features, memory.charts, where=step.mask
-            ),
-            "support": lambda: losses.support_loss(
-                new.features,
-                memory.charts,
-                strict=self.loss_settings.strict_support,
-                where=step.mask,
-            ),
+            "continuation": lambda: losses.continuation_loss(z, charts, where=step.mask),
+            "support": lambda: losses.support_loss(z, charts, strict=strict, where=step.mask),
         }
         elapsed = step.epoch / max(self.epochs - 1, 1)
         alpha = 1 + (self.preset.final_alpha - 1) * elapsed
@@ -220,6 +212,7 @@ class Spma(ClassifierTraining):
     def _replay_terms(self, learner: Learner, step: Step, replayed: Replayed) -> LazyTerms:
         (z, logits), (teacher_z, teacher_logits), labels, mask = replayed
         settings, charts = self.loss_settings, learner.memory.charts
+        neighbors, temperature = settings.num_neighbors, settings.smoothness_temperature
         return {
             "anchor": lambda: cross_entropy(logits, labels, mask),
             "logit_matching": lambda: self._logit_matching(learner, step),
@@ -228,11 +221,7 @@ class Spma(ClassifierTraining):
             ),
             "geometry": lambda: losses.geometry_loss(z, teacher_z, where=mask),
             "smoothness": lambda: losses.smoothness_loss(
-                z,
-                teacher_z,
-                num_neighbors=settings.num_neighbors,
-                temperature=settings.smoothness_temperature,
-                where=mask,
+                z, teacher_z, num_neighbors=neighbors, temperature=temperature, where=mask
             ),
             "chart": lambda: losses.chart_loss(
                 z, teacher_z, charts, temperature=settings.chart_temperature, where=mask
@@ -246,6 +235,6 @@ def _rising_then_falling(peak: float, steps: int) -> optax.Schedule:
     return lambda step: peak * jnp.minimum((step + 1) / (rise + 1), (steps - step) / (steps - rise))
 
 
-def _kernels_as_matrices(params: Any) -> Any:
+def _as_matrices(params: Any) -> Any:
     axes = optax.contrib.MuonDimensionNumbers(reduction_axis=(0, 1, 2), output_axis=3)
     return jax.tree.map(lambda array: axes if array.ndim == 4 else None, params)

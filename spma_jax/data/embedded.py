@@ -1,17 +1,12 @@
-"""The embedded shift benchmark: one warped ribbon in 3-D, seen through two input maps.
-
-The paper gives no construction, so this one is ours. The classes are wavy bands along the
-ribbon. Each map is a noisy random tanh layer; the new one sees the ribbon turned, through
-weights that partly differ.
-"""
+"""The benchmarks that need no download: a synthetic ribbon, and 8x8 digits."""
 
 import numpy as np
 
-from spma_jax.data.arrays import Domain, Split
+from spma_jax.data.arrays import Domain, Split, first_per_class
 
 CLASSES = 6
 _TRAIN_PER_CLASS = 600
-_TEST_PER_CLASS = 300
+_TEST_PER_CLASS, _TEST_PER_DIGIT = 300, 50
 _INPUT_DIM = 24
 _NOISE = 0.1
 _TURN = np.radians(25)
@@ -19,7 +14,12 @@ _WEIGHT_CHANGE = np.radians(20)
 
 
 def ribbon_domains() -> tuple[Domain, Domain]:
-    """The old and the new domain. They are the same for every run seed."""
+    """An old and a new domain, the same for every seed: a warped ribbon in 3-D, seen by two maps.
+
+    The paper gives no construction, so this one is ours. The classes are wavy bands along the
+    ribbon. Each map is a noisy random tanh layer; the new one sees the ribbon turned, through
+    weights that partly differ.
+    """
     # RandomState's stream is frozen across NumPy versions, and a workdir checks its data.
     rng = np.random.RandomState(0)
     weights, other_weights = rng.normal(scale=0.6, size=(2, 3, _INPUT_DIM))
@@ -49,3 +49,15 @@ def surface_points(labels: np.ndarray, rng: np.random.RandomState) -> np.ndarray
     radius = 1 + 0.35 * across * np.cos(twist)
     height = 0.35 * across * np.sin(twist) + 0.3 * np.sin(2 * angle)
     return np.stack([radius * np.cos(angle), radius * np.sin(angle), height], axis=1)
+
+
+def read_digits() -> Domain:
+    """scikit-learn's copy of UCI's set, by Alpaydin and Kaynak."""
+    from sklearn.datasets import load_digits  # It is slow to load.
+
+    digits = load_digits()
+    images = np.round(digits.images[..., None] * 255 / 16).astype(np.uint8)
+    everything = Split(images, digits.target.astype(np.int32))
+    test = first_per_class(everything.labels, _TEST_PER_DIGIT, np.random.RandomState(0))
+    train = np.setdiff1d(np.arange(len(images)), test)
+    return Domain(everything.take(train), everything.take(test), tuple("0123456789"))

@@ -1,4 +1,4 @@
-"""The networks of the incremental protocol."""
+"""What each protocol puts on a backbone: SPMA's classifier, and GATF's embedding and heads."""
 
 from typing import Any, NamedTuple, cast
 
@@ -8,6 +8,24 @@ import numpy as np
 
 from spma_jax._maths.rows import product, unit_rows
 from spma_jax.models.layers import HE_FAN_OUT, UNIFORM_FAN_IN, Dense, Training
+
+
+class Outputs(NamedTuple):
+    features: Any  # (n, feature_dim)
+    logits: Any  # (n, classes)
+
+
+class Classifier(nn.Module):
+    """A backbone, a latent layer and one head for old and new data."""
+
+    backbone: nn.Module
+    feature_dim: int
+    num_classes: int
+
+    @nn.compact
+    def __call__(self, inputs: jax.Array, training: Training | None = None) -> Outputs:
+        features = nn.relu(Dense(self.feature_dim, name="latent")(self.backbone(inputs, training)))
+        return Outputs(features, Dense(self.num_classes, name="head")(features))
 
 
 class Embedding(nn.Module):
