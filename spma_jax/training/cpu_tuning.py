@@ -5,8 +5,6 @@ import platform
 from contextlib import AbstractContextManager
 from typing import Any
 
-import threadpoolctl
-
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
 
 
@@ -33,5 +31,6 @@ def return_freed_memory() -> None:
 def one_blas_thread() -> AbstractContextManager[Any]:
     """Limits BLAS to one thread. Otherwise its threads spin for 0.1 s after a step's small QR."""
     import scipy.linalg  # noqa: F401  Only a library that is loaded can be limited.
+    import threadpoolctl  # The benchmark's PyTorch side uses this file without it.
 
     return threadpoolctl.threadpool_limits(1, user_api="blas")
