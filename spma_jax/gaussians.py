@@ -268,7 +268,9 @@ def factor_gaussians(
 
 def _stacked(gaussians: ClassGaussians) -> ClassGaussians:
     """Makes an array of each field that is a plain list or tuple, with an entry for each class."""
-    return gaussians._make(jnp.asarray(x) if type(x) in (list, tuple) else x for x in gaussians)
+    return ClassGaussians._make(
+        jnp.asarray(x) if type(x) in (list, tuple) else x for x in gaussians
+    )
 
 
 @functools.partial(jax.jit, static_argnames="normalize")

@@ -18,6 +18,8 @@ from spma_jax.training.pool import pool
 from tests import tiny
 from tests.deploy.commands import command, export
 
+pytestmark = pytest.mark.slow
+
 ARRAYS = tiny.image_arrays(per_class=8, classes=4)
 BASELINES = [name for name, entry in METHODS.items() if isinstance(entry, type)]
 FROZEN = ("fetril", "fecam")

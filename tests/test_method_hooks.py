@@ -111,6 +111,7 @@ def test_a_subclass_that_has_its_own_use_for_those_names_is_left_alone(file):
     assert plan.settings.learning_rate == 0.5
 
 
+@pytest.mark.slow
 def test_settings_reach_the_loss_the_identity_and_the_model(file, tmp_path):
     entry, changes = f"{file}:NearestMean", {"num_tasks": 2, "presets.own.weight": 5}
     spma_jax.run(tiny.digits(changes | {"methods": f"{entry},{entry}@weight=15"}), tmp_path)
@@ -123,6 +124,7 @@ def test_settings_reach_the_loss_the_identity_and_the_model(file, tmp_path):
     assert read_model_file(model).settings.presets.own["weight"] == 15
 
 
+@pytest.mark.slow
 def test_sixty_stored_examples_keep_what_one_does_not(file, tmp_path):
     methods = f"{file}:Replay@replay_size=1,{file}:Replay"
     changes = {"methods": methods, "epochs": 20, "learning_rate": 0.1}
@@ -189,6 +191,7 @@ def test_parameters_train_in_a_shift_and_stay_out_of_its_model(file, tmp_path):
     assert not any("method" in name for name in model.arrays)
 
 
+@pytest.mark.slow
 def test_a_copy_of_a_baselines_file_is_the_same_method(tmp_path):
     copy = shutil.copy(ROOT / "spma_jax/incremental/methods/efc.py", tmp_path)
     changes = {"methods": f"efc@penalty=3,{copy}:Efc@penalty=3", "batch_size": 32, "num_tasks": 2}

@@ -28,6 +28,7 @@ def write(path, body):
     return f"{path}:M"
 
 
+@pytest.mark.slow
 def test_the_manuals_example_trains_exports_and_updates(tmp_path, capsys, trained_phases):
     source = (ROOT / "examples/own_method.py").read_text()
     shown = re.findall(r"```python\n(.*?)```", (ROOT / "docs/own_method.md").read_text(), re.DOTALL)
@@ -76,6 +77,7 @@ def test_the_manuals_example_trains_exports_and_updates(tmp_path, capsys, traine
     assert new["memory.method.means"][6:].any(1).tolist() == [True, True]
 
 
+@pytest.mark.slow
 def test_in_a_shift_the_manuals_loss_is_a_preset_by_other_means(tmp_path):
     shown = re.findall(r"```python\n(.*?)```", (ROOT / "docs/own_method.md").read_text(), re.DOTALL)
     (tmp_path / "mine.py").write_text(f"import spma_jax\n{shown[-1]}")

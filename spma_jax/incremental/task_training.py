@@ -152,6 +152,7 @@ def embed(network: Embedding, learner: Learner, inputs: jax.Array) -> jax.Array:
 
 def task_gaussians(network: Embedding, learner: Learner, task: Task, **form: Any) -> Any:
     """The Gaussians of the task's classes, in the `form` that `fit_gaussians` takes."""
+    form = {"covariance": "full", "rank": 16} | form  # An omitted default would compile again.
     data, views = task.train, plain_features(network, learner, task)
     # All of the padded rows keep one shape for every task.
     features = np.zeros((len(views), len(data.labels), network.feature_dim), np.float32)

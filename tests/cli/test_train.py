@@ -52,6 +52,7 @@ def test_a_mistake_exits_2_with_one_line_and_writes_nothing(flag, message, tmp_p
     assert not (tmp_path / "run").exists()
 
 
+@pytest.mark.slow
 def test_prints_the_table_of_a_run(tmp_path, capsys):
     assert cli.main(["train", *tiny.flags(tmp_path), "--config.seeds", "7,8"]) == 0
     heading, _, row = capsys.readouterr().out.splitlines()
@@ -124,6 +125,7 @@ def test_the_cifar_config_is_the_papers():
     assert [config.presets[name].replay for name in config.methods] == [0, 256, 512, 512]
 
 
+@pytest.mark.slow
 def test_the_command_keeps_compiled_code_in_the_users_cache(tmp_path):
     environment = os.environ | {"XDG_CACHE_HOME": str(tmp_path), "JAX_NUM_CPU_DEVICES": "1"}
     del environment["JAX_COMPILATION_CACHE_DIR"]

@@ -97,6 +97,7 @@ def test_jobs_share_out_every_run_once_and_evenly(jobs):
     assert np.ptp(list(map(len, runs))) <= 1
 
 
+@pytest.mark.slow
 def test_a_shift_sweep_shares_what_it_can_and_equals_separate_runs(tmp_path, trained_phases):
     changes = {"methods": "er", "presets.er.replay": 20}
     variants = {"short": ("teacher_epochs", 1), "few": ("anchors.per_class", 4)}
@@ -120,6 +121,7 @@ def test_a_shift_sweep_shares_what_it_can_and_equals_separate_runs(tmp_path, tra
     assert (model.method, model.settings.learning_rate, model.stored_examples) == ("er", 0.01, 24)
 
 
+@pytest.mark.slow
 def test_jobs_resume_in_their_subfolders_and_pool_into_a_ranking(
     tmp_path, trained_phases, monkeypatch
 ):
@@ -148,6 +150,7 @@ def test_jobs_resume_in_their_subfolders_and_pool_into_a_ranking(
     assert (model.settings.seeds, model.settings.classifier.shrinkage) == ((2,), 0)
 
 
+@pytest.mark.slow
 def test_export_finds_the_job_with_the_teacher_and_refuses_a_stranger(tmp_path):
     for index in range(2):
         changes = {"methods": "spma@teacher_epochs=1,spma", "sweep.jobs": 2, "sweep.index": index}
@@ -165,6 +168,7 @@ def test_export_finds_the_job_with_the_teacher_and_refuses_a_stranger(tmp_path):
         export(tmp_path, "spma", None)
 
 
+@pytest.mark.slow
 def test_figures_keep_the_students_of_several_teachers_apart(tmp_path):
     changes = {"methods": "spma,spma@teacher_epochs=1,spma@epochs=1", "teacher_learning_rate": 0.02}
     spma_jax.run(tiny.config(changes), tmp_path)
@@ -186,6 +190,7 @@ def test_a_row_that_diverges_does_not_cost_the_others(tmp_path, monkeypatch):
     assert len(reports) == 1
 
 
+@pytest.mark.slow
 def test_a_variant_that_changes_the_first_task_gets_its_own(tmp_path):
     changes = {"num_tasks": 2, "diagnostics": False}
     both = tiny.digits(changes | {"methods": "gatf,gatf@epochs=2"})

@@ -16,6 +16,8 @@ from spma_jax.data import tfds as tfds_source
 from spma_jax.data.sources import read_images
 from tests import tiny
 
+pytestmark = pytest.mark.slow
+
 NAMES = tuple(f"class {label}" for label in range(10))
 IMAGES = np.random.RandomState(0).randint(0, 256, (60, 32, 32, 3), np.uint8)
 LABELS = np.arange(60, dtype=np.uint8) % 10

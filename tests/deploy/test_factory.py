@@ -5,6 +5,8 @@ import spma_jax
 from tests import tiny
 from tests.deploy.commands import command, export, train
 
+pytestmark = pytest.mark.slow
+
 NET = """
 import pathlib
 import flax.linen as nn

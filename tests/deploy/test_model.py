@@ -15,6 +15,8 @@ from tests import tiny
 from tests.deploy.commands import KNOWN, command, export, rows
 from tests.photos import picture, save
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize(
     ("workdir", "method", "metric"),

@@ -9,6 +9,8 @@ from spma_jax.deploy.model_file import read_model_file
 from tests import tiny
 from tests.deploy.commands import KNOWN, command, export, train
 
+pytestmark = pytest.mark.slow
+
 
 def update(model, data, output, *flags):
     return command("update", model, f"--data={data}", f"--output={output}", *flags)

@@ -59,6 +59,7 @@ BOTH = {"network", "head"}
         ("efc", {"penalty": {"network"}, "balanced": BOTH}),
     ],
 )
+@pytest.mark.slow
 def test_each_term_has_a_gradient_and_only_efc_freezes_batch_norm(name, expected):
     procedure, learner, gradients, batch_stats = second_task(name)
     reached = {

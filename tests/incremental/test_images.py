@@ -8,6 +8,8 @@ import spma_jax
 from spma_jax.config.loading import to_settings
 from tests import tiny
 
+pytestmark = pytest.mark.slow
+
 
 def test_the_whole_recipe_on_images(tmp_path, one_device, one_block, monkeypatch):
     np.savez(tmp_path / "colours.npz", **tiny.image_arrays(per_class=10))

@@ -12,6 +12,8 @@ import spma_jax
 from spma_jax.training import checkpoints
 from tests import tiny
 
+pytestmark = pytest.mark.slow
+
 METHOD = "gatf@finetuned"
 # The first task takes 8 steps. Each later one takes 8, and then 4 for its adapter.
 STEPS = 32

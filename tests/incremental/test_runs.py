@@ -13,7 +13,7 @@ from spma_jax.incremental.tasks import TaskSequence
 from tests import tiny
 from tests.deploy.commands import command, export
 
-pytestmark = pytest.mark.usefixtures("one_device")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("one_device")]
 
 
 def kept(workdir, method="gatf"):

@@ -9,6 +9,8 @@ import spma_jax
 from spma_jax.config.variants import TRAINED_BY_LWF
 from tests import tiny
 
+pytestmark = pytest.mark.slow
+
 FIELDS = {"presets.adc.attack_images": 4, "diagnostics": False}
 
 

@@ -68,6 +68,7 @@ def test_large_examples_of_tokens_have_a_forward_derivative_too():
 
 @pytest.mark.usefixtures("two_devices")
 @pytest.mark.parametrize("by_hand", [False, True])
+@pytest.mark.slow
 def test_large_batches_on_a_mesh(by_hand):
     def loss(z, teacher, memory):
         return losses.retention_loss(z, teacher, z, teacher, memory, axis_name=axis_name)

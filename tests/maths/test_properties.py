@@ -69,6 +69,7 @@ def test_zero_when_the_student_equals_the_teacher(name, memory):
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.slow
 def test_a_mask_equals_a_slice_even_over_nan(name, memory):
     student, teacher = (np.where(MASK[:, None], rows, np.nan) for rows in (STUDENT, TEACHER))
     masked, gradient = value_and_gradient(name)(student, teacher, memory, where=MASK)
@@ -101,6 +102,7 @@ def test_works_under_vmap(name, memory):
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.slow
 def test_finite_on_degenerate_batches_and_charts(name, memory):
     duplicates, zeros = np.repeat(STUDENT[:6], 2, axis=0), np.zeros_like(STUDENT)
     batches = [(duplicates, TEACHER), (STUDENT, duplicates), (zeros, TEACHER), (zeros, zeros)]

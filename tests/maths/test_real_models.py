@@ -23,6 +23,7 @@ TOKENS = as_tokens(Batch())
 
 
 @pytest.mark.parametrize("name", functions.REDUCTIONS | functions.BY_ROW | functions.ON_THE_HOST)
+@pytest.mark.slow
 def test_leading_axes_are_the_same_rows(name):
     def both(batch, given):
         return call(name, as_tokens(batch), given), call(name, batch, given)

@@ -19,7 +19,7 @@ from spma_jax import charts, gaussians, losses, metrics, transport
 from tests.maths import functions
 from tests.maths.functions import BY_ROW, ON_THE_HOST, REDUCTIONS, TRACEABLE, WITHIN, Batch, call
 
-pytestmark = pytest.mark.usefixtures("two_devices")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("two_devices")]
 fitted = functools.cache(functions.fitted)
 SCALES = np.ones(functions.DIM, np.float32)
 

@@ -66,9 +66,9 @@ def test_the_features_are_those_of_pytorchs_layout(reference, tmp_path):
     np.testing.assert_allclose(features, reference[1], atol=1e-4)
 
 
-def test_both_protocols_start_from_the_weights(reference, tmp_path, request):
+@pytest.mark.slow
+def test_both_protocols_start_from_the_weights(reference, tmp_path):
     found = load(reference[0], tmp_path)
-    request.getfixturevalue("one_block")  # for the fresh weights, which are thrown away
     grey, model = (8, 8, 1), ModelSettings(pretrained=str(tmp_path / "net.safetensors"))
 
     def plan_of(protocol):

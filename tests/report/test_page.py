@@ -10,6 +10,8 @@ from tests import tiny
 from tests.deploy.commands import command, train
 from tests.photos import AWKWARD_NAMES, write_classes
 
+pytestmark = pytest.mark.slow
+
 FIGURES = {
     "shift": ["trade_off", "geometry", "features", "domains", "loss_terms"],
     "incremental": [

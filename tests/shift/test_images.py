@@ -8,6 +8,8 @@ from spma_jax.models import backbones
 from tests import tiny
 from tests.one_block import no_block
 
+pytestmark = pytest.mark.slow
+
 
 def image_config(source):
     config = spma_jax.get_config("cifar10_shift:small")

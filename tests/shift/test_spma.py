@@ -37,6 +37,7 @@ PRESETS = {
 
 
 @pytest.mark.parametrize("name", PRESETS)
+@pytest.mark.slow
 def test_a_preset_weighs_and_schedules_its_terms(name, tmp_path):
     spma_jax.run(tiny.config({"methods": name, "learning_rate": 0.02}), tmp_path)
     weights, final_alpha, final_beta = PRESETS[name]
@@ -52,6 +53,7 @@ def test_a_preset_weighs_and_schedules_its_terms(name, tmp_path):
         assert abs(lines[0][term]) < 1e-5
 
 
+@pytest.mark.slow
 def test_on_the_ribbon_replay_keeps_what_plain_fine_tuning_forgets(tmp_path):
     config = spma_jax.get_config("ribbon_shift")
     config.seeds, config.methods = (7,), ("plain_ft", "spma_og")
@@ -109,6 +111,7 @@ def test_loss_settings_reach_the_losses(tmp_path, monkeypatch):
     assert seen == expected
 
 
+@pytest.mark.slow
 def test_each_metric_is_measured_on_its_own_data(tmp_path, monkeypatch):
     calls, score = [], shift.score_student
     monkeypatch.setattr(shift, "score_student", lambda *call: calls.append(call) or score(*call))

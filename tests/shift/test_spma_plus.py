@@ -56,6 +56,7 @@ def test_each_anchor_moves_by_up_to_an_eighth_and_anew_in_each_step():
     assert (places(0) != places(1)).any()
 
 
+@pytest.mark.slow
 def test_the_teacher_sees_the_moved_anchors_on_any_devices_and_through_a_stop(
     tmp_path, one_block, monkeypatch
 ):

@@ -33,7 +33,14 @@ def train(*arguments):
     return cli.main(flags(*arguments))
 
 
+def _determined(arrays):
+    """Scales the charts' directions by their variances, since one with none is arbitrary."""
+    if (bases := arrays.get(name := "learner.memory.charts.bases")) is None:
+        return arrays
+    return arrays | {name: bases * arrays["learner.memory.charts.variances"][:, None]}
+
+
 def assert_same_outcome(name, *workdirs, tolerance=0):
-    states = (tiny.saved(workdir, LAST_PHASE[name]).arrays for workdir in workdirs)
+    states = (_determined(tiny.saved(workdir, LAST_PHASE[name]).arrays) for workdir in workdirs)
     chex.assert_trees_all_close(*states, atol=tolerance, rtol=tolerance)
     chex.assert_trees_all_close(*map(tiny.metrics, workdirs), atol=tolerance, rtol=tolerance)

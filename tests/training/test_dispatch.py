@@ -16,6 +16,8 @@ from spma_jax.training.procedure import Task
 from spma_jax.training.step import pack, unpack
 from tests import tiny
 
+pytestmark = pytest.mark.slow
+
 TASK = Task(Dataset(None, np.zeros(12), None, None), np.arange(1, 12), 3, 4, np.uint32(1))
 PHASES = {
     "ribbon_shift": ("seed7/teacher", "seed7/spma"),

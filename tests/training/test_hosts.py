@@ -13,7 +13,8 @@ from spma_jax import cli
 from tests import tiny
 from tests.training import runs
 
-pytestmark = pytest.mark.usefixtures("one_block")  # as in the processes that they launch
+# One block, as in the processes that they launch.
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("one_block")]
 
 
 def launch(name, source, root, *, changes=({}, {}), stops=("- 0", "- 0"), devices=1, slurm=False):

@@ -9,7 +9,8 @@ from spma_jax.training.devices import fastest_safe_precision
 from tests import tiny
 from tests.training import runs
 
-pytestmark = pytest.mark.usefixtures("one_block")  # as in the processes that they launch
+# One block, as in the processes that they launch.
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("one_block")]
 
 
 @pytest.mark.parametrize(

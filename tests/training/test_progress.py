@@ -1,5 +1,7 @@
 import sys
 
+import pytest
+
 import spma_jax
 from spma_jax import cli, messages
 from spma_jax.training.progress import Progress
@@ -32,6 +34,7 @@ def test_a_bar_on_a_terminal(capsys, monkeypatch):
     assert "\n" not in output
 
 
+@pytest.mark.slow
 def test_the_library_only_logs_and_the_command_names_each_task(
     tmp_path, capsys, caplog, monkeypatch
 ):

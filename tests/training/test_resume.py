@@ -16,6 +16,8 @@ from spma_jax.training import checkpoints
 from tests import tiny
 from tests.tiny import signal_after
 
+pytestmark = pytest.mark.slow
+
 PHASES = ("seed7/teacher", "seed7/spma")
 # Keeping the best epoch gives the teacher state that changes between epochs.
 CHANGES = {"teacher_holdout": 0.2}

@@ -10,6 +10,7 @@ from spma_jax.training.devices import compiled
 from tests import tiny
 
 
+@pytest.mark.slow
 def test_a_new_epoch_a_last_batch_or_a_new_seed_adds_no_trace(tmp_path, monkeypatch):
     traced, train_step = [], step.train_step
 

@@ -79,6 +79,7 @@ def test_changes_that_alter_no_result_are_allowed(workdir, finished):
     assert spma_jax.run(tiny.config(changes), workdir) == finished[1]
 
 
+@pytest.mark.slow
 def test_a_method_that_saved_nothing_can_be_retuned(workdir):
     with pytest.raises(FloatingPointError, match="It saved nothing"):
         spma_jax.run(tiny.config({"methods": "er", "presets.er.anchor": 3e38}), workdir)

@@ -72,6 +72,7 @@ RELEASED = GATF | {
 @pytest.mark.parametrize(
     ("name", "expected"), [("adagauss", ADAGAUSS), ("gatf", GATF), ("gatf_released", RELEASED)]
 )
+@pytest.mark.slow
 def test_each_term_reaches_exactly_its_networks(name, expected):
     assert reached(*later_task(name)) == expected
 

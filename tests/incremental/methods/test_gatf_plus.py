@@ -65,6 +65,7 @@ def test_a_run_follows_the_drift(tmp_path):
     assert run["metrics"]["drift_after"] < 0.6 * run["metrics"]["drift_before"]
 
 
+@pytest.mark.slow
 def test_a_network_that_stands_still_has_no_drift_with_mirror_images(tmp_path):
     np.savez(tmp_path / "all.npz", **tiny.image_arrays(per_class=20, classes=4))
     changes = {"methods": "gatf_plus", "data.source": tmp_path / "all.npz", "num_tasks": 2}
@@ -73,6 +74,7 @@ def test_a_network_that_stands_still_has_no_drift_with_mirror_images(tmp_path):
     assert run["metrics"]["drift_before"] < 1e-4
 
 
+@pytest.mark.slow
 def test_an_update_merges_known_classes_from_all_their_images(tmp_path):
     arrays = tiny.image_arrays(per_class=20, classes=4)
     np.savez(tmp_path / "all.npz", **arrays)
