@@ -12,18 +12,6 @@ if TYPE_CHECKING:
     from spma_jax.method import Method
 
 __version__ = "0.1.0"
-__all__ = [
-    "Method",
-    "MethodSettings",
-    "charts",
-    "gaussians",
-    "get_config",
-    "load_model",
-    "losses",
-    "metrics",
-    "run",
-    "transport",
-]
 
 # All is loaded on first use: the maths needs no training stack, and the command starts before JAX.
 _LAZY = {
@@ -33,6 +21,8 @@ _LAZY = {
     "load_model": "spma_jax.deploy.model",
     "run": "spma_jax.experiment",
 }
+__all__ = ["Method", "MethodSettings", "get_config", "load_model", "run"]
+__all__ += ["charts", "gaussians", "losses", "metrics", "transport"]
 
 
 def __getattr__(name: str) -> Any:

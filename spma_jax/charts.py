@@ -15,14 +15,8 @@ from spma_jax._maths.distances import distances
 from spma_jax._maths.rows import as_labels, as_mask, as_rows
 from spma_jax._maths.sharding import by_row_on_any_mesh, on_any_mesh, whole_batch
 
-__all__ = [
-    "ChartMemory",
-    "build_chart_memory",
-    "chart_probabilities",
-    "chart_scores",
-    "fit_charts",
-    "select_anchors",
-]
+__all__ = ["ChartMemory", "build_chart_memory", "fit_charts", "select_anchors"]
+__all__ += ["chart_probabilities", "chart_scores"]
 
 _NO_ROWS = "`features` must hold at least one row, and only finite values"
 

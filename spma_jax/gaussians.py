@@ -19,18 +19,9 @@ from spma_jax._maths.rows import as_float, as_labels, as_mask, as_rows, known_la
 from spma_jax._maths.sharding import by_row_on_any_mesh, on_any_mesh, replicated, whole_batch
 from spma_jax.transport import AffineMap
 
-__all__ = [
-    "ClassGaussians",
-    "DiagonalCovariances",
-    "FactoredGaussians",
-    "LowRankCovariances",
-    "SharedCovariance",
-    "class_distances",
-    "factor_gaussians",
-    "fit_gaussians",
-    "merge_gaussians",
-    "push_gaussians",
-]
+__all__ = ["ClassGaussians", "DiagonalCovariances", "LowRankCovariances", "SharedCovariance"]
+__all__ += ["class_distances", "fit_gaussians", "merge_gaussians", "push_gaussians"]
+__all__ += ["FactoredGaussians", "factor_gaussians"]
 
 _FORMS = ("full", "shared", "diagonal", "low_rank")
 

@@ -23,11 +23,13 @@ def shown() -> Iterator[None]:
     handler, level = _AboveTheBars(), _LIBRARY.level
     _LIBRARY.addHandler(handler)
     _LIBRARY.setLevel(logging.INFO)
+    _LIBRARY.propagate = False  # absl gives the root logger a handler, which would repeat them.
     try:
         yield
     finally:
         _LIBRARY.removeHandler(handler)
         _LIBRARY.setLevel(level)
+        _LIBRARY.propagate = True
 
 
 def progress_bar(*arguments: Any, hidden: bool = False, **options: Any) -> Any:

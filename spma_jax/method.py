@@ -19,6 +19,13 @@ from spma_jax.training.procedure import Learner, Task, derive_rng, derive_seed
 Arrays = dict[str, Any]
 
 
+class _DefaultSettings:
+    def __get__(self, method: "Method | None", _: type) -> Any:
+        if method is None:  # Else a dataclass would take this for the default of its own field.
+            raise AttributeError("settings")
+        return vars(method).setdefault("settings", method.Settings())
+
+
 class Method:
     """A way to go on learning. As it stands it is plain fine-tuning: override what differs.
 
@@ -27,13 +34,9 @@ class Method:
     """
 
     Settings: Any = MethodSettings
+    settings: Any = _DefaultSettings()  # an instance of `Settings`, with the config's values
     # Methods with an equal key train equal networks, and so train them only once.
     _training_key = ""
-
-    @functools.cached_property
-    def settings(self) -> Any:
-        """An instance of `Settings`, with the values that the config gives."""
-        return self.Settings()
 
     def init_memory(self, setup: "Setup") -> Arrays:
         """Returns the arrays to carry from task to task. Their shapes are final."""
@@ -74,7 +77,7 @@ class Architecture(Protocol):
 
 
 class Network(struct.PyTreeNode):
-    """A backbone and its head, under BatchNorm's running statistics. A pytree."""
+    """A pytree of a backbone and its head, in inference mode. `replace` makes a changed copy."""
 
     params: Any
     batch_stats: Any
@@ -102,7 +105,7 @@ class Setup:
     feature_dim: int
     params: Any  # zeros, shaped as a network's
     key: Any = None  # for `init_params`: a JAX random key, new in each task
-    memory: Any = None  # for `init_params`: what the last task's `end_task` returned
+    memory: Arrays | None = None  # for `init_params`: what the last task's `end_task` returned
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,8 @@
 import contextlib
 import copy
 import functools
+import inspect
+import logging
 import traceback
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
@@ -20,6 +22,9 @@ from spma_jax.errors import UsageError
 from spma_jax.method import Arrays, Batch, CurrentTask, Method, Query, Setup
 from spma_jax.training.checkpoints import named_arrays
 
+logger = logging.getLogger(__name__)
+
+_ARGUMENTS = {"init_params": "setup", "start_epoch": "task", "select_examples": "task"}
 # The loop and the shift protocol log these themselves.
 _TAKEN_NAMES = {"total", "gradient_norm", "step", "epoch", "format_version", "alpha", "beta"}
 
@@ -31,6 +36,7 @@ class OwnMethod(Method):
     method: Method
     code: UsersCode
     digest: str
+    is_class: bool
 
     @classmethod
     def load(cls, entry: str) -> "OwnMethod":
@@ -42,10 +48,15 @@ class OwnMethod(Method):
             if not issubclass(kind := type(method), Method):
                 raise TypeError(f"it must be or make a spma_jax.Method, not {kind.__name__}")
             if _has_settings(method):
+                if "settings" in vars(method) and not isinstance(found, type):
+                    raise TypeError("only the config gives `settings`, so name the class itself")
                 freeze(method.Settings(), asdict(method.Settings()), "Settings.")
         except Exception as error:
             raise UsageError(f"cannot use {entry}: {type(error).__name__}: {error}") from error
-        return cls(method, code, digest)
+        own = cls(method, code, digest, isinstance(found, type))
+        for hook in (h for h in _ARGUMENTS if method._overrides(h) and not own._overrides(h)):
+            logger.warning(f"{own.name}: {hook} is a hook only as {hook}(self, {_ARGUMENTS[hook]})")
+        return own
 
     @property
     def name(self) -> str:
@@ -59,18 +70,28 @@ class OwnMethod(Method):
     def with_settings(self, settings: MethodSettings) -> "OwnMethod":
         if not _has_settings(self.method):
             return self
-        method = copy.copy(self.method)
+        method = object.__new__(type(self.method)) if self.is_class else copy.copy(self.method)
         vars(method)["settings"] = settings
+        with self._blamed("__init__"):
+            if self.is_class:  # It may read the settings.
+                type(method).__init__(method)
+            if method.settings is not settings:
+                raise TypeError("only the config gives `settings`")
         return replace(self, method=method)
 
     def _overrides(self, hook: str) -> bool:
-        return self.method._overrides(hook)
+        """Classes older than some hooks may use their names for other things."""
+        if not (self.method._overrides(hook) and callable(found := getattr(self.method, hook))):
+            return False
+        return hook not in _ARGUMENTS or [*inspect.signature(found).parameters] == [
+            _ARGUMENTS[hook]
+        ]
 
     def init_memory(self, setup: Setup) -> Arrays:
         return self._arrays("init_memory", setup)
 
     def init_params(self, setup: Setup) -> Arrays:
-        return self._arrays("init_params", setup)
+        return self._arrays("init_params", setup) if self._overrides("init_params") else {}
 
     def start_epoch(self, task: CurrentTask) -> Arrays:
         return self._new_memory("start_epoch", task)
@@ -79,6 +100,8 @@ class OwnMethod(Method):
         return self._new_memory("end_task", task)
 
     def select_examples(self, task: CurrentTask) -> np.ndarray:
+        if not self._overrides("select_examples"):
+            return super().select_examples(task)
         with self._blamed("select_examples"):
             rows, count = np.asarray(self.method.select_examples(task)), len(task.labels)
             is_vector = rows.ndim == 1 and rows.dtype.kind in "iu"

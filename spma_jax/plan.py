@@ -79,7 +79,7 @@ def make_plan(
     for name, file in own.items():
         preset = plan_method(draft, name, file).preset
         known = known | field_types(preset) if file else known
-    if strangers := given.presets.own.keys() - known.keys():
+    if files and (strangers := given.presets.own.keys() - known.keys()):
         raise unknown("field of presets.own", min(strangers), known)
     runs = share_of_job(draft)
     loaded, data_digests = read_data(draft)

@@ -21,7 +21,7 @@ def add_commands(commands: Any) -> None:
     exporting.add_argument(
         "--no-anchors",
         action="store_true",
-        help="leave any stored training images out; it then cannot be updated",
+        help="leave stored images out; it then cannot be updated",
     )
 
     predicting = add_command(commands, predict)

@@ -12,9 +12,7 @@ from spma_jax.cli.shared import add_command, loading_jax
 def add_commands(commands: Any) -> None:
     parser = add_command(commands, report)
     parser.add_argument("workdirs", nargs="+", metavar="WORKDIR")
-    parser.add_argument(
-        "--output", metavar="FOLDER", help="by default the workdir, or for several ./report"
-    )
+    parser.add_argument("--output", metavar="FOLDER", help="by default the workdir, or ./report")
 
 
 def report(arguments: argparse.Namespace) -> None:

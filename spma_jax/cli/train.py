@@ -21,7 +21,7 @@ def add_commands(commands: Any) -> None:
     )
     parser.add_argument("--workdir", required=True, help="the folder for checkpoints and results")
     parser.add_argument(
-        "--deterministic", action="store_true", help="use only GPU kernels that repeat exactly"
+        "--deterministic", action="store_true", help="use only repeatable GPU kernels"
     )
     several = parser.add_argument_group("several hosts", "Run the same command on each.")
     several.add_argument("--coordinator", metavar="HOST:PORT", help="where process 0 listens")

@@ -53,7 +53,7 @@ def joined(method: Any, common: MethodSettings) -> MethodSettings:
     if issubclass(own, base):
         return own()
     reserved = set(dir(common)) - set(dir(MethodSettings))
-    if taken := field_types(own()).keys() & reserved:
+    if taken := (field_types(own()).keys() & reserved) | (vars(common).keys() & set(dir(own))):
         raise UsageError(f"the protocol has a setting {min(taken)!r} itself. Rename yours.")
     return type("Settings", (own, base), {})(**vars(common))
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import inspect
 import math
 import numbers
 import os
@@ -19,6 +20,11 @@ class Section:
     """A group of config fields. Each subclass becomes a frozen dataclass."""
 
     def __init_subclass__(cls) -> None:
+        # A new default for an inherited field counts without its annotation too.
+        inherited = {
+            name: f.type for name, f in cls.__dataclass_fields__.items() if name in vars(cls)
+        }
+        cls.__annotations__ = inherited | inspect.get_annotations(cls)
         dataclasses.dataclass(frozen=True)(cls)
 
 

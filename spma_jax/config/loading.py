@@ -41,7 +41,11 @@ def to_settings(config: ConfigDict) -> Settings:
     """Checks a config and freezes it. Fields that it leaves out take their defaults."""
     if not isinstance(config, ConfigDict):
         raise UsageError(f"a config must be an ml_collections.ConfigDict, got {config!r}")
-    return with_checked_sweep(fields.freeze(_defaults(config), config.to_dict()))
+    settings = fields.freeze(_defaults(config), config.to_dict())
+    for name, value in (own := settings.presets.own).items():
+        path, value = f"presets.own.{name}", value.item() if hasattr(value, "item") else value
+        own[name] = fields.checked(path, value, field_type(settings.protocol, path))
+    return with_checked_sweep(settings)
 
 
 def override(config: ConfigDict, path: str, text: str) -> None:

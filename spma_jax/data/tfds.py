@@ -32,9 +32,8 @@ def read_tfds(name: str, settings: DataSettings, choose_shape: ChooseShape) -> D
     try:
         builder = tfds.builder(name)
         reader = _Reader(tfds, builder, choose_shape)
-        builder.download_and_prepare(
-            download_config=tfds.download.DownloadConfig(try_download_gcs=False)
-        )
+        download = tfds.download.DownloadConfig(try_download_gcs=False)
+        builder.download_and_prepare(download_config=download)
         train, test = reader.splits(reads_test=not settings.validation)
     except (UsageError, MemoryError):
         raise

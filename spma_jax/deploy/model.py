@@ -51,7 +51,7 @@ class Model:
 
     def __init__(self, loaded: "Loaded") -> None:
         self._loaded = loaded
-        self.class_names: tuple[str, ...] = loaded.file.class_names
+        self.class_names: tuple[str, ...] = loaded.file.class_names  # in the order of the scores
 
     def preprocess(self, image: Any) -> np.ndarray:
         """Converts a path, a Pillow image or an array of any size to one input of a batch."""

@@ -115,14 +115,15 @@ def _plan_of_update(model: Loaded, overrides: list[tuple[str, str]]) -> MethodPl
         config.precision = settings.precision
     (name,) = config.methods
     read = f"presets.{preset_field(name)}."
-    unread = _UNREAD if preset_field(name) == "joint" else (*_UNREAD, "first_learning_rate")
+    variant = model.plan(to_settings(config), name)
+    unread = _UNREAD if getattr(variant.preset, "revisits_old_tasks", 0) else (*_UNREAD, "first_")
+    own = vars(variant.preset).keys() - {"holdout"}
     in_name = [change.partition("=")[0] for change in name.split("@") if "=" in change]
     for path in (*dict(overrides), *in_name):
-        if path.removeprefix(read).startswith(unread):
+        if (field := path.removeprefix(read)).startswith(unread) and field not in own:
             raise UsageError(f"an update does not read {path}")
         if path.startswith("presets.") and not path.startswith(read):
             raise UsageError(f"this update trains {name}, which does not read {path}")
-    variant = model.plan(to_settings(config), name)
     known = [read + field for field in vars(variant.preset)]
     if strangers := {path for path, _ in overrides if path.startswith(read)} - set(known):
         raise unknown("config field", min(strangers), known)

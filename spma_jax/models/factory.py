@@ -38,9 +38,8 @@ def users_backbone(factory: str, input_shape: tuple[int, ...]) -> UsersBackbone:
         features, variables = jax.eval_shape(backbone.init_with_output, jax.random.key(0), inputs)
         hash(backbone)
     except Exception as error:
-        raise UsageError(
-            f"cannot use model.factory {factory!r}: {type(error).__name__}: {error}"
-        ) from error
+        cause = f"{type(error).__name__}: {error}"
+        raise UsageError(f"cannot use model.factory {factory!r}: {cause}") from error
     if features.ndim != 2 or len(features) != 2:
         raise UsageError(f"{factory} must give (images, features), but gave {features.shape}")
     if others := variables.keys() - {"params", "batch_stats"}:

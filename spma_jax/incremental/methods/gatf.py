@@ -20,15 +20,9 @@ from spma_jax import gaussians, losses, transport
 from spma_jax.config.fields import Fraction, NonNegative, one_of
 from spma_jax.config.incremental import ClassifierSettings, TransportSettings
 from spma_jax.errors import UsageError
+from spma_jax.incremental import task_training
 from spma_jax.incremental.strategy import IncrementalMethodSettings, Strategy
-from spma_jax.incremental.task_training import (
-    TaskTraining,
-    embed,
-    for_prediction,
-    fresh_params,
-    network_only,
-    task_gaussians,
-)
+from spma_jax.incremental.task_training import TaskTraining, embed, fresh_params, network_only
 from spma_jax.models.backbones import build_backbone
 from spma_jax.models.layers import HE_FAN_OUT
 from spma_jax.models.networks import Embedding, FeatureMap, Head
@@ -159,7 +153,7 @@ class GatfTraining(TaskTraining):
         return drift._replace(matrix=drift.matrix + jnp.eye(self.network.feature_dim))
 
     def memory_for_steps(self, memory: GatfMemory) -> GatfMemory:
-        return memory._replace(old=for_prediction(self.network, memory.old))
+        return memory._replace(old=task_training.for_prediction(self.network, memory.old))
 
     def is_frozen(self, name: str, epoch: jax.Array) -> Any:
         if name == "residual":
@@ -250,7 +244,7 @@ class Gatf(Strategy):
     classifier: ClassifierSettings
 
     def end_task(self, trained: Learner, before: Learner | None, task: Task) -> Learner:
-        classes = task_gaussians(self.network, trained, task, **self._form)
+        classes = task_training.task_gaussians(self.network, trained, task, **self._form)
         if before is not None:
             moved = _transport(self.later[-1], trained, before.memory, task.seed_for("push"))
             classes = gaussians.merge_gaussians(moved, classes)
