@@ -45,10 +45,11 @@ CASES = {
         Case("spma_og", 64, 256, 96, 50_000, 5, "bfloat16", 50, "cuda"),
         Case("gatf", 64, 256, 0, 4500, 200, "bfloat16", 50, "cuda"),
     ),
-    # Tiny, to take the GPU's cases through all of their code on a CPU.
+    # Tiny, to take the GPU's cases through all of their code on a CPU. At width 4, PyTorch
+    # hangs on AVX2.
     "rehearsal": (
-        Case("spma_og", 4, 16, 8, 64, 2, "bfloat16", 4, "cpu", 2),
-        Case("gatf", 4, 16, 0, 64, 2, "bfloat16", 4, "cpu", 2),
+        Case("spma_og", 8, 16, 8, 64, 2, "bfloat16", 4, "cpu", 2),
+        Case("gatf", 8, 16, 0, 64, 2, "bfloat16", 4, "cpu", 2),
     ),
 }
 
