@@ -14,27 +14,13 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 from benchmarks import small_runs
-from benchmarks.cases import CASES, EPOCHS_PER_REFRESH, Case
+from benchmarks.cases import CASES, EPOCHS_PER_REFRESH, Case, Side
 from spma_jax.training.cpu_tuning import keep_freed_memory
 
 ROUNDS = 15
 TOLERANCE = 2e-3
-
-
-class Side:
-    def __init__(self, process: Any) -> None:
-        self._process = process
-        self.greeting = self._answer()
-
-    def ask(self, action: str) -> dict[str, float]:
-        print(action, file=self._process.stdin, flush=True)
-        return self._answer()
-
-    def _answer(self) -> Any:
-        return json.loads(self._process.stdout.readline() or sys.exit("a side has failed"))
 
 
 @contextlib.contextmanager
@@ -97,7 +83,9 @@ def main() -> None:
     parser.add_argument(
         "--torch", default=sys.executable, metavar="PYTHON", help="an interpreter with PyTorch"
     )
-    parser.add_argument("--quick", action="store_true", help="leave out the `:small` runs")
+    parser.add_argument(
+        "--quick", action="store_true", help="leave out the `:small` runs and the ViTs"
+    )
     small_runs.add_sources(parser)
     arguments = parser.parse_args()
     if serve := arguments.serve:
@@ -120,6 +108,9 @@ def main() -> None:
                 speeds.append(compare(case, ours, theirs))
             if platform == "cpu" and case.epochs and not arguments.quick:
                 small_runs.compare(case.method, arguments.sources, arguments.torch, Path(folder))
+    if platform == "cpu" and not arguments.quick:
+        command = [sys.executable, "-m", "benchmarks.pretrained", "--speed", "--torch"]
+        subprocess.run([*command, arguments.torch], check=True)
     print(f"step speed over PyTorch: {statistics.geometric_mean(speeds):.2f}")
 
 

@@ -66,6 +66,21 @@ def peak_bytes() -> int:
     return int(status["VmHWM"].split()[0]) * 1024
 
 
+class Side:
+    """The driver's end of a process that runs `serve`."""
+
+    def __init__(self, process: Any) -> None:
+        self._process = process
+        self.greeting = self._answer()
+
+    def ask(self, action: str) -> dict[str, float]:
+        print(action, file=self._process.stdin, flush=True)
+        return self._answer()
+
+    def _answer(self) -> Any:
+        return json.loads(self._process.stdout.readline() or sys.exit("a side has failed"))
+
+
 def serve(greeting: dict[str, Any], actions: dict[str, Callable[[], Any]]) -> None:
     """Prints the greeting, and then answers each named action with what it took."""
     print(json.dumps(greeting), flush=True)

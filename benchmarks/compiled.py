@@ -17,7 +17,7 @@ from benchmarks.cases import CASES, Case
 from benchmarks.hlo import kernels_of_a_step
 from benchmarks.phases import CLASSES, Workload, noise
 from spma_jax.data.dataset import View
-from spma_jax.models.backbones import ResNet18
+from spma_jax.models.backbones import ResNet
 from spma_jax.models.networks import Classifier
 from spma_jax.shift.teacher import Teacher
 from spma_jax.training.dispatch import STEPS_ON_AN_ACCELERATOR, dispatches
@@ -67,7 +67,7 @@ def of_a_paper(case: Case, stem: str = "cifar") -> Program:
 
 def of_a_bare_resnet(batch_size: int) -> Program:
     """Cross-entropy and AdamW, with no augmentation."""
-    method = Teacher(Classifier(ResNet18(dtype="bfloat16"), 128, CLASSES), 1e-3, 1e-4)
+    method = Teacher(Classifier(ResNet(dtype="bfloat16"), 128, CLASSES), 1e-3, 1e-4)
     data = noise(batch_size, View(), 0)
     task = Task(data, np.arange(batch_size), STEPS_ON_AN_ACCELERATOR, batch_size, np.uint32(0))
     learner = jax.eval_shape(lambda: method.start_task(None, task))

@@ -10,7 +10,7 @@ from benchmarks.cases import EPOCHS_PER_REFRESH, TIMED_EPOCH, Case
 from spma_jax.config.loading import get_config, to_settings
 from spma_jax.data.dataset import Dataset, View
 from spma_jax.incremental.protocol import build_strategy
-from spma_jax.models.backbones import ResNet18
+from spma_jax.models.backbones import ResNet
 from spma_jax.models.networks import Classifier
 from spma_jax.plan import plan_method
 from spma_jax.shift.anchors import Anchors
@@ -32,7 +32,7 @@ def spma_phase(case: Case, settings: Any) -> tuple[Procedure, Any, Task]:
     data = noise(case.images, View(shift=settings.shift), 0).on_device()
     task = Task(data, np.arange(case.images), settings.epochs, case.batch_size, np.uint32(1))
     model = Classifier(
-        ResNet18(case.width, case.stem, dtype=case.precision), settings.model.feature_dim, CLASSES
+        ResNet(case.width, case.stem, dtype=case.precision), settings.model.feature_dim, CLASSES
     )
     optimiser = model, settings.learning_rate, settings.weight_decay
     teacher = Teacher(*optimiser)

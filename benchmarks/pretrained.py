@@ -1,51 +1,92 @@
-"""Compares a pretrained backbone's features with PyTorch's: python -m benchmarks.pretrained."""
+"""Holds pretrained backbones against timm and transformers: their features, and their speed."""
 
+import argparse
+import contextlib
+import statistics
+import subprocess
 import sys
+import tempfile
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
 
 import jax
 import numpy as np
-import safetensors.torch
-import torch
 from sklearn.datasets import load_sample_images
-from torch.nn import functional
 
+from benchmarks.cases import Side, seconds
+from spma_jax.config.defaults import defaults
+from spma_jax.config.settings import DataSettings, ModelSettings
 from spma_jax.data.photos import resized
-from spma_jax.models.pretrained import IMAGENET_MEAN, IMAGENET_STD, load_pretrained, weights_file
+from spma_jax.models.pretrained import load_pretrained
+from spma_jax.training.cpu_tuning import keep_freed_memory
+from spma_jax.training.extraction import Extractor
 
 TOLERANCE = 1e-4
+TIMED = ("facebook/dinov2-small", "timm/vit_base_patch16_224.augreg_in21k")
+# Each layout, and each way of resampling the positions. The side in pixels follows the @.
+COMPARED = (
+    *TIMED,
+    *("timm/vit_small_patch16_224.augreg_in21k@160", "google/vit-base-patch16-224"),
+    *("google/vit-base-patch16-224@160", "timm/resnet18.a1_in1k", "timm/resnet50.a1_in1k"),
+)
+_TIMED_PHOTOS, _ROUNDS = 20, 5
 
 
-def torch_features(tensors: dict[str, torch.Tensor], images: torch.Tensor) -> torch.Tensor:
-    """From the file's own names and layout, so that it shares nothing with our conversion."""
+@contextlib.contextmanager
+def both_sides(entry: str, count: int, torch_python: str) -> Iterator[tuple]:
+    """Yields our extraction of `count` real photos, PyTorch's process, and its features."""
+    name, _, side = entry.partition("@")
+    given = (
+        ModelSettings(pretrained=name, trainable="none"),
+        DataSettings(image_size=int(side or 224)),
+    )
+    model, data, variables, _ = load_pretrained(*given)
+    settings = replace(defaults("incremental"), model=model, data=data, precision="float32")
+    shape = (data.image_size, data.image_size, 3)
+    photos = np.stack([resized(photo, shape) for photo in load_sample_images().images])
+    pixels, extractor = np.resize(photos, (count, *shape)), Extractor(settings, shape, variables)
+    with tempfile.TemporaryDirectory() as folder:
+        scaling = {"mean": np.float32(data.mean), "std": np.float32(data.std)}
+        np.savez(Path(folder, "inputs.npz"), pixels=pixels, **scaling)
+        command = [torch_python, "-m", "benchmarks.torch_features", name, folder]
+        pipe = subprocess.PIPE
+        with subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True) as process:
+            theirs = Side(process)
+            yield lambda: extractor.computed(pixels), theirs, np.load(Path(folder, "features.npy"))
 
-    def layer(maps: torch.Tensor, conv: str, norm: str, stride: int) -> torch.Tensor:
-        kernel = tensors[f"{conv}.weight"]
-        maps = functional.conv2d(maps, kernel, None, stride, kernel.shape[-1] // 2)
-        parts = ("running_mean", "running_var", "weight", "bias")
-        return functional.batch_norm(maps, *(tensors[f"{norm}.{part}"] for part in parts))
 
-    maps = functional.max_pool2d(layer(images, "conv1", "bn1", 2).relu(), 3, 2, 1)
-    for at in (f"layer{stage}.{block}." for stage in range(1, 5) for block in (0, 1)):
-        stride = 2 if f"{at}downsample.0.weight" in tensors else 1
-        branch = layer(maps, f"{at}conv1", f"{at}bn1", stride).relu()
-        if stride == 2:
-            maps = layer(maps, f"{at}downsample.0", f"{at}downsample.1", 2)
-        maps = (layer(branch, f"{at}conv2", f"{at}bn2", 1) + maps).relu()
-    return maps.mean((2, 3))
+def agrees(entry: str, torch_python: str) -> bool:
+    with both_sides(entry, 2, torch_python) as (extract, _, expected):
+        with jax.default_matmul_precision("highest"):
+            gap = np.abs(extract() - expected).max()
+        print(f"{entry}: differs by {gap:.1e}, in features up to {np.abs(expected).max():.1f}")
+        return bool(gap <= TOLERANCE)
 
 
-def main(name: str = "timm/resnet18.a1_in1k") -> None:
-    pixels = np.stack([resized(photo, (224, 224, 3)) for photo in load_sample_images().images])
-    images = ((pixels / 255 - IMAGENET_MEAN) / IMAGENET_STD).astype(np.float32)
-    backbone, variables, _ = load_pretrained(name)
-    with jax.default_matmul_precision("highest"):
-        ours = jax.jit(backbone.apply)(variables, images)
-    tensors = safetensors.torch.load_file(weights_file(name))
-    theirs = torch_features(tensors, torch.tensor(images).permute(0, 3, 1, 2)).numpy()
-    gap = np.abs(ours - theirs).max()
-    print(f"largest difference: {gap:.1e}, in features up to {theirs.max():.1f}")
-    sys.exit(0 if gap <= TOLERANCE else 1)
+def compare_speed(entry: str, torch_python: str) -> None:
+    with both_sides(entry, _TIMED_PHOTOS, torch_python) as (extract, theirs, expected):
+        np.testing.assert_allclose(extract(), expected, atol=100 * TOLERANCE)
+        rounds = [(seconds(extract), theirs.ask("extract")["seconds"]) for _ in range(_ROUNDS)]
+    own, other = (_TIMED_PHOTOS / statistics.median(side) for side in zip(*rounds, strict=True))
+    print(
+        f"features of {entry}: {own:.1f} images a second against {other:.1f}, so {own / other:.2f}"
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("python -m benchmarks.pretrained", description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="NAME[@SIDE]", help="hub names")
+    parser.add_argument("--torch", default=sys.executable, help="an interpreter with PyTorch")
+    parser.add_argument("--speed", action="store_true", help="time them, on a CPU")
+    arguments = parser.parse_args()
+    keep_freed_memory()
+    if arguments.speed:
+        for entry in arguments.names or TIMED:
+            compare_speed(entry, arguments.torch)
+    elif not all([agrees(entry, arguments.torch) for entry in arguments.names or COMPARED]):
+        sys.exit(f"some features differ by more than {TOLERANCE}")
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main()

@@ -13,7 +13,8 @@ from spma_jax.config.settings import join_variant, split_variant
 from spma_jax.errors import DivergedError, UsageError
 from spma_jax.plan import Plan, make_plan
 from spma_jax.protocols import PROTOCOLS
-from spma_jax.training import hosts
+from spma_jax.training import checkpoints, hosts
+from spma_jax.training.extraction import frozen_learner
 from spma_jax.training.launch import Launch, launched
 from spma_jax.training.pool import pool
 from spma_jax.training.workdir import Workdir
@@ -43,6 +44,8 @@ def run(config: ConfigDict, workdir: str | os.PathLike[str]) -> dict[str, Any]:
         with folder.locked():
             data = {"class_names": plan.data.class_names, "input_shape": plan.data.input_shape}
             folder.claim(dataclasses.asdict(plan.settings), plan.identity, data)
+            if plan.frozen is not None:
+                checkpoints.save_frozen(folder.path, frozen_learner(plan.frozen))
             diverged = _train_missing(plan, experiment, folder, launch)
             if (results := folder.results())["runs"]:
                 hosts.from_leader(lambda: _write_report(folder))

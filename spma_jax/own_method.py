@@ -181,7 +181,7 @@ def load_own_methods(entries: Sequence[str]) -> tuple[tuple[str, ...], dict[str,
 @functools.cache
 def with_settings(kind: type[Method], settings: MethodSettings) -> Method:
     """One of our own methods. Equal settings give the same object, and so share compiled steps."""
-    method = kind()
+    method = settings._implementation(kind)()
     method.settings = settings
     return method
 

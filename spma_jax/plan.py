@@ -5,6 +5,9 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
+import jax
+import numpy as np
+
 from spma_jax.config.defaults import joined, registry
 from spma_jax.config.fields import checked, field_types, flatten, freeze, nested
 from spma_jax.config.identity import Identity, content_key, method_identity, shared_identity
@@ -12,10 +15,13 @@ from spma_jax.config.settings import OWN, Settings, changes_for, preset_field, s
 from spma_jax.config.sweeps import report_idle_axes, rows_of, share_of_job
 from spma_jax.errors import UsageError, unknown
 from spma_jax.method import Method
-from spma_jax.models.factory import factory_digest
+from spma_jax.models.backbones import viewed_shape
+from spma_jax.models.factory import factory_digest, users_backbone
 from spma_jax.models.pretrained import load_pretrained
+from spma_jax.models.pretrained.checkpoint import digest_of
 from spma_jax.own_method import OwnMethod, load_own_methods, with_settings
 from spma_jax.training.devices import fastest_safe_precision
+from spma_jax.training.extraction import Extractor
 
 _LONGEST_NAME = 200  # bytes, which leaves room for the endings of its folders
 
@@ -27,7 +33,7 @@ class MethodPlan:
     name: str
     settings: Any  # the protocol's, as this method runs with them
     preset: Any  # the `MethodSettings` that only this method has
-    changes: Mapping[str, Any]  # the protocol's fields to which its variant gives other values
+    changes: Mapping[str, Any]  # the protocol's fields that its variant or its own demands change
     method: Method | None  # None for the papers' own methods, which the preset defines
     digest: str  # of the file of a user's own method
 
@@ -52,6 +58,20 @@ class Plan:
     data: Any  # as the protocol reads it, with `class_names` and `input_shape`
     pretrained: Any  # the backbone's variables, or None
     identity: Identity
+    frozen: Any = None  # the backbone's variables, if any method freezes it
+    extractor: Extractor | None = None  # for the methods whose settings store features
+
+    def stored_shape(self, method: MethodPlan) -> tuple[int, ...]:
+        """Of the inputs that the method learns from."""
+        if self.extractor and method.settings.stores_features:
+            return self.extractor.row_shape
+        return self.data.input_shape
+
+    def starting_weights(self, method: MethodPlan) -> Any:
+        """The variables of the backbone that the method trains with, or None for fresh ones."""
+        if method.settings.stores_features:
+            return None
+        return self.frozen if method.settings.model.has_frozen_weights else self.pretrained
 
 
 def make_plan(
@@ -69,9 +89,7 @@ def make_plan(
     if model.factory:
         digests["model.factory"] = factory_digest(model.factory)
     if model.pretrained:
-        found = load_pretrained(model.pretrained)
-        (model, data), weights = found.demands(model, data), found.variables
-        digests["model.pretrained"] = found.digest
+        model, data, weights, digests["model.pretrained"] = load_pretrained(model, data)
 
     # Data can take minutes to read, so mistakes in the methods come first.
     draft = replace(given, methods=tuple(own), model=model, data=data)
@@ -91,8 +109,20 @@ def make_plan(
         precision = stored_precision or fastest_safe_precision()
     settings = replace(draft, precision=precision)
     methods = {name: plan_method(settings, name, file) for name, file in own.items()}
+    shape, each = loaded.input_shape, [method.settings for method in methods.values()]
+    frozen = weights
+    if model.factory:
+        backbone, weights = users_backbone(model.factory, viewed := viewed_shape(data, shape))
+        digests |= {} if weights is None else {"model.pretrained": digest_of(weights)}
+        frozen = weights
+    if not any(own.model.has_frozen_weights for own in each):
+        frozen = None
+    elif frozen is None:  # One draw serves every seed, since the workdir stores one copy.
+        frozen = backbone.init(jax.random.key(0), np.zeros((1, *viewed), np.float32))
+    storing = next((own for own in each if own.stores_features), None)
     identity = identity_of(settings, methods, data_digests | digests)
-    return Plan(settings, methods, runs, loaded, weights, identity)
+    extractor = Extractor(storing, shape, frozen) if storing else None
+    return Plan(settings, methods, runs, loaded, weights, identity, frozen, extractor)
 
 
 def plan_method(settings: Settings, name: str, own: OwnMethod | None = None) -> MethodPlan:
@@ -123,6 +153,7 @@ def plan_method(settings: Settings, name: str, own: OwnMethod | None = None) -> 
         value = nested({field: checked(f"{field} in {name}", text, types[field], from_text=True)})
         preset = freeze(preset, value) if is_own_field else preset
         changed = changed if is_own_field else freeze(changed, value)
+    changed = freeze(changed, nested(preset._demands(changed)))
     changes = {path: now for path, (now, _) in flatten(changed).items() if now != before[path][0]}
     if own:
         return MethodPlan(name, changed, preset, changes, own.with_settings(preset), own.digest)

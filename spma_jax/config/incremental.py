@@ -50,9 +50,10 @@ class IncrementalSettings(Settings):
     head_rate_factor: Positive = 1.0  # The head's rate, over the network's.
     momentum: Fraction = 0.9  # Of SGD.
     weight_decay: NonNegative = 5e-4  # On all parameters.
-    clip_norm: Positive = 1.0  # The greatest length of the whole gradient.
+    clip_norm: NonNegative = 1.0  # The greatest length of the whole gradient; 0 for no limit.
     warmup: Fraction = 0.01  # The share of `epochs`, rounded down, that leaves the network still.
     milestones: tuple[Fraction, ...] = (0.3, 0.6, 0.9)  # Shares of `epochs` where the rate falls.
+    cosine_decay: bool = False  # Lowers the rate along a cosine to 0, in place of `milestones`.
     rotation: bool = True  # In the first task, each quarter turn of an image is another class.
     frozen_statistics: bool = False  # Trains under BatchNorm's running statistics, with no dropout.
     anti_collapse: NonNegative = 1.0  # The weight of the anti-collapse term.

@@ -31,6 +31,8 @@ _SAME_FOR_ALL = (
     *("steps_per_dispatch", "diagnostics", "data.", "shift.", "num_tasks", "first_task_classes"),
     "model.",
 )
+_FREE_FOR_EACH = ("model.feature_dim", "model.trainable", "model.lora_rank", "model.adapter_width")
+_BACKBONES = ("resnet18", "resnet34", "resnet50", "vit", "dinov2", "mlp")
 _IMAGE_SIZE = Rule(lambda side: side == 0 or 4 <= side <= 1024, "0, or between 4 and 1024")
 
 
@@ -49,23 +51,49 @@ class DataSettings(Section):
     test_share: Fraction = 0.2  # The share to hold out of a source with no test set.
     split_seed: Seed = 0  # Draws that hold-out.
     validation: bool = False  # Scores on held-out training images, and reads no test image.
+    interpolation: Annotated[str, one_of("bilinear", "bicubic")] = "bilinear"  # Of stored images.
+    central_crop: bool = False  # Shows the network the central 7/8 of each image's side.
     paper_classes: tuple[str, ...] = ()  # If the source has all these classes, keeps only them.
 
     @property
     def stored_side(self) -> int:
-        """The side of stored images. Random windows come from a larger square: 224 px from 256."""
-        if self.min_crop_area and not self.image_size:
-            raise UsageError("data.min_crop_area needs a data.image_size")
-        return self.image_size * 8 // 7 if self.min_crop_area else self.image_size
+        """The side of stored images. Windows come from a larger square: 224 px from 256."""
+        if self.crops_a_window and not self.image_size:
+            field = "min_crop_area" if self.min_crop_area else "central_crop"
+            raise UsageError(f"data.{field} needs a data.image_size")
+        return self.image_size * 8 // 7 if self.crops_a_window else self.image_size
+
+    @property
+    def crops_a_window(self) -> bool:
+        return bool(self.min_crop_area or self.central_crop)
+
+    @property
+    def is_augmented(self) -> bool:
+        return bool(self.crop_padding or self.flip or self.trivial_augment or self.min_crop_area)
 
 
 class ModelSettings(Section):
-    backbone: Annotated[str, one_of("resnet18", "mlp")] = "resnet18"  # Feature rows get the MLP.
+    backbone: Annotated[str, one_of(*_BACKBONES)] = "resnet18"  # Feature rows get the MLP.
     stem: Annotated[str, one_of("cifar", "imagenet")] = "cifar"  # 3x3, or 7x7 and two strides.
-    width: Count = 64  # The channels of the first stage, or the MLP's width.
+    width: Count = 64  # The channels of a ResNet's first stage, or the width of the others.
     feature_dim: Count = 128  # The width of the features that SPMA's and GATF's losses see.
-    pretrained: str = ""  # A pretrained ResNet-18, by its hub name or file.
+    pretrained: str = ""  # A hub name, folder or file. It sets the fields of the architecture.
     factory: str = ""  # Your own backbone, as FILE.py:FUNCTION.
+    trainable: Annotated[str, one_of("all", "lora", "adapter", "none")] = "all"  # Of the backbone.
+    lora_rank: Count = 10  # Of the updates to each block's query and value.
+    adapter_width: Count = 64  # Of the adapter beside each block's MLP.
+    depth: Count = 12  # A transformer's blocks.
+    heads: Count = 1  # Its attention heads.
+    patch_size: Count = 16  # The side of its patches, in pixels.
+    norm_epsilon: Positive = 1e-6  # Of its LayerNorms.
+
+    @property
+    def is_transformer(self) -> bool:
+        return self.backbone in ("vit", "dinov2")
+
+    @property
+    def has_frozen_weights(self) -> bool:
+        return self.trainable != "all" and bool(self.pretrained or self.factory)
 
 
 class Sweep(Section):
@@ -94,6 +122,14 @@ class MethodSettings(Section):
         """Named versions of the method, such as `no_anchor` in gatf@no_anchor."""
         return {}
 
+    def _demands(self, settings: "Settings") -> dict[str, Any]:
+        """The protocol's fields that the method sets for itself, by their dotted paths."""
+        return {}
+
+    def _implementation(self, named: type) -> type:
+        """The `Method` that runs with these settings, given the one that the registry names."""
+        return named
+
 
 class Settings(Section):
     protocol: str  # shift or incremental.
@@ -110,10 +146,16 @@ class Settings(Section):
     sweep: Sweep = Sweep()
     presets: Any = None  # The `MethodSettings` of each method in the protocol's registry.
 
+    @property
+    def stores_features(self) -> bool:
+        """Whether methods learn from a frozen backbone's features, each computed only once."""
+        is_frozen = self.model.trainable == "none" and self.model.has_frozen_weights
+        return is_frozen and not self.data.is_augmented
+
     def require_variable(self, path: str) -> None:
         """Refuses a field that cannot differ between the methods of one workdir."""
         is_width = path == "model.width" and not (self.model.pretrained or self.model.factory)
-        if path.startswith(_SAME_FOR_ALL) and not is_width and path != "model.feature_dim":
+        if path.startswith(_SAME_FOR_ALL) and not is_width and path not in _FREE_FOR_EACH:
             raise UsageError(f"{path} must be the same for every method and variant of a workdir")
 
 

@@ -42,3 +42,8 @@ class ShiftSettings(Settings):
     shift: ImageShift = ImageShift()
     anchors: AnchorSettings = AnchorSettings()
     losses: LossSettings = LossSettings()
+
+    @property
+    def stores_features(self) -> bool:
+        # The synthetic shift draws new noise for each seed.
+        return super().stores_features and bool(self.data.new_sources)

@@ -10,10 +10,32 @@ _GATF = ("gatf", "gatf_released", "gatf_plus")
 
 
 def with_baselines(config: ConfigDict) -> ConfigDict:
-    """Sets the config to run every method of its protocol, all on the same training images."""
-    config.methods = tuple(registry(config.protocol).METHODS)
+    """Sets the config to run every method that needs no pretraining, all on the same images."""
+    config.methods = registry(config.protocol).BASELINES
     if config.protocol == "incremental":
         config.update(presets={name: {"holdout": 0.0} for name in _GATF})
+    return config
+
+
+def published_vit_protocol(**data: object) -> ConfigDict:
+    """Ten tasks on a frozen ViT-B/16, as RanPAC's tables have them. `data` sets those fields."""
+    config = ConfigDict()
+    config.protocol = "incremental"
+    config.methods = ("ncm", "lda", "ridge", "fecam", "ranpac")
+    config.num_tasks = 10
+    # Those runs leave the pixels in 0..1, although the weights expect -1..1.
+    pixels = dict(interpolation="bicubic", mean=(0.0,) * 3, std=(1.0,) * 3)
+    config.data = dict(image_size=224, **pixels, **data)
+    config.presets = dict(fecam=dict(vit_form=True))
+    config.diagnostics = False
+    # For the methods that train: RanPAC's first-task adaptation.
+    config.model = dict(trainable="adapter")
+    config.epochs = 20
+    config.batch_size = 48
+    config.first_learning_rate = config.learning_rate = 0.01
+    config.cosine_decay = True
+    config.warmup = config.clip_norm = config.anti_collapse = 0.0
+    config.rotation = False
     return config
 
 

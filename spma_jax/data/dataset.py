@@ -40,7 +40,7 @@ class View:
             trivial_augment=settings.trivial_augment,
             mean=settings.mean,
             std=settings.std,
-            size=settings.image_size if settings.min_crop_area else 0,
+            size=settings.image_size if settings.crops_a_window else 0,
             min_crop_area=settings.min_crop_area,
         )
 

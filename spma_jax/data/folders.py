@@ -33,7 +33,8 @@ def read_folder(root: Path, settings: DataSettings, choose_shape: ChooseShape) -
     caps = settings.train_per_class, settings.test_per_class
     what = root.resolve(), root.stat().st_ino, settings.paper_classes, *caps, settings.validation
     state = [_state(path, root) for path in paths]
-    images = cached(what, state, (len(paths), *shape), _decoded(paths, shape))
+    decoded = _decoded(paths, shape, settings.interpolation)
+    images = cached((*what, settings.interpolation), state, (len(paths), *shape), decoded)
     count = len(files.train.labels)
     splits = Split(images[:count], files.train.labels), Split(images[count:], files.test.labels)
     return Domain(*splits, files.class_names)
@@ -56,8 +57,8 @@ def _state(path: Path, root: Path) -> tuple[str, int, int, int]:
     return os.path.relpath(path, root), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
 
 
-def _decoded(paths: Sequence[Path], shape: Shape) -> Iterator[np.ndarray]:
+def _decoded(paths: Sequence[Path], shape: Shape, interpolation: str) -> Iterator[np.ndarray]:
     with ThreadPoolExecutor(DECODING_THREADS) as pool:
         for start in range(0, len(paths), _FILES_AT_ONCE):
             batch = paths[start : start + _FILES_AT_ONCE]
-            yield from pool.map(lambda path: photos.read_photo(path, shape), batch)
+            yield from pool.map(lambda path: photos.read_photo(path, shape, interpolation), batch)

@@ -32,9 +32,11 @@ if Image.MAX_IMAGE_PIXELS is not None:
     Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, MAX_PIXELS)
 
 
-def read_photo(path: str | os.PathLike[str], shape: Shape) -> np.ndarray:
+def read_photo(
+    path: str | os.PathLike[str], shape: Shape, interpolation: str = "bilinear"
+) -> np.ndarray:
     with opened(path) as image:
-        return to_pixels(image, shape)
+        return to_pixels(image, shape, interpolation)
 
 
 @contextlib.contextmanager
@@ -53,7 +55,7 @@ def opened(path: str | os.PathLike[str]) -> Iterator[Image.Image]:
         raise UsageError(f"cannot read the image {path}: {error}") from error
 
 
-def to_pixels(image: Image.Image, shape: Shape) -> np.ndarray:
+def to_pixels(image: Image.Image, shape: Shape, interpolation: str = "bilinear") -> np.ndarray:
     """Turns an image upright, fills transparency with white, then resizes and centre-crops it."""
     height, width, channels = shape
     image.load()  # Loading already applies a TIFF's orientation.
@@ -69,16 +71,16 @@ def to_pixels(image: Image.Image, shape: Shape) -> np.ndarray:
         white = Image.new("RGBA", image.size, "white")
         image = Image.alpha_composite(white, image.convert("RGBA"))
     image = image.convert("RGB" if channels == 3 else "L")
-    image = ImageOps.fit(image, (width, height), Image.Resampling.BILINEAR)
+    image = ImageOps.fit(image, (width, height), Image.Resampling[interpolation.upper()])
     return np.asarray(image).reshape(shape)
 
 
-def resized(pixels: np.ndarray, shape: Shape) -> np.ndarray:
+def resized(pixels: np.ndarray, shape: Shape, interpolation: str = "bilinear") -> np.ndarray:
     """Applies `to_pixels` to a uint8 array, with or without a channel axis."""
     if pixels.shape == shape:
         return pixels
     is_grey = pixels.ndim == 3 and pixels.shape[-1] == 1
-    return to_pixels(Image.fromarray(pixels[..., 0] if is_grey else pixels), shape)
+    return to_pixels(Image.fromarray(pixels[..., 0] if is_grey else pixels), shape, interpolation)
 
 
 def _eight_bit(values: np.ndarray) -> Image.Image:

@@ -100,7 +100,7 @@ def _held(domain: Domain, shape: Shape, settings: DataSettings) -> Domain:
     def hold(split: Split) -> Split:
         images = split.inputs
         if images.shape[1:] != shape:
-            images = _resized(split, shape)
+            images = _resized(split, shape, settings.interpolation)
         if not is_streamed:
             return replace(split, inputs=np.asarray(images))
         stored = images if isinstance(images, StoredImages) else StoredImages.of(lambda: images)
@@ -109,9 +109,10 @@ def _held(domain: Domain, shape: Shape, settings: DataSettings) -> Domain:
     return replace(domain, train=hold(domain.train), test=hold(domain.test))
 
 
-def _resized(split: Split, shape: Shape) -> StoredImages:
+def _resized(split: Split, shape: Shape, interpolation: str) -> StoredImages:
     """Resizes a split's images into the disk cache, since the result may not fit in memory."""
     images = split.inputs
-    rows = (resized(np.asarray(images[row : row + 1])[0], shape) for row in range(len(images)))
+    own = (np.asarray(images[row : row + 1])[0] for row in range(len(images)))
+    rows = (resized(image, shape, interpolation) for image in own)
     content = fingerprint(Domain(split, split.take(np.arange(0)), ()))
-    return cached(content, None, (len(images), *shape), rows)
+    return cached((content, interpolation), None, (len(images), *shape), rows)

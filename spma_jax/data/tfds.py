@@ -31,7 +31,7 @@ def read_tfds(name: str, settings: DataSettings, choose_shape: ChooseShape) -> D
         raise unknown("TFDS data set", family, known)
     try:
         builder = tfds.builder(name)
-        reader = _Reader(tfds, builder, choose_shape)
+        reader = _Reader(tfds, builder, choose_shape, settings.interpolation)
         download = tfds.download.DownloadConfig(try_download_gcs=False)
         builder.download_and_prepare(download_config=download)
         train, test = reader.splits(reads_test=not settings.validation)
@@ -48,7 +48,10 @@ def read_tfds(name: str, settings: DataSettings, choose_shape: ChooseShape) -> D
 
 
 class _Reader:
-    def __init__(self, tfds: Any, builder: Any, choose_shape: ChooseShape) -> None:
+    def __init__(
+        self, tfds: Any, builder: Any, choose_shape: ChooseShape, interpolation: str
+    ) -> None:
+        self._interpolation = interpolation
         self._tfds, self._builder, self._choose_shape = tfds, builder, choose_shape
         features, supervised = builder.info.features, builder.info.supervised_keys or (None, None)
 
@@ -84,10 +87,12 @@ class _Reader:
     def _split(self, name: str, shape: Shape) -> Split:
         keys = [(r[self.label_key], r.get("id", 0)) for r in self._records(name, self._undecoded)]
         labels, ids = map(np.array, zip(*keys, strict=True))
-        images = (resized(_eight_bit(r[self._image_key]), shape) for r in self._records(name))
+        own = (_eight_bit(record[self._image_key]) for record in self._records(name))
+        images = (resized(image, shape, self._interpolation) for image in own)
         folder = Path(self._builder.data_dir)
         state = (folder / "dataset_info.json").stat().st_mtime_ns
-        split = Split(cached((folder, name), state, (len(labels), *shape), images), labels)
+        what = folder, name, self._interpolation
+        split = Split(cached(what, state, (len(labels), *shape), images), labels)
         # TFDS shuffles as it prepares; the ids give the original order back.
         order = np.argsort(ids, kind="stable")
         return split.take(order[labels[order] >= 0])

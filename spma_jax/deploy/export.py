@@ -46,12 +46,13 @@ def export(workdir: str | os.PathLike[str], method: str | None, seed: int | None
     order = run.get("class_order", range(len(names)))
     # An exported teacher is updated with SPMA-OG by default.
     settings = _settings(record, "spma_og" if method == "teacher" else method, seed)
+    frozen = checkpoints.frozen_arrays(run["workdir"]) if settings.model.has_frozen_weights else {}
     return ModelFile(
         settings,
         tuple(names[index] for index in order),
         tuple(record["data"]["input_shape"]),
         record["identity"]["shared"].get(content_key("model.factory"), ""),
-        saved.arrays,
+        saved.arrays | frozen,
         record["identity"].get(method, {}).get(content_key(method), ""),
     )
 

@@ -15,17 +15,20 @@ from PIL import Image
 
 from spma_jax.config.settings import is_own, split_variant
 from spma_jax.data import photos
+from spma_jax.data.arrays import Domain
 from spma_jax.data.conventions import clean_inputs
 from spma_jax.data.dataset import Dataset, View
 from spma_jax.data.image_ops import centre_crop
 from spma_jax.deploy.model_file import ModelFile, read_model_file
 from spma_jax.errors import UsageError
 from spma_jax.models.factory import factory_digest
+from spma_jax.models.frozen import frozen_in
 from spma_jax.own_method import OwnMethod
 from spma_jax.plan import MethodPlan, plan_method
 from spma_jax.protocols import PROTOCOLS
 from spma_jax.training.checkpoints import array_name
-from spma_jax.training.inference import RowFunction, TrainedModel, map_rows
+from spma_jax.training.extraction import Extractor, frozen_features, frozen_network
+from spma_jax.training.inference import RowFunction, TrainedModel, fresh_variables, map_rows
 from spma_jax.training.procedure import Learner
 
 
@@ -77,6 +80,9 @@ class Model:
                 f"but got {images.dtype} {images.shape}"
             )
         batch = Dataset(images, None, np.uint32(0), view, is_window=True)
+        if frozen := loaded.extractor:
+            rows = _apply(frozen_features, frozen.network, frozen.learner, batch)
+            batch = batch.replace(inputs=rows, view=None)
         return _apply(function, loaded.predictor, loaded.on_device, batch)
 
 
@@ -88,12 +94,20 @@ class Loaded:
         self.settings = settings = _with_factory(file, factory)
         view = View.for_training(settings.data, shape := file.input_shape)
         self.view = view and view.unaugmented()
+        self.extractor, row_view = None, self.view
+        if settings.stores_features:  # The predictor then takes the extractor's rows.
+            blank = jax.eval_shape(
+                fresh_variables, frozen_network(settings, shape), _row(shape, view), 0
+            )
+            stored = jax.tree.map_with_path(self._stored_array, Learner({}, blank["batch_stats"]))
+            self.extractor = Extractor(settings, shape, frozen_in(stored))
+            shape, row_view = self.extractor.row_shape, None
+        self._row_view = row_view
         plan, classes = functools.partial(self.plan, settings, file.method), len(file.class_names)
         self.predictor = PROTOCOLS[settings.protocol].predictor(settings, plan, shape, classes)
-        row = Dataset(np.zeros((1, *shape), "uint8" if view else "float32"), None, 0, self.view)
 
         def read(examples: int) -> Learner:
-            blank = self.predictor.blank_model(row, examples)
+            blank = self.predictor.blank_model(_row(shape, row_view), examples)
             return jax.tree.map_with_path(self._stored_array, blank)
 
         self.on_device, count = jax.device_put(read(0)), file.stored_examples
@@ -112,20 +126,28 @@ class Loaded:
 
     def stored_input(self, image: Any) -> np.ndarray:
         """Converts an image or a feature row to the shape and type of the stored training data."""
-        shape = self.file.input_shape
+        shape, interpolation = self.file.input_shape, self.settings.data.interpolation
         if isinstance(image, str | os.PathLike | Image.Image):
             if self.view is None:
                 raise UsageError(f"the model takes rows of {shape[0]} features, and not {image}")
             read: Any = photos.to_pixels if isinstance(image, Image.Image) else photos.read_photo
-            return read(image, shape)
+            return read(image, shape, interpolation)
         (inputs,) = clean_inputs({"the input": np.asarray(image)[None]})[0]
         if inputs.shape != shape and {inputs.ndim, len(shape)} != {3}:
             raise UsageError(f"the model takes inputs of {shape}, and not {inputs.shape}")
-        return photos.resized(inputs, shape)
+        return photos.resized(inputs, shape, interpolation)
 
     def scores(self, inputs: Any, count: int | None = None) -> np.ndarray:
         """Scores the first `count` stored inputs, exactly as a run scores its test set."""
-        data = Dataset(inputs, np.zeros(len(inputs), np.int32), np.uint32(0), self.view)
+        return self.row_scores(self.extractor.computed(inputs) if self.extractor else inputs, count)
+
+    def as_rows(self, domain: Domain) -> Domain:
+        """The data as the predictor takes it, which with an extractor is as features."""
+        return self.extractor.domain(domain) if self.extractor else domain
+
+    def row_scores(self, inputs: Any, count: int | None = None) -> np.ndarray:
+        """`scores`, for the inputs of a domain from `as_rows`."""
+        data = Dataset(inputs, np.zeros(len(inputs), np.int32), np.uint32(0), self._row_view)
         rows = np.arange(len(inputs) if count is None else count)
         return map_rows(type(self.predictor).scores, self.predictor, self.on_device, data, rows)
 
@@ -134,6 +156,10 @@ class Loaded:
         if array is None or array.shape != expected.shape:
             raise UsageError(f"the model has no {name} of {expected.shape}, as its network needs")
         return array
+
+
+def _row(shape: tuple[int, ...], view: View | None) -> Dataset:
+    return Dataset(np.zeros((1, *shape), "uint8" if view else "float32"), None, 0, view)
 
 
 def _with_factory(file: ModelFile, factory: str | None) -> Any:

@@ -31,6 +31,7 @@ logger = logging.getLogger(__name__)
 # Config fields that an update cannot change, since the network was built for them.
 _FIXED = (
     *("protocol", "model.", "data.image_size", "data.min_crop_area", "data.mean", "data.std"),
+    *("data.central_crop", "data.interpolation"),
     *("classifier.covariance", "classifier.rank", "sweep.", *PATH_FIELDS),
 )
 # Config fields that an update does not read: they only define a run's tasks and first network.
@@ -61,15 +62,18 @@ def update(
     with launched() as launch:
         plan = _plan_of_update(model, list(overrides))
         settings = plan.as_settings()
-        domain = read_more(source, settings.data, old.input_shape)
+        domain = model.as_rows(given := read_more(source, settings.data, old.input_shape))
         protocol = PROTOCOLS[settings.protocol]
         job = protocol.update(model.trained, plan, domain, source, launch.devices)
         tests = {source: job.domain.test}
         for name in checks:
             earlier = read_more(name, settings.data, old.input_shape)
-            tests[name] = _known_test_rows(earlier, job.class_names, name)
+            earlier = replace(earlier, train=earlier.train.take(np.arange(0)))
+            tests[name] = _known_test_rows(model.as_rows(earlier), job.class_names, name)
         digest = (factory := settings.model.factory) and factory_digest(factory)
-        digests = {"--data": fingerprint(job.domain), "--factory": digest}
+        # Features round differently on other hardware, so the images stand for them.
+        content = given.matched_to(job.class_names, source, "the model")
+        digests = {"--data": fingerprint(content), "--factory": digest}
         digests |= {"--method": plan.digest} if plan.digest else {}
         identity = identity_of(settings, {plan.name: replace(plan, digest="")}, digests)
         identity["shared"]["the model"] = old.stored_checksum
@@ -79,13 +83,16 @@ def update(
             folder.claim(dataclasses.asdict(settings), identity, data)
             with launch.trainer(folder, settings, job.steps) as trainer:
                 arrays = named_arrays(job.learn(trainer))
+            arrays |= named_arrays(model.extractor.learner) if model.extractor else {}
             if not all(np.isfinite(array).all() for array in arrays.values()):
                 raise DivergedError("the updated model is not finite")
             stored = replace(settings, model=old.settings.model)
             new = ModelFile(stored, job.class_names, old.input_shape, digest, arrays, plan.digest)
             new.write(output)
     both = model, Loaded(new, factory, model.own.entry if model.own and plan.digest else None)
-    scores = {n: [accuracy(m.scores(t.inputs), t.labels) for m in both] for n, t in tests.items()}
+    scores = {
+        n: [accuracy(m.row_scores(t.inputs), t.labels) for m in both] for n, t in tests.items()
+    }
     return new, [Score(name, len(tests[name].labels), *scores[name]) for name in tests]
 
 
@@ -129,4 +136,6 @@ def _plan_of_update(model: Loaded, overrides: list[tuple[str, str]]) -> MethodPl
         raise unknown("config field", min(strangers), known)
     if variant.settings.model != settings.model:
         raise UsageError(f"an update cannot change the model, as {name} does")
+    if variant.settings.stores_features != settings.stores_features:
+        raise UsageError("on a frozen backbone, an update cannot switch augmentation on or off")
     return model.plan(variant.as_settings(), split_variant(name)[0])

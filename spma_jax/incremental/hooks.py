@@ -37,6 +37,8 @@ class Hooked(Strategy):
         network = Embedding.unprojected(build_backbone(settings, shape, HE_FAN_OUT), viewed)
         plain = TaskTraining.of(settings, network, preset.make_head(), num_classes, 0.0)
         first = plain.for_first_task(settings, rotation and preset.rotates_first_task)
+        if preset.frozen_backbone and settings.model.trainable == "none":
+            first = replace(first, epochs=0, rotation=False)
         later = preset.for_later_tasks(first if preset.revisits_old_tasks else plain)
         training = HookedTraining(
             **vars(replace(later, rotation=rotation and preset.rotates_later_tasks)),
@@ -112,7 +114,7 @@ class Hooked(Strategy):
         if self.preset.revisits_old_tasks:
             if missing := [label for label in known if label not in given]:
                 raise UsageError(f"{name} trains on every class, but --data lacks {missing[:10]}")
-        elif again := sorted({*known} & {*given}):
+        elif (again := sorted({*known} & {*given})) and not self.preset.keeps_sums:
             raise UsageError(f"{name} learns only new classes, but the model knows {again[:10]}")
 
     def layout(self, memory: Any) -> Any:

@@ -26,6 +26,7 @@ class Optimizer:
     frozen_norms: bool = False  # holds BatchNorm's scales and offsets still
     # Columns of the head with no gradient get no decay, as if each task had a head of its own.
     spares_idle_heads: bool = False
+    cosine_epochs: int = 0  # over which the rate falls along a cosine instead
 
     @classmethod
     def of(cls, given: Any, epochs: int, momentum: float) -> "Optimizer":
@@ -33,7 +34,8 @@ class Optimizer:
         # However short a run, its first epoch has the full rate.
         milestones = tuple(max(share_of(epochs, share), 1) for share in given.milestones)
         rest = given.weight_decay, given.clip_norm, (("head", given.head_rate_factor),)
-        return cls(given.learning_rate, milestones, momentum, *rest)
+        cosine_epochs = epochs if getattr(given, "cosine_decay", False) else 0
+        return cls(given.learning_rate, milestones, momentum, *rest, cosine_epochs=cosine_epochs)
 
     def build(self, is_frozen: Callable[[str, jax.Array], Any]) -> optax.GradientTransformation:
         """`is_frozen(name, epoch)` holds an entry of the params still, decay and momentum too."""
@@ -63,6 +65,8 @@ class Optimizer:
         def step(updates: Any, epoch: jax.Array) -> Any:
             drops = sum(epoch >= milestone for milestone in self.milestones)
             rate, factors = self.learning_rate * 0.1**drops, dict(self.rate_factors)
+            if self.cosine_epochs:
+                rate = optax.cosine_decay_schedule(self.learning_rate, self.cosine_epochs)(epoch)
             return {
                 name: optax.tree.scale(-rate * factors.get(name, 1), part)
                 for name, part in updates.items()

@@ -1,5 +1,6 @@
 """The class-incremental protocol: each method learns one seed's tasks in turn."""
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,7 +20,7 @@ from spma_jax.incremental.hooks import Hooked
 from spma_jax.incremental.shared_networks import SharedNetworks
 from spma_jax.incremental.strategy import Strategy, train_phases
 from spma_jax.incremental.task_training import TURNS, TaskTraining, network_only
-from spma_jax.incremental.tasks import TaskSequence, task_sizes
+from spma_jax.incremental.tasks import TaskSequence, class_order, task_sizes
 from spma_jax.plan import MethodPlan, Plan
 from spma_jax.training import checkpoints
 from spma_jax.training.devices import Devices
@@ -36,6 +37,11 @@ def read_data(settings: IncrementalSettings) -> tuple[Domain, dict[str, str]]:
 
 def build_strategy(plan: MethodPlan, shape: tuple[int, ...], num_classes: int) -> Strategy:
     """For stored inputs of that shape. GATF's family has a strategy of its own."""
+    if plan.preset.counters_drift and plan.settings.model.trainable == "none":
+        raise UsageError(
+            f"{plan.name} counters the drift of the features, but with model.trainable=none they "
+            "never move. Use lda or ranpac, or let the backbone train."
+        )
     if plan.method is None:
         return plan.preset.strategy(plan, shape, num_classes)
     return Hooked.build(plan, shape, num_classes)
@@ -53,6 +59,8 @@ def first_task_folder(plan: MethodPlan, training: TaskTraining) -> str:
     """Methods share a first task if they agree on all that it reads, which this name spells out."""
     parts = {
         f"holdout{plan.preset.holdout}": True,
+        "untrained": not training.epochs,
+        "fresh_norm": plan.preset.resets_last_norm,
         "rotation": training.rotation,
         "anti_collapse": training.anti_collapse,
         f"{training.head.kind}{training.head.temperature}": not training.network.projects,
@@ -65,10 +73,11 @@ class Experiment:
     """Creating one checks the plan against the devices, and writes nothing."""
 
     def __init__(self, plan: Plan, devices: Devices) -> None:
-        self._plan, shape = plan, plan.data.input_shape
-        classes = sum(task_sizes(plan.settings, len(plan.data.class_names)))
-        self._strategies = {n: build_strategy(m, shape, classes) for n, m in plan.methods.items()}
-        for name, strategy in self._strategies.items():
+        self._plan, self._strategies = plan, {}
+        self._classes = sum(task_sizes(plan.settings, len(plan.data.class_names)))
+        for name, method in plan.methods.items():
+            shape = plan.stored_shape(method)
+            self._strategies[name] = strategy = build_strategy(method, shape, self._classes)
             if strategy.first.rotation:
                 _check_rotation(strategy.first.batch_size, devices, shape)
             strategy.check_batches(name, devices)
@@ -98,9 +107,30 @@ class Experiment:
     def _runs(self, seed: int, methods: Sequence[str]) -> Iterator["_Run"]:
         plans = [self._plan.methods[name] for name in methods]
         for plan in plans:
-            sequence = TaskSequence(plan, self._plan.data, seed, self._plan.pretrained)
+            data = self._features if plan.settings.stores_features else self._plan.data
+            sequence = TaskSequence(plan, data, seed, _starting_weights(self._plan, plan))
             sharing = SharedNetworks.of(plan, plans, seed)
             yield _Run(plan, seed, self._strategies[plan.name], sequence, sharing)
+
+    @functools.cached_property
+    def _features(self) -> Domain:
+        """The data as the frozen backbone's features, without the classes that no seed learns."""
+        settings, data, extractor = self._plan.settings, self._plan.data, self._plan.extractor
+        orders = [class_order(settings, data.class_names, seed) for seed in self._plan.runs]
+        used = np.array(orders)[:, : self._classes]
+        splits = data.train, data.test
+        train, test = (split.take(np.flatnonzero(np.isin(split.labels, used))) for split in splits)
+        assert extractor is not None
+        return extractor.domain(Domain(train, test, data.class_names))
+
+
+def _starting_weights(plan: Plan, method: MethodPlan) -> Any:
+    weights, model = plan.starting_weights(method), method.settings.model
+    is_trained_vit = model.pretrained and model.is_transformer and model.trainable == "all"
+    if not (method.preset.resets_last_norm and is_trained_vit):
+        return weights
+    norm = {"scale": np.ones(model.width, np.float32), "bias": np.zeros(model.width, np.float32)}
+    return {"params": weights["params"] | {"norm": norm}}
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from spma_jax.config.fields import Fraction, NonNegative, Positive, one_of, share_of
-from spma_jax.config.settings import MethodSettings, preset_field
+from spma_jax.config.settings import MethodSettings, Settings, preset_field
 from spma_jax.data.dataset import Dataset
 from spma_jax.errors import UsageError
 from spma_jax.incremental.optimizer import Optimizer
@@ -35,6 +35,23 @@ class IncrementalMethodSettings(MethodSettings):
     frozen_backbone = False
     frozen_norms = False  # BatchNorm's statistics, scales and offsets
     revisits_old_tasks = False  # Each task trains on all images so far, as a first task does.
+    resets_last_norm = False  # of a pretrained transformer, before the first task
+    keeps_sums = False  # so that an update can add images to a class that it knows
+    counters_drift = False  # and so has nothing to do on a frozen backbone
+
+    @property
+    def trains_backbone(self) -> bool:
+        """If not, it is frozen from the start, whatever `model.trainable` says."""
+        return True
+
+    def _demands(self, settings: Settings) -> dict[str, Any]:
+        is_frozen = settings.model.trainable == "none" or not self.trains_backbone
+        if not (self.frozen_backbone and is_frozen):
+            return {}
+        # Nothing trains, so nothing is augmented, and the features can be stored.
+        plain = dict(crop_padding=0, flip=False, trivial_augment=False, min_crop_area=0.0)
+        plain["central_crop"] = settings.data.crops_a_window
+        return {"model.trainable": "none"} | {f"data.{name}": v for name, v in plain.items()}
 
     def make_head(self) -> Head:
         return Head(self.head)
@@ -60,6 +77,8 @@ class OptimizerSettings(IncrementalMethodSettings):
     epoch_share: Positive = 0.5  # Those tasks' epochs, as a share of `epochs`.
     batch_share: Positive = 0.5  # Their batch with any turns, as a share of `batch_size`.
     milestones: tuple[Fraction, ...] = (0.45, 0.9)  # Shares of their epochs where the rate falls.
+
+    counters_drift = True
 
     def for_later_tasks(self, training: TaskTraining) -> TaskTraining:
         epochs = max(share_of(training.epochs, self.epoch_share), 1)
@@ -115,7 +134,10 @@ class Strategy(Predictor):
 
     def blank_model(self, row: Dataset, stored_examples: int) -> Learner:
         variables = jax.eval_shape(fresh_variables, self.first.network, row, 0)
-        params, batch_stats = {"network": variables["params"]}, variables.get("batch_stats", {})
+        params, batch_stats = (
+            {"network": variables.get("params", {})},
+            variables.get("batch_stats", {}),
+        )
         return Learner(params, batch_stats, self.blank_memory())
 
     def later_phases(self, folder: str, title: str, task: Task) -> list[Phase]:

@@ -14,7 +14,7 @@ from spma_jax._maths.rows import cross_entropy
 from spma_jax.config.fields import share_of
 from spma_jax.config.incremental import IncrementalSettings
 from spma_jax.incremental.optimizer import Optimizer
-from spma_jax.models.backbones import ResNet18
+from spma_jax.models.backbones import ResNet
 from spma_jax.models.layers import Training, folded
 from spma_jax.models.networks import Embedding, Head
 from spma_jax.training.inference import fresh_variables, map_rows
@@ -173,7 +173,7 @@ def plain_features(network: Embedding, learner: Learner, task: Task) -> list[np.
 @functools.partial(jax.jit, static_argnums=0)
 def for_prediction(network: Embedding, learner: Learner) -> Learner:
     """A frozen network in the form that `embed` runs fastest."""
-    if not isinstance(backbone := network.backbone, ResNet18):
+    if not isinstance(backbone := network.backbone, ResNet):
         return learner
     weights = folded(learner.params["network"], learner.batch_stats, backbone.dtype)
     return Learner({"network": weights}, {})

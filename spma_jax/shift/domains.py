@@ -10,6 +10,7 @@ from spma_jax.data.embedded import ribbon_domains
 from spma_jax.data.selection import selected
 from spma_jax.data.sources import read_images, read_more
 from spma_jax.errors import UsageError
+from spma_jax.training.extraction import Extractor
 from spma_jax.training.procedure import derive_seed
 
 
@@ -39,6 +40,13 @@ class ShiftData:
         train_seed, test_seed = (derive_seed(seed, f"new {split}") for split in Splits._fields)
         new = (Splits(a.replace(seed=train_seed), b.replace(seed=test_seed)) for a, b in self.new)
         return replace(self, new=tuple(new))
+
+    def as_features(self, extractor: Extractor) -> "ShiftData":
+        parts = [data for splits in (self.old, *self.new) for data in splits]
+        features = zip(parts, extractor.features(*(data.inputs for data in parts)), strict=True)
+        rows = [data.replace(inputs=own, view=None).on_device() for data, own in features]
+        old, *new = map(Splits, rows[::2], rows[1::2])
+        return replace(self, old=old, new=tuple(new))
 
 
 def read_data(settings: ShiftSettings) -> tuple[ShiftData, dict[str, str]]:

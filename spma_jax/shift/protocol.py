@@ -12,7 +12,7 @@ from spma_jax.data.arrays import share_per_class
 from spma_jax.errors import UsageError
 from spma_jax.plan import Plan
 from spma_jax.shift.anchors import Buffer
-from spma_jax.shift.domains import read_data
+from spma_jax.shift.domains import ShiftData, read_data
 from spma_jax.shift.evaluation import Outcome, domain_accuracies, feature_view, score_student
 from spma_jax.shift.student import Student
 from spma_jax.shift.teacher import Teacher
@@ -44,24 +44,25 @@ class Experiment:
     def __init__(self, plan: Plan, devices: Devices) -> None:
         self._plan, data = plan, plan.data
         self._students = {
-            name: Student(method, data.input_shape, len(data.class_names), devices)
+            name: Student(method, plan.stored_shape(method), len(data.class_names), devices)
             for name, method in plan.methods.items()
         }
         for student in self._students.values():
-            self._teacher_phase(student, seed=0)
+            self._teacher_phase(student, 0, data)
 
     def steps(self, seed: int, methods: Sequence[str]) -> int:
         students = [self._students[name] for name in methods]
-        phases = [self._teacher_phase(student, seed) for student in students]
+        phases = [self._teacher_phase(each, seed, self._data(each)) for each in students]
         tasks = [task for student in students for task in self._shifts(student, seed)]
         return sum(task.steps for task in (*{p.folder: p.task for p in phases}.values(), *tasks))
 
     def run(self, trainer: Trainer, seed: int, methods: Sequence[str]) -> Iterator[dict[str, Any]]:
         """Yields each method's entry for results.json as it finishes."""
-        data, teachers = self._plan.data.seeded(seed), {}
+        teachers = {}
         for name in methods:
             student = self._students[name]
-            phase, plan = self._teacher_phase(student, seed), student.plan
+            data = self._data(student).seeded(seed)
+            phase, plan = self._teacher_phase(student, seed, data), student.plan
             if phase.folder not in teachers:
                 teachers[phase.folder] = self._train_teacher(trainer, phase, student, seed)
             (teacher, teacher_seconds), before = teachers[phase.folder]
@@ -99,11 +100,11 @@ class Experiment:
             model = _with_buffer(trained.learner, phase.task, per_class, seed)
             checkpoints.save(model_folder(trainer.workdir, seed, "teacher"), 0, model)
         outputs = functools.partial(student.teacher.outputs, trained.learner)
-        return trained, Outcome.of(outputs, self._plan.data.seeded(seed))
+        return trained, Outcome.of(outputs, self._data(student).seeded(seed))
 
-    def _teacher_phase(self, student: Student, seed: int) -> Phase:
+    def _teacher_phase(self, student: Student, seed: int, data: ShiftData) -> Phase:
         plan = student.plan
-        settings, train = plan.settings, self._plan.data.old.train
+        settings, train = plan.settings, data.old.train
         labels = np.asarray(train.labels)
         held = share_per_class(labels, settings.teacher_holdout, derive_rng(seed, "held out"))
         if settings.teacher_holdout and not len(held):
@@ -115,14 +116,22 @@ class Experiment:
             settings.batch_size,
             derive_seed(seed, "teacher"),
             held_out=train.unaugmented().take(held) if len(held) else None,
-            pretrained=self._plan.pretrained,
+            pretrained=self._plan.starting_weights(plan),
         )
         folder = f"seed{seed}/teacher{plan.folder_suffix(_UNREAD_BY_THE_TEACHER)}"
         return Phase(folder, f"seed {seed}, teacher", student.teacher, task)
 
     def _shifts(self, student: Student, seed: int) -> list[Task]:
-        domains = enumerate(self._plan.data.seeded(seed).new, 1)
+        domains = enumerate(self._data(student).seeded(seed).new, 1)
         return [student.task(domain.train, number, seed) for number, domain in domains]
+
+    def _data(self, student: Student) -> ShiftData:
+        return self._features if student.plan.settings.stores_features else self._plan.data
+
+    @functools.cached_property
+    def _features(self) -> ShiftData:
+        assert self._plan.extractor is not None
+        return self._plan.data.as_features(self._plan.extractor)
 
 
 def _with_buffer(teacher: Learner, task: Task, per_class: int, seed: int) -> Learner[Buffer]:

@@ -6,12 +6,16 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import jax
+import numpy as np
 
 from spma_jax.errors import UsageError
+from spma_jax.models.frozen import frozen_in, with_frozen, without_frozen
 from spma_jax.training import hosts
 from spma_jax.training.storage import FORMAT_VERSION, require_known_format
 
 Tree = TypeVar("Tree")
+
+_FROZEN = "checkpoints/frozen-backbone"
 
 
 @dataclass(frozen=True)
@@ -22,9 +26,11 @@ class Checkpoint:
     notes: dict[str, Any]  # JSON that must be saved together with the arrays
 
     def as_tree(self, like: Tree) -> Tree:
-        """Returns the saved arrays in the structure of `like`, whose own leaves are ignored."""
+        """Returns the saved arrays in the structure of `like`, and with its frozen backbone."""
         try:
-            return jax.tree.map_with_path(lambda path, _: self.arrays[array_name(path)], like)
+            saved = without_frozen(like)
+            saved = jax.tree.map_with_path(lambda path, _: self.arrays[array_name(path)], saved)
+            return with_frozen(saved, frozen_in(like))
         except KeyError as name:
             raise UsageError(f"a checkpoint lacks {name}, so other code wrote it") from None
 
@@ -33,7 +39,7 @@ def save(
     folder: Path, step: int, tree: Any, seconds: float = 0.0, notes: dict[str, Any] | None = None
 ) -> None:
     """Writes a checkpoint atomically, and only then deletes the one before it."""
-    arrays = named_arrays(tree)
+    arrays = named_arrays(without_frozen(tree))
     position = dict(format_version=FORMAT_VERSION, step=step, seconds=seconds, notes=notes or {})
     hosts.from_leader(lambda: _write(folder, arrays, position))
 
@@ -42,6 +48,19 @@ def latest(folder: Path) -> Checkpoint | None:
     """Returns the newest complete checkpoint, or None."""
     found = hosts.from_leader(lambda: _read(folder))
     return found and Checkpoint(**found)
+
+
+def save_frozen(workdir: Path, tree: Any) -> None:
+    """Writes the workdir's one copy of a frozen backbone, for exporting, unless it is there."""
+    if not hosts.from_leader(lambda: (workdir / _FROZEN / "0").is_dir()):
+        # Orbax saves no empty tree, and a user's backbone may have no weights.
+        save(workdir / _FROZEN, 0, named_arrays(tree) | {"placeholder": np.zeros(1)})
+
+
+def frozen_arrays(workdir: Path) -> dict[str, Any]:
+    if not (saved := latest(workdir / _FROZEN)):
+        raise UsageError(f"{workdir / _FROZEN} is missing. Repeat the train command to restore it.")
+    return {name: array for name, array in saved.arrays.items() if name != "placeholder"}
 
 
 def delete(folder: Path) -> None:

@@ -13,6 +13,7 @@ import numpy as np
 import optax
 
 from spma_jax.errors import DivergedError
+from spma_jax.models.frozen import frozen_in, with_frozen, without_frozen
 from spma_jax.training import checkpoints, hosts
 from spma_jax.training.cpu_tuning import one_blas_thread, return_freed_memory
 from spma_jax.training.devices import Devices
@@ -138,13 +139,16 @@ class _Fitting:
     def place(self, state: State) -> None:
         learner, place = state.learner, self.trainer.devices.place_state
         # Copied, since the step overwrites its carry, which the memory or caller may still hold.
-        carry = Carry(learner.params, learner.batch_stats, state.optimizer)
+        carry = Carry(learner.params, without_frozen(learner.batch_stats), state.optimizer)
         carry, self.memory = jax.device_put(carry, may_alias=False), learner.memory
-        self.carry, self.step_memory = place((carry, self.method.memory_for_steps(self.memory)))
+        self.frozen = frozen_in(learner.batch_stats)
+        for_steps = without_frozen(self.method.memory_for_steps(self.memory))
+        self.carry, self.step_memory, self.step_frozen = place((carry, for_steps, self.frozen))
 
     def _state(self) -> State:
         carry = self.trainer.devices.single_copy(self.carry)
-        return State(Learner(carry.params, carry.batch_stats, self.memory), carry.optimizer)
+        batch_stats = with_frozen(carry.batch_stats, self.frozen)
+        return State(Learner(carry.params, batch_stats, self.memory), carry.optimizer)
 
     def _train_until(self, stop: int, feed: Feed) -> None:
         trainer, task = self.trainer, self.task
@@ -154,7 +158,9 @@ class _Fitting:
         batches = feed.batches(positions.batch[0] for positions in for_feed)
         for positions, data in zip(for_steps, batches, strict=True):
             placed = trainer.devices.place(positions)
-            self.carry, terms = train_steps(self.carry, self.step_memory, placed, data)
+            self.carry, terms = train_steps(
+                self.carry, self.step_memory, placed, data, self.step_frozen
+            )
             if self.step == self.first_step:
                 # The memory freed by compilation and the first step is too fragmented to reuse.
                 jax.block_until_ready(terms)
@@ -178,7 +184,7 @@ class _Fitting:
 
     def _save(self, state: State) -> None:
         self.log.flush()
-        state = jax.device_get(state)
+        state = jax.device_get(without_frozen(state))
         for path, array in jax.tree.leaves_with_path(state.learner.variables):
             if not np.isfinite(array).all():
                 name = checkpoints.array_name(path)

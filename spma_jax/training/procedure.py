@@ -11,6 +11,7 @@ import optax
 from flax import struct
 
 from spma_jax.data.dataset import Dataset
+from spma_jax.models.frozen import frozen_in, with_frozen
 
 Memory = TypeVar("Memory")
 
@@ -19,7 +20,7 @@ class Learner(struct.PyTreeNode, Generic[Memory]):
     """The state that a method carries through a task, and on to the next."""
 
     params: Any  # trained by the optimizer
-    batch_stats: Any  # replaced by each step
+    batch_stats: Any  # replaced by each step, but for the weights of a frozen backbone
     memory: Memory = None  # type: ignore[assignment]  # read by steps, changed by hooks
 
     @property
@@ -62,8 +63,11 @@ class Task:
 
     def starting_variables(self, fresh: dict[str, Any]) -> tuple[Any, ...]:
         """Returns the params and batch statistics of `fresh`, with any pretrained backbone's."""
+        params, batch_stats = (fresh.get(name, {}) for name in ("params", "batch_stats"))
+        if frozen_in(batch_stats) is not None:
+            return params, with_frozen(batch_stats, self.pretrained)
         given = {name: {"backbone": part} for name, part in (self.pretrained or {}).items()}
-        return tuple(fresh.get(n, {}) | given.get(n, {}) for n in ("params", "batch_stats"))
+        return params | given.get("params", {}), batch_stats | given.get("batch_stats", {})
 
     @property
     def steps_per_epoch(self) -> int:

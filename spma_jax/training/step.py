@@ -10,6 +10,7 @@ import numpy as np
 import optax
 
 from spma_jax.data.dataset import Dataset
+from spma_jax.models.frozen import with_frozen, without_frozen
 from spma_jax.training.devices import compiled
 from spma_jax.training.procedure import Learner, Procedure, Report, Step, device_share
 
@@ -40,7 +41,13 @@ def step_keys(task_seed: Any, step: Any) -> tuple[jax.Array, jax.Array]:
 
 
 def train_step(
-    method: Procedure, axis_name: str | None, carry: Carry, memory: Any, at: Position, data: Dataset
+    method: Procedure,
+    axis_name: str | None,
+    carry: Carry,
+    memory: Any,
+    at: Position,
+    data: Dataset,
+    frozen: Any = None,
 ) -> tuple[Carry, Terms]:
     rows = jnp.where(at.batch >= 0, at.batch, at.batch[0])
     view_key, task_key = step_keys(at.task_seed, at.step)
@@ -56,7 +63,7 @@ def train_step(
     )
 
     def loss(params: Any) -> tuple[jax.Array, Report]:
-        return method.loss(Learner(params, carry.batch_stats, memory), step)
+        return method.loss(Learner(params, *with_frozen((carry.batch_stats, memory), frozen)), step)
 
     (total, report), gradients = jax.value_and_grad(loss, has_aux=True)(carry.params)
     if axis_name is not None:
@@ -67,7 +74,7 @@ def train_step(
     updates, optimizer = update(gradients, carry.optimizer, carry.params, **extras)
     params = optax.apply_updates(carry.params, updates)
     terms = {**report.terms, "total": total, "gradient_norm": norm}
-    return Carry(params, report.batch_stats, optimizer), terms
+    return Carry(params, without_frozen(report.batch_stats), optimizer), terms
 
 
 def train_steps(
@@ -77,9 +84,10 @@ def train_steps(
     memory: Any,
     positions: Position,
     data: Dataset,
+    frozen: Any = None,
 ) -> tuple[Carry, Terms]:
     """Runs the steps of one dispatch. Each returned term has one value for each step."""
-    step = functools.partial(train_step, method, axis_name, memory=memory, data=data)
+    step = functools.partial(train_step, method, axis_name, memory=memory, data=data, frozen=frozen)
     if len(positions.step) == 1:
         carry, terms = step(carry, at=jax.tree.map(lambda field: field[0], positions))
         return carry, jax.tree.map(lambda term: jnp.asarray(term)[None], terms)

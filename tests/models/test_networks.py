@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from spma_jax.models.backbones import ResNet18
+from spma_jax.models.backbones import ResNet
 from spma_jax.models.convolution import convolve, plain_convolve
 from spma_jax.models.layers import ConvNorm, Dense, Training, folded, max_pool
 from spma_jax.models.networks import Classifier
@@ -28,7 +28,7 @@ def full_float32():
     [("cifar", 32, 10, 11_235_786), ("imagenet", 64, 200, 11_267_976)],
 )
 def test_resnet18_has_the_papers_size(stem, size, classes, values):
-    model = Classifier(ResNet18(64, stem), 128, classes)
+    model = Classifier(ResNet(64, stem), 128, classes)
     outputs, variables = jax.eval_shape(model.init_with_output, KEY, jnp.zeros((2, size, size, 3)))
     tensors = jax.tree.leaves(variables["params"])
     assert (len(tensors), sum(tensor.size for tensor in tensors)) == (64, values)
@@ -180,7 +180,7 @@ def test_a_bias_gradient_is_summed_in_float32(layer):
 
 
 def test_a_folded_network_predicts_the_same():
-    model, rng = Classifier(ResNet18(2), 4, 3), np.random.RandomState(0)
+    model, rng = Classifier(ResNet(2), 4, 3), np.random.RandomState(0)
     shapes = jax.eval_shape(model.init, KEY, IMAGES)
     variables = jax.tree.map(lambda s: rng.uniform(0.1, 0.5, s.shape).astype("float32"), shapes)
     params = jax.jit(folded, static_argnums=2)(

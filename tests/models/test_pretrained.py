@@ -1,4 +1,4 @@
-"""A fabricated ResNet-18 in PyTorch's layout. `benchmarks.pretrained` checks the real one."""
+"""Fabricated ResNets in PyTorch's layout. `benchmarks.pretrained` checks the real ones."""
 
 from dataclasses import replace
 from types import SimpleNamespace
@@ -10,10 +10,12 @@ import safetensors.numpy
 from numpy.lib.stride_tricks import sliding_window_view
 
 from spma_jax.config.defaults import defaults
-from spma_jax.config.settings import ModelSettings
+from spma_jax.config.settings import DataSettings, ModelSettings
 from spma_jax.data.dataset import Dataset, View
 from spma_jax.incremental.protocol import build_strategy
-from spma_jax.models.pretrained import IMAGENET_MEAN, load_pretrained
+from spma_jax.models.backbones import ResNet
+from spma_jax.models.pretrained import load_pretrained
+from spma_jax.models.pretrained.checkpoint import IMAGENET_MEAN
 from spma_jax.plan import make_plan
 from spma_jax.shift.teacher import Teacher
 from spma_jax.training.procedure import Task
@@ -28,6 +30,10 @@ def windows(maps, size, stride, fill):
 
 @pytest.fixture(scope="module")
 def reference():
+    return drawn("resnet18")
+
+
+def drawn(kind):
     """Draws each tensor as the forward pass of torchvision's model comes to it."""
     rng, tensors = np.random.RandomState(1), {"fc.bias": np.zeros(5)}
 
@@ -42,12 +48,15 @@ def reference():
 
     maps = windows(layer(IMAGES, "conv1", "bn1", 2, 7, 2).clip(0), 3, 2, -np.inf).max((4, 5))
     for stage in range(1, 5):
-        for block in (0, 1):
+        for block in range(2 if kind == "resnet18" else (3, 4, 6, 3)[stage - 1]):
             at, width, stride = f"layer{stage}.{block}.", 2**stage, 1 + (stage > 1 and block == 0)
-            branch = layer(maps, f"{at}conv1", f"{at}bn1", width, 3, stride).clip(0)
-            branch = layer(branch, f"{at}conv2", f"{at}bn2", width, 3, 1)
-            if stride == 2:
-                maps = layer(maps, f"{at}downsample.0", f"{at}downsample.1", width, 1, 2)
+            branch, layers = maps, [(width, 3, stride), (width, 3, 1)]
+            if kind == "resnet50":
+                layers = [(width, 1, 1), (width, 3, stride), (width := 4 * width, 1, 1)]
+            for number, shape in enumerate(layers, 1):
+                branch = layer(branch.clip(0), f"{at}conv{number}", f"{at}bn{number}", *shape)
+            if branch.shape != maps.shape:
+                maps = layer(maps, f"{at}downsample.0", f"{at}downsample.1", width, 1, stride)
             maps = (branch + maps).clip(0)
     return {name: np.ascontiguousarray(t, np.float32) for name, t in tensors.items()}, maps.mean(
         (2, 3)
@@ -56,14 +65,21 @@ def reference():
 
 def load(tensors, folder):
     safetensors.numpy.save_file(tensors, folder / "net.safetensors")
-    return load_pretrained(str(folder / "net.safetensors"))
+    return by_name(str(folder / "net.safetensors"))
 
 
-def test_the_features_are_those_of_pytorchs_layout(reference, tmp_path):
-    backbone, variables, _ = load(reference[0], tmp_path)
+def by_name(name):
+    return load_pretrained(ModelSettings(pretrained=name), DataSettings())
+
+
+@pytest.mark.parametrize("kind", ["resnet18", "resnet34", "resnet50"])
+def test_the_features_are_those_of_pytorchs_layout(kind, tmp_path):
+    tensors, expected = drawn(kind)
+    model, _, variables, _ = load(tensors, tmp_path)
+    backbone = ResNet(model.width, model.stem, kind=model.backbone)
     with jax.default_matmul_precision("highest"):
         features = jax.jit(backbone.apply)(variables, IMAGES.transpose(0, 2, 3, 1))
-    np.testing.assert_allclose(features, reference[1], atol=1e-4)
+    np.testing.assert_allclose(features, expected, rtol=1e-4, atol=1e-4)
 
 
 @pytest.mark.slow
@@ -109,6 +125,6 @@ def test_another_network_is_refused(reference, changes, message, tmp_path):
 def test_a_hub_name_is_downloaded_or_its_failure_explained(reference, tmp_path, monkeypatch):
     local, files = load(reference[0], tmp_path), {"a/b": tmp_path / "net.safetensors"}
     monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda name, file: files[name])
-    assert load_pretrained("a/b").digest == local.digest
+    assert by_name("a/b").digest == local.digest
     with pytest.raises(ValueError, match=r"cannot download model\.pretrained 'a/c'.*no network"):
-        load_pretrained("a/c")
+        by_name("a/c")

@@ -31,4 +31,15 @@ METHODS = {
     "ldc": _from("ldc:Ldc"),
     "dpcr": _from("dpcr:Dpcr"),
 }
+# These need a pretrained backbone or feature rows, and so are no part of `:baselines`.
+FOR_PRETRAINED = {
+    "ncm": _from("ncm:Ncm"),
+    "lda": _from("lda:Lda"),
+    "ridge": _from("ridge:Ridge"),
+    "ranpac": _from("ranpac:Ranpac"),
+    "slca": _from("slca:Slca"),
+    "gatf_lora": _from("gatf_lora:GatfLora"),
+}
+BASELINES = tuple(METHODS)
+METHODS |= FOR_PRETRAINED
 OWN_PRESET = IncrementalMethodSettings()

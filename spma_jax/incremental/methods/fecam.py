@@ -8,6 +8,7 @@ import numpy as np
 
 from spma_jax import gaussians
 from spma_jax.config.fields import Positive, Rule
+from spma_jax.incremental.methods.fecam_vit import FecamVit
 from spma_jax.incremental.methods.prototypes import blank_matrices, blank_means, covariance
 from spma_jax.incremental.strategy import HeadKind, IncrementalMethodSettings
 from spma_jax.method import CurrentTask, Method, Query, Setup
@@ -20,8 +21,20 @@ class Fecam(Method):
         head: HeadKind = "cosine"  # Trains the first task.
         power: _Power = 0.5  # Of Tukey's transform.
         shrinkage: Positive = 3.0  # Of each covariance. It equals the paper's 1, applied twice.
+        vit_form: bool = False  # Trains nothing, uses unit features, and reads none of those three.
 
         frozen_backbone = True
+
+        @property
+        def keeps_sums(self) -> bool:  # type: ignore[override]
+            return self.vit_form
+
+        @property
+        def trains_backbone(self) -> bool:
+            return not self.vit_form
+
+        def _implementation(self, named: type) -> type:
+            return FecamVit if self.vit_form else named
 
     def init_memory(self, setup: Setup) -> dict[str, Any]:
         return {"means": blank_means(setup), "covariances": blank_matrices(setup)}

@@ -45,6 +45,8 @@ class GatfSettings(IncrementalMethodSettings):
     pairwise: NonNegative = 0.0  # The weight of the two terms on cosine similarities.
     finetune_adapter: bool = False  # Trains the residual alone, after each task.
 
+    counters_drift = True
+
     @property
     def trains_residual(self) -> bool:
         """Whether the residual trains together with the network."""
@@ -88,6 +90,7 @@ class GatfSettings(IncrementalMethodSettings):
             return first, (later,)
         rate, milestones = given.finetune_learning_rate, given.finetune_milestones
         optimizer = replace(optimizer, learning_rate=rate, milestones=milestones, rate_factors=())
+        optimizer = replace(optimizer, cosine_epochs=0)
         fields |= {"optimizer_settings": optimizer, "epochs": max(settings.epochs // 2, 1)}
         return first, (later, AdapterFinetuning(**fields))
 

@@ -5,7 +5,6 @@ covariance in the backbone's own features, and moves them by an affine map fitte
 """
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +14,7 @@ from spma_jax._maths.covariances import shrunk_covariance
 from spma_jax._maths.rows import product
 from spma_jax.config.fields import Fraction, NonNegative
 from spma_jax.incremental.methods.gatf import GatfSettings
-from spma_jax.incremental.methods.prototypes import covariance, linear_map
+from spma_jax.incremental.methods.pooled import Pooled, moved, with_rows
 from spma_jax.incremental.strategy import IncrementalMethodSettings, Strategy
 from spma_jax.incremental.task_training import network_only, plain_features
 from spma_jax.models.backbones import viewed_shape
@@ -30,6 +29,8 @@ class GatfPlusSettings(IncrementalMethodSettings):
     map_ridge: NonNegative = 0.01  # Pulls the map to the identity; relative to the mean square.
     shrinkage: NonNegative = 0.03  # Adds so many times the mean variance to each variance.
 
+    counters_drift = True
+
     def strategy(self, plan: MethodPlan, shape: tuple[int, ...], num_classes: int) -> "GatfPlus":
         no_adapter = GatfSettings(solver="none", anchoring=self.anchoring, calibration=0.0)
         first, later = no_adapter.trainings(plan.settings, shape, num_classes)
@@ -38,12 +39,6 @@ class GatfPlusSettings(IncrementalMethodSettings):
 
 
 GATF_PLUS = GatfPlusSettings()
-
-
-class Pooled(NamedTuple):
-    means: Any  # (classes, d)
-    counts: Any  # (classes,)
-    covariance: Any  # (d, d): the mean square about the class means
 
 
 @dataclass(frozen=True)
@@ -71,29 +66,6 @@ class GatfPlus(Strategy):
 
     def mean_features(self, model: Learner, task: Task) -> np.ndarray:
         return np.stack(plain_features(self.network, model, task)).mean(0)
-
-
-def moved(classes: Pooled, old: np.ndarray, new: np.ndarray, ridge: float) -> Pooled:
-    """Carries the classes through the affine map that best takes the rows `old` to `new`."""
-    old_mean, new_mean = old.mean(0), new.mean(0)
-    old, new = old - old_mean, new - new_mean
-    matrix = linear_map(old, new, ridge)
-    means = (classes.means - old_mean) @ matrix + new_mean
-    # A fit narrows every direction that it cannot predict. Its errors restore that spread.
-    spread = matrix.T @ classes.covariance @ matrix + covariance(new - old @ matrix)
-    return Pooled(means * (classes.counts > 0)[:, None], classes.counts, spread)
-
-
-def with_rows(classes: Pooled, rows: np.ndarray, labels: np.ndarray) -> Pooled:
-    """The statistics of the classes' own rows and of these together."""
-    before, sums = classes.counts[:, None], classes.counts[:, None] * classes.means
-    counts = classes.counts + np.bincount(labels, minlength=len(before))
-    np.add.at(sums, labels, rows)
-    means = sums / np.maximum(counts, 1)[:, None]
-    within, offsets = rows - means[labels], classes.means - means
-    scatter = before.sum() * classes.covariance + (before * offsets).T @ offsets
-    spread = (scatter + within.T @ within) / counts.sum()
-    return Pooled(means, counts, spread)
 
 
 def distances(features: jax.Array, classes: Pooled, shrinkage: float) -> jax.Array:

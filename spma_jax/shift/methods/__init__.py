@@ -18,4 +18,5 @@ METHODS = {
     "spma": SPMA,
     "spma_plus": SPMA_PLUS,
 }
+BASELINES = tuple(METHODS)
 OWN_PRESET = METHODS["er"]

@@ -1,0 +1,27 @@
+"""CIFAR-100 in ten tasks on a frozen ViT-B/16, as published. It runs on a CPU, in hours.
+
+    spma-jax train --config=cifar100_pretrained --workdir=runs/vit
+
+Nearly all of that time computes the features, which are cached. `:small` takes 20 classes, with 50
+training and 25 test images of each. `:adapted` runs the methods that train, and wants a GPU.
+"""
+
+import numpy as np
+from ml_collections import ConfigDict
+
+from spma_jax.config.variants import parsed, published_vit_protocol
+
+
+def get_config(variant: str = "") -> ConfigDict:
+    variants = parsed(variant, "small", "adapted")
+    order = tuple(np.random.RandomState(1993).permutation(100).tolist())
+    config = published_vit_protocol(source="tfds:cifar100", paper_order=order)
+    config.model.pretrained = "timm/vit_base_patch16_224.augreg_in21k"
+    if "small" in variants:
+        config.data.update(num_classes=20, train_per_class=50, test_per_class=25)
+        config.num_tasks = 4
+    if "adapted" in variants:
+        slca = "slca@model.trainable=all@batch_size=128"
+        config.methods = ("ranpac@adapt=True", slca, "gatf_lora@model.trainable=lora")
+        config.data.update(min_crop_area=0.05, flip=True)
+    return config

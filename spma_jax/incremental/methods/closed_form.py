@@ -1,0 +1,24 @@
+"""What the methods with a closed-form head share: a frozen backbone, and a memory of sums."""
+
+import jax
+
+from spma_jax._maths.rows import product
+from spma_jax.incremental.strategy import IncrementalMethodSettings
+from spma_jax.method import Query
+
+
+class ClosedFormSettings(IncrementalMethodSettings):
+    adapt: bool = False  # Trains what `model.trainable` names on the first task, before it freezes.
+
+    head = "cosine"
+    frozen_backbone = True
+    keeps_sums = True
+
+    @property
+    def trains_backbone(self) -> bool:
+        return self.adapt
+
+
+def linear_scores(features: jax.Array, query: Query) -> jax.Array:
+    """By the memory's (classes, d) `weights` and its `biases`."""
+    return product(features, query.memory["weights"].T) + query.memory.get("biases", 0)

@@ -1,0 +1,54 @@
+"""Linear discriminant analysis: class means, and one shrunk covariance about them.
+
+Streaming LDA (Hayes and Kanan, 2020) approximates that covariance. Here it is exact, and so does
+not depend on the order of the images. Classes count as equally likely, whatever their sizes.
+"""
+
+from typing import Any
+
+import jax
+import numpy as np
+
+from spma_jax.config.fields import Fraction
+from spma_jax.incremental.methods.closed_form import ClosedFormSettings, linear_scores
+from spma_jax.incremental.methods.pooled import Pooled, with_rows
+from spma_jax.incremental.methods.prototypes import blank_means
+from spma_jax.method import CurrentTask, Method, Query, Setup
+
+_LEAST_SHRINKAGE = 1e-4
+
+
+class Lda(Method):
+    class Settings(ClosedFormSettings):
+        shrinkage: Fraction = 0.0  # The identity's share of the covariance; 0 estimates the best.
+
+    def init_memory(self, setup: Setup) -> dict[str, Any]:
+        classes, dim = setup.num_classes, setup.feature_dim
+        sums = Pooled(blank_means(setup), np.zeros(classes, int), np.zeros((dim, dim)))
+        return sums._asdict() | {"weights": blank_means(setup), "biases": np.zeros(classes)}
+
+    def end_task(self, task: CurrentTask) -> dict[str, Any]:
+        return self.solved(with_rows(Pooled.of(task.memory), task.features(), task.labels))
+
+    def solved(self, classes: Pooled) -> dict[str, Any]:
+        """The memory for those statistics."""
+        means, counts, covariance = classes
+        freedom = np.maximum(counts - 1, 0).sum()
+        share = self.settings.shrinkage or oracle_shrinkage(covariance, freedom)
+        typical = covariance.diagonal().mean() if freedom else 0
+        shrunk = (1 - share) * covariance + share * (typical or 1) * np.eye(len(covariance))
+        # Scores about the centre of the classes stay accurate in float32 far from the origin.
+        centre = means[counts > 0].mean(0)
+        weights = np.linalg.solve(shrunk, (means - centre).T).T
+        biases = -0.5 * np.sum(weights * (means + centre), axis=1)
+        return classes._asdict() | {"weights": weights, "biases": biases}
+
+    def scores(self, query: Query) -> jax.Array:
+        return linear_scores(query.features, query)
+
+
+def oracle_shrinkage(covariance: np.ndarray, freedom: int) -> float:
+    """The OAS estimate (Chen et al., 2010), which needs only the covariance and its row count."""
+    squares, trace = np.square(covariance).sum(), covariance.trace()
+    spread = (freedom + 1) * (squares - trace**2 / len(covariance))
+    return float(np.clip((squares + trace**2) / spread, _LEAST_SHRINKAGE, 1)) if spread > 0 else 1.0

@@ -1,0 +1,84 @@
+"""Loads `model.pretrained`: safetensors from the Hugging Face Hub, a folder or a file."""
+
+import contextlib
+import json
+import os
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import safetensors.numpy
+
+from spma_jax.config.settings import DataSettings, ModelSettings
+from spma_jax.errors import UsageError
+from spma_jax.models.pretrained import resnets, transformers
+from spma_jax.models.pretrained.checkpoint import Checkpoint, digest_of
+
+_WEIGHTS, _CONFIGS = "model.safetensors", ("config.json", "preprocessor_config.json")
+_KNOWN = (
+    "The known architectures are timm's ViT (tiny to large), ResNet-18, ResNet-34 and ResNet-50, "
+    "google/vit-* and facebook/dinov2-* (small to large)."
+)
+
+
+class Pretrained(NamedTuple):
+    """The weights, and the settings with all that they demand."""
+
+    model: ModelSettings
+    data: DataSettings
+    variables: dict[str, Any]
+    digest: str
+
+
+def load_pretrained(model: ModelSettings, data: DataSettings) -> Pretrained:
+    path, name = weights_file(model.pretrained), model.pretrained
+    try:
+        tensors, config = safetensors.numpy.load_file(path), _config_beside(path)
+    except (OSError, ValueError, TypeError, safetensors.SafetensorError) as error:
+        raise UsageError(f"cannot use model.pretrained {name!r}: {error}") from error
+    try:
+        layout = resnets if "conv1.weight" in tensors else transformers
+        found: Checkpoint = layout.read(tensors, config, data.image_size)
+    except UsageError:
+        raise
+    except (ValueError, TypeError) as error:
+        raise UsageError(f"cannot use model.pretrained {name!r}: {error}. {_KNOWN}") from error
+    if (data.mean, data.std) == ((0,), (1,)):
+        data = replace(data, mean=found.mean, std=found.std)
+    # Three values also give a grey image three channels.
+    mean = data.mean * 3 if len(data.mean) == 1 else data.mean
+    data = replace(data, mean=mean, image_size=found.image_size)
+    model = replace(model, **found.architecture)
+    return Pretrained(model, data, found.variables, digest_of(found.variables))
+
+
+def weights_file(name: str) -> Path:
+    path = Path(os.path.expanduser(name))
+    if path.suffix.lower() in (".pt", ".pth", ".bin", ".ckpt"):
+        raise UsageError(f"model.pretrained {name!r} is a pickle. Save it as safetensors.")
+    if path.suffix.lower() == ".safetensors" or path.is_file():
+        return path
+    if (path / _WEIGHTS).is_file() or (path.is_dir() and path.is_absolute()):
+        return path / _WEIGHTS
+    import huggingface_hub
+
+    try:
+        weights = Path(huggingface_hub.hf_hub_download(name, _WEIGHTS))
+        for config in _CONFIGS:  # They land beside the weights. A repository may lack them.
+            with contextlib.suppress(huggingface_hub.errors.EntryNotFoundError):
+                huggingface_hub.hf_hub_download(name, config)
+    except Exception as error:  # The client passes on whatever its HTTP library raised.
+        cause = str(error).strip().partition("\n")[0]
+        raise UsageError(
+            f"cannot download model.pretrained {name!r} ({type(error).__name__}: {cause}). "
+            "On a host with no network, give the path of its folder or model.safetensors."
+        ) from error
+    return weights
+
+
+def _config_beside(weights: Path) -> dict[str, Any]:
+    """The hub's JSON files as one dict. A file under another name is taken to have none."""
+    config: dict[str, Any] = {}
+    for path in (weights.with_name(name) for name in _CONFIGS if weights.name == _WEIGHTS):
+        config |= json.loads(path.read_bytes()) if path.is_file() else {}
+    return config

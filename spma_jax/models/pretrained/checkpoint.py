@@ -1,0 +1,52 @@
+"""What a reader of PyTorch's layouts returns, and how it fills a module's variables."""
+
+import hashlib
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import flax.linen as nn
+import jax
+import numpy as np
+
+IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+
+Tensors = dict[str, np.ndarray]
+
+
+class Checkpoint(NamedTuple):
+    architecture: dict[str, Any]  # fields of `ModelSettings`
+    variables: dict[str, Any]
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+    image_size: int  # that the variables are for; 0 if any will do
+
+
+def filled(
+    module: nn.Module, side: int, tensors: Tensors, their_name: Callable[[Sequence[str]], str]
+) -> dict[str, Any]:
+    """The module's variables, each from the tensor of `their_name`. Every tensor must be used."""
+    unused = set(tensors)
+
+    def take(path: Any, expected: jax.ShapeDtypeStruct) -> np.ndarray:
+        unused.discard(name := their_name([entry.key for entry in path[1:]]))
+        if name not in tensors:
+            raise ValueError(f"it has no {name}")
+        tensor = tensors[name]
+        if path[-1].key == "kernel":  # PyTorch has the outputs first, and then the inputs.
+            tensor = tensor.transpose(*range(2, tensor.ndim), 1, 0)
+        if tensor.shape != expected.shape:
+            raise ValueError(f"{name} is {tensors[name].shape}")
+        return np.ascontiguousarray(tensor, np.float32)
+
+    shapes = jax.eval_shape(module.init, jax.random.key(0), np.zeros((1, side, side, 3), "float32"))
+    variables = jax.tree.map_with_path(take, shapes)
+    if unused:
+        raise ValueError(f"it also has {min(unused)}")
+    return variables
+
+
+def digest_of(variables: Any) -> str:
+    digest = hashlib.sha256()
+    for array in jax.tree.leaves(variables):
+        digest.update(np.ascontiguousarray(array).data)
+    return f"sha256:{digest.hexdigest()}"

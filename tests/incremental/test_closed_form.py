@@ -1,0 +1,128 @@
+"""The heads that train nothing, on feature rows, against their formulas."""
+
+import numpy as np
+import pytest
+from sklearn.covariance import oas
+from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
+from sklearn.linear_model import Ridge
+
+import spma_jax
+from spma_jax import cli
+from spma_jax.config.loading import override
+from spma_jax.deploy.export import export
+from spma_jax.incremental.methods.lda import oracle_shrinkage
+from spma_jax.incremental.methods.ridge import best_penalty
+
+pytestmark = pytest.mark.usefixtures("one_device")
+
+_rng = np.random.RandomState(0)
+LABELS = np.repeat(np.arange(10), [5, 40, *[12] * 8])
+_CENTRES, _MIXING = 2 + _rng.normal(size=(10, 6)), _rng.normal(size=(6, 6))
+ROWS = np.float32(_CENTRES[LABELS] + _rng.normal(size=(len(LABELS), 6)) @ _MIXING)
+QUERIES = np.float32(2 + _rng.normal(size=(7, 6)))
+METHODS = ("ncm", "lda", "ridge", "ranpac", "fecam")
+FIXED = {"lda.shrinkage": 0.1, "ridge.penalty": 3, "ranpac.penalty": 30, "ranpac.width": 20}
+
+
+def source(path, rows):
+    np.savez(path, x_train=ROWS[rows], y_train=LABELS[rows], x_test=ROWS[rows], y_test=LABELS[rows])
+    return str(path)
+
+
+def trained(folder, rows=slice(None), num_tasks=1):
+    """Writes a model of each method into the folder."""
+    config = spma_jax.get_config("photos")
+    config.update(methods=METHODS, num_tasks=num_tasks, model={"pretrained": ""})
+    config.data.update(source=source(folder / "rows.npz", rows), central_crop=False)
+    for field, value in FIXED.items():
+        override(config, f"presets.{field}", str(value))
+    spma_jax.run(config, folder / "run")
+    for method in METHODS:
+        export(folder / "run", method, None).write(folder / method)
+    return folder
+
+
+def scores(path):
+    found = np.asarray(spma_jax.load_model(path).predict(QUERIES))
+    return found - found.mean(1, keepdims=True) if path.name.startswith("lda") else found
+
+
+@pytest.fixture(scope="module")
+def at_once(tmp_path_factory):
+    return trained(tmp_path_factory.mktemp("at_once"))
+
+
+def unit(rows):
+    return rows / np.linalg.norm(rows, axis=-1, keepdims=True)
+
+
+def test_ncm(at_once):
+    means = np.stack([ROWS[label == LABELS].mean(0) for label in range(10)])
+    np.testing.assert_allclose(scores(at_once / "ncm"), unit(QUERIES) @ unit(means).T, atol=1e-5)
+
+
+def test_lda_is_scikit_learns_without_its_priors(at_once):
+    theirs = LinearDiscriminantAnalysis("lsqr", shrinkage=0.1).fit(ROWS, LABELS)
+    expected = theirs.decision_function(QUERIES) - np.log(theirs.priors_)
+    expected -= expected.mean(1, keepdims=True)
+    np.testing.assert_allclose(scores(at_once / "lda"), expected, atol=1e-3)
+
+
+def test_the_estimated_shrinkage_is_scikit_learns():
+    found = oracle_shrinkage(np.cov(ROWS.T, bias=True), len(ROWS))
+    assert found == pytest.approx(oas(np.float64(ROWS))[1])
+    assert oracle_shrinkage(np.zeros((3, 3)), 0) == 1
+
+
+@pytest.mark.parametrize("method", ["ridge", "ranpac"])
+def test_ridge_and_ranpac(at_once, method):
+    layer = export(at_once / "run", method, None).arrays.get("memory.method.projection")
+    rows, queries = (x if layer is None else (x @ layer).clip(0) for x in (ROWS, QUERIES))
+    theirs = Ridge(FIXED[f"{method}.penalty"], fit_intercept=False).fit(rows, np.eye(10)[LABELS])
+    assert (layer is None) == (method == "ridge")
+    expected = theirs.predict(queries)
+    assert np.abs(expected).max() > 0.1
+    np.testing.assert_allclose(scores(at_once / method), expected, atol=1e-4)
+
+
+@pytest.mark.parametrize("count", [6, 60])
+def test_the_penalty_is_the_best_on_the_last_fifth(count):
+    order = np.random.RandomState(0).permutation(len(ROWS))[:count]
+    rows, targets, cut = np.float64(ROWS[order]), np.eye(10)[LABELS[order]], count * 4 // 5
+
+    def error(penalty):
+        fit = Ridge(penalty, fit_intercept=False).fit(rows[:cut], targets[:cut])
+        return np.square(fit.predict(rows[cut:]) - targets[cut:]).mean()
+
+    assert best_penalty(rows, targets, 1e-3) == min(10.0 ** np.arange(-3, 9), key=error)
+
+
+def test_fecam_in_its_vit_form(at_once):
+    for label, found in enumerate(scores(at_once / "fecam").T):
+        rows = unit(np.float64(ROWS[label == LABELS]))
+        shrunk = np.cov(rows.T) + rows.var(0, ddof=1).mean() * np.eye(6)
+        inverse = np.linalg.inv(shrunk / np.sqrt(np.outer(shrunk.diagonal(), shrunk.diagonal())))
+        offsets = unit(QUERIES) - rows.mean(0)
+        np.testing.assert_allclose(-found, np.sum(offsets @ inverse * offsets, 1), rtol=1e-4)
+
+
+def test_ten_tasks_equal_one(at_once, tmp_path, trained_phases):
+    trained(tmp_path, num_tasks=10)
+    assert not trained_phases
+    for method in METHODS:
+        np.testing.assert_allclose(scores(tmp_path / method), scores(at_once / method), atol=1e-3)
+
+
+def test_updates_with_known_classes_and_with_a_single_new_one_equal_learning_at_once(
+    at_once, tmp_path
+):
+    is_first = (np.arange(len(ROWS)) % 2 == 0) & (LABELS < 9)
+    trained(tmp_path, is_first)
+    later = [~is_first & (LABELS < 9), LABELS == 9]
+    for method in METHODS:
+        model = tmp_path / method
+        for number, rows in enumerate(later):
+            data, output = source(tmp_path / "more.npz", rows), tmp_path / f"{method}{number}"
+            assert cli.main(["update", str(model), f"--data={data}", f"--output={output}"]) == 0
+            model = output
+        np.testing.assert_allclose(scores(model), scores(at_once / method), atol=1e-3)

@@ -1,0 +1,80 @@
+"""Fabricated transformers in each layout. `benchmarks.pretrained` checks the real ones."""
+
+from dataclasses import replace
+
+import jax
+import numpy as np
+import pytest
+
+from spma_jax.config.settings import DataSettings, ModelSettings
+from spma_jax.models.frozen import FrozenBackbone, frozen_in, with_frozen, without_frozen
+from spma_jax.models.pretrained import load_pretrained
+from spma_jax.models.vit import ViT
+from tests import vits
+
+IMAGES = np.random.RandomState(1).normal(size=(3, 8, 8, 3)).astype(np.float32)
+
+
+def load(name, **data):
+    return load_pretrained(ModelSettings(pretrained=name), DataSettings(**data))
+
+
+@pytest.mark.parametrize("layout", vits.NAMES)
+def test_the_checkpoint_decides_the_network_and_its_inputs(layout, tmp_path):
+    model, data, variables, _ = load(vits.write(tmp_path, layout))
+    assert (data.image_size, data.mean, data.std) == (8, (0.4,) * 3, (0.3,) * 3)
+    with jax.default_matmul_precision("highest"):
+        features = jax.jit(ViT(model).apply)(variables, IMAGES)
+    np.testing.assert_allclose(features, vits.drawn(layout, IMAGES)[1], atol=1e-4)
+
+
+def test_bfloat16_gives_nearly_the_same_float32_features(tmp_path):
+    model, _, variables, _ = load(vits.write(tmp_path))
+    features = jax.jit(ViT(model, "bfloat16").apply)(variables, IMAGES)
+    assert features.dtype == np.float32
+    np.testing.assert_allclose(features, vits.drawn("timm", IMAGES)[1], atol=0.1)
+
+
+@pytest.mark.parametrize(
+    ("layout", "name", "ramp"),
+    # PyTorch's bicubic resize of (0, 1) to four values, with antialiasing and without.
+    [("timm", "pos_embed", -0.0882353), ("dinov2", "embeddings.position_embeddings", -0.1054688)],
+)
+def test_another_size_resamples_the_positions(layout, name, ramp, tmp_path):
+    stored = np.float32([7, 0, 1, 0, 1])[None, :, None].repeat(vits.WIDTH, 2)
+    found = load(vits.write(tmp_path, layout, **{name: stored}), image_size=16)
+    first, *grid = found.variables["params"]["positions"][:, 0]
+    assert first == 7
+    np.testing.assert_allclose(np.reshape(grid, (4, 4))[:, [0, 3]], [[ramp, 1 - ramp]] * 4, 1e-5)
+
+
+def test_an_unknown_architecture_is_refused_with_the_known_ones(tmp_path):
+    name = vits.write(tmp_path, **{"norm_pre.weight": np.ones(8, np.float32)})
+    with pytest.raises(ValueError, match=r"also has norm_pre\.weight.*ResNet-50.*dinov2"):
+        load(name)
+
+
+@pytest.mark.parametrize(("trainable", "count"), [("none", 0), ("lora", 640), ("adapter", 2192)])
+def test_only_added_weights_are_params_and_they_start_by_adding_nothing(trainable, count, tmp_path):
+    model, _, weights, _ = load(vits.write(tmp_path))
+    backbone = FrozenBackbone(ViT(replace(model, trainable=trainable)))
+    variables = with_frozen(jax.jit(backbone.init)(jax.random.key(0), IMAGES), weights)
+    assert sum(array.size for array in jax.tree.leaves(without_frozen(variables))) == count
+    assert frozen_in(variables) is weights
+    with jax.default_matmul_precision("highest"):
+        features = jax.jit(backbone.apply)(variables, IMAGES)
+    np.testing.assert_allclose(features, vits.drawn("timm", IMAGES)[1], atol=1e-4)
+
+
+@pytest.mark.slow
+def test_a_real_download():
+    """The one test that uses the network."""
+    try:
+        model, data, variables, _ = load("facebook/dinov2-small")
+    except ValueError as error:
+        if "cannot download" not in str(error):
+            raise
+        pytest.skip(f"the Hugging Face Hub cannot be reached: {error}")
+    assert (model.backbone, model.width, model.heads, model.patch_size) == ("dinov2", 384, 6, 14)
+    assert (data.image_size, data.mean) == (224, (0.485, 0.456, 0.406))
+    assert variables["params"]["positions"].shape == (257, 384)
