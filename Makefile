@@ -1,7 +1,7 @@
 # make install [PYTHON=python3.12] [EXTRAS=cuda]   builds .venv, with the dev and tfds extras too
 # make demo | test | test-all | lint | docs        installs what it needs into .venv, and runs there
 # make reproduce                                   the same, for the papers' full-size experiments
-# make bench | bench-maths | bench-compile         the same, with a second environment beside it
+# make bench | bench-{features,maths,compile}      the same, with a second environment beside it
 # make test-gpu | gpu-check [PLATFORM=tpu]         the same, on a device
 # the same with USE=/path/to/python                runs in that interpreter, and installs nothing
 
@@ -23,7 +23,7 @@ needs_torch := $(if $(filter .venv-torch/%,$(TORCH)),.venv-torch/.has-torch)
 # Only `make install PYTHON=...` replaces an environment.
 unexport PYTHON
 
-.PHONY: demo test test-all docs test-gpu gpu-check lint bench bench-maths bench-compile reproduce install
+.PHONY: demo test test-all docs test-gpu gpu-check lint bench bench-features bench-maths bench-compile reproduce install
 
 # Each keeps about one CPU core busy, so they run side by side.
 demo: $(call needs,core)
@@ -59,6 +59,9 @@ lint: $(call needs,dev)
 bench: $(call needs,core) $(needs_torch)
 	$(python) -m benchmarks --torch=$(TORCH) $(ARGS)
 
+bench-features: $(call needs,core) $(needs_torch)
+	$(python) -m benchmarks.pretrained --torch=$(TORCH) $(ARGS)
+
 bench-maths: $(call needs,core) $(needs_torch)
 	$(python) -m benchmarks.maths --torch=$(TORCH)
 
@@ -83,5 +86,5 @@ install:
 # By pip, which follows the machine's own settings for where PyTorch's builds come from.
 .venv-torch/.has-torch: $(pins)
 	python3 -m venv --clear .venv-torch
-	.venv-torch/bin/pip install --quiet $$(grep '^torch==' constraints.txt) numpy pillow
+	.venv-torch/bin/pip install --quiet $$(grep -E '^(torch|torchvision|timm|transformers)==' constraints.txt) numpy pillow
 	@touch $@

@@ -35,7 +35,10 @@ _TIMED_PHOTOS, _ROUNDS = 20, 5
 
 @contextlib.contextmanager
 def both_sides(entry: str, count: int, torch_python: str) -> Iterator[tuple]:
-    """Yields our extraction of `count` real photos, PyTorch's process, and its features."""
+    """Yields our extraction of `count` real photos, PyTorch's process, and its features.
+
+    Those are of the first two photos, in float32 and in float64.
+    """
     name, _, side = entry.partition("@")
     given = (
         ModelSettings(pretrained=name, trainable="none"),
@@ -47,8 +50,8 @@ def both_sides(entry: str, count: int, torch_python: str) -> Iterator[tuple]:
     photos = np.stack([resized(photo, shape) for photo in load_sample_images().images])
     pixels, extractor = np.resize(photos, (count, *shape)), Extractor(settings, shape, variables)
     with tempfile.TemporaryDirectory() as folder:
-        scaling = {"mean": np.float32(data.mean), "std": np.float32(data.std)}
-        np.savez(Path(folder, "inputs.npz"), pixels=pixels, **scaling)
+        mean, std = np.array([data.mean, data.std], np.float32)
+        np.savez(Path(folder, "inputs.npz"), pixels=pixels, mean=mean, std=std)
         command = [torch_python, "-m", "benchmarks.torch_features", name, folder]
         pipe = subprocess.PIPE
         with subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True) as process:
@@ -57,16 +60,22 @@ def both_sides(entry: str, count: int, torch_python: str) -> Iterator[tuple]:
 
 
 def agrees(entry: str, torch_python: str) -> bool:
-    with both_sides(entry, 2, torch_python) as (extract, _, expected):
+    with both_sides(entry, 2, torch_python) as (extract, _, (single, exact)):
         with jax.default_matmul_precision("highest"):
-            gap = np.abs(extract() - expected).max()
-        print(f"{entry}: differs by {gap:.1e}, in features up to {np.abs(expected).max():.1f}")
+            ours = extract()
+        gap, in_single, own = (
+            np.abs(a - b).max() for a, b in [(ours, exact), (ours, single), (single, exact)]
+        )
+        print(
+            f"{entry}: features up to {np.abs(exact).max():.1f} differ by {gap:.1e} from float64's "
+            f"and {in_single:.1e} from float32's, which differ by {own:.1e}"
+        )
         return bool(gap <= TOLERANCE)
 
 
 def compare_speed(entry: str, torch_python: str) -> None:
     with both_sides(entry, _TIMED_PHOTOS, torch_python) as (extract, theirs, expected):
-        np.testing.assert_allclose(extract(), expected, atol=100 * TOLERANCE)
+        np.testing.assert_allclose(extract()[:2], expected[1], atol=100 * TOLERANCE)
         rounds = [(seconds(extract), theirs.ask("extract")["seconds"]) for _ in range(_ROUNDS)]
     own, other = (_TIMED_PHOTOS / statistics.median(side) for side in zip(*rounds, strict=True))
     print(

@@ -118,7 +118,7 @@ def make_plan(
     if not any(own.model.has_frozen_weights for own in each):
         frozen = None
     elif frozen is None:  # One draw serves every seed, since the workdir stores one copy.
-        frozen = backbone.init(jax.random.key(0), np.zeros((1, *viewed), np.float32))
+        frozen = dict(backbone.init(jax.random.key(0), np.zeros((1, *viewed), np.float32)))
     storing = next((own for own in each if own.stores_features), None)
     identity = identity_of(settings, methods, data_digests | digests)
     extractor = Extractor(storing, shape, frozen) if storing else None

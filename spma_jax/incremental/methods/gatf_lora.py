@@ -19,7 +19,7 @@ from spma_jax.method import Batch, CurrentTask
 
 
 class GatfLora(Lda):
-    class Settings(IncrementalMethodSettings):  # type: ignore[override]
+    class Settings(IncrementalMethodSettings):
         shrinkage: Fraction = 0.0  # The identity's share of the covariance; 0 estimates the best.
         anchoring: NonNegative = 1.0  # The weight of the features' drift, over their mean square.
         map_ridge: NonNegative = 1.0  # Pulls the map to the identity; relative to the mean square.
