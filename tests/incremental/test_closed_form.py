@@ -10,7 +10,8 @@ import spma_jax
 from spma_jax import cli
 from spma_jax.config.loading import override
 from spma_jax.deploy.export import export
-from spma_jax.incremental.methods.lda import oracle_shrinkage
+from spma_jax.incremental.methods.lda import Lda, oracle_shrinkage
+from spma_jax.incremental.methods.pooled import Pooled, with_rows
 from spma_jax.incremental.methods.ridge import best_penalty
 
 pytestmark = pytest.mark.usefixtures("one_device")
@@ -61,11 +62,23 @@ def test_ncm(at_once):
     np.testing.assert_allclose(scores(at_once / "ncm"), unit(QUERIES) @ unit(means).T, atol=1e-5)
 
 
-def test_lda_is_scikit_learns_without_its_priors(at_once):
+def test_lda_is_scikit_learns_but_for_a_term_that_favours_small_classes(at_once):
     theirs = LinearDiscriminantAnalysis("lsqr", shrinkage=0.1).fit(ROWS, LABELS)
     expected = theirs.decision_function(QUERIES) - np.log(theirs.priors_)
-    expected -= expected.mean(1, keepdims=True)
-    np.testing.assert_allclose(scores(at_once / "lda"), expected, atol=1e-3)
+    added, sizes = scores(at_once / "lda") - expected, np.bincount(LABELS)
+    distance = 2 * (added[0, 0] - added[0, 1]) / (1 / sizes[0] - 1 / sizes[1])
+    assert 3 < distance <= ROWS.shape[1]
+    np.testing.assert_allclose(np.ptp(added - 0.5 * distance / sizes, axis=1), 0, atol=2e-3)
+
+
+def test_lda_is_fair_to_a_class_of_five_beside_one_of_hundreds():
+    rng, means = np.random.RandomState(0), np.outer([0, 4], np.eye(100)[0])
+    labels, tested = np.repeat([0, 1], [5, 300]), np.repeat([0, 1], 500)
+    rows, queries = (means[y] + rng.normal(size=(len(y), 100)) for y in (labels, tested))
+    blank = Pooled(np.zeros((2, 100)), np.zeros(2, int), np.zeros((100, 100)))
+    memory = Lda().solved(with_rows(blank, rows, labels))
+    correct = (queries @ memory["weights"].T + memory["biases"]).argmax(1) == tested
+    assert min(correct[:500].mean(), correct[500:].mean()) > 0.8
 
 
 def test_the_estimated_shrinkage_is_scikit_learns():

@@ -37,10 +37,14 @@ class Lda(Method):
         share = self.settings.shrinkage or oracle_shrinkage(covariance, freedom)
         typical = covariance.diagonal().mean() if freedom else 0
         shrunk = (1 - share) * covariance + share * (typical or 1) * np.eye(len(covariance))
+        precision = np.linalg.inv(shrunk)
         # Scores about the centre of the classes stay accurate in float32 far from the origin.
         centre = means[counts > 0].mean(0)
-        weights = np.linalg.solve(shrunk, (means - centre).T).T
+        weights = (means - centre) @ precision
         biases = -0.5 * np.sum(weights * (means + centre), axis=1)
+        # The mean of few images is noisy, and so lies further from every image. This undoes that.
+        noise = held_out_distance(covariance, precision, share, counts.sum(), freedom)
+        biases += 0.5 * noise / np.maximum(counts, 1)
         return classes._asdict() | {"weights": weights, "biases": biases}
 
     def scores(self, query: Query) -> jax.Array:
@@ -52,3 +56,13 @@ def oracle_shrinkage(covariance: np.ndarray, freedom: int) -> float:
     squares, trace = np.square(covariance).sum(), covariance.trace()
     spread = (freedom + 1) * (squares - trace**2 / len(covariance))
     return float(np.clip((squares + trace**2) / spread, _LEAST_SHRINKAGE, 1)) if spread > 0 else 1.0
+
+
+def held_out_distance(
+    covariance: np.ndarray, precision: np.ndarray, share: float, count: int, freedom: int
+) -> float:
+    """A new row's expected squared Mahalanobis distance from its true mean, by leaving one out."""
+    in_sample, freedom = np.sum(precision * covariance), max(freedom, 1)
+    leverage = min((1 - share) * in_sample / freedom, 1)
+    # The shrunk covariance itself would give d.
+    return min(in_sample * count / freedom / max(1 - leverage, 1e-12), len(covariance))
