@@ -30,7 +30,7 @@ COMPARED = (
     *("timm/vit_small_patch16_224.augreg_in21k@160", "google/vit-base-patch16-224"),
     *("google/vit-base-patch16-224@160", "timm/resnet18.a1_in1k", "timm/resnet50.a1_in1k"),
 )
-_TIMED_PHOTOS, _ROUNDS = 20, 5
+_TIMED_PHOTOS, _ROUNDS = 10, 9
 
 
 @contextlib.contextmanager

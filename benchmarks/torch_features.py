@@ -41,7 +41,9 @@ def main(name: str, folder: Path) -> None:
         first = ((pixels[:2].double() / 255 - mean) / std).permute(0, 3, 1, 2)
         exact = network(name, pixels.shape[1], torch.float64)(first).numpy()
     np.save(folder / "features.npy", [extract(len(pixels))[:2], exact])
-    best = min((2, 10), key=lambda size: seconds(lambda: extract(size))) if len(pixels) > 2 else 2
+    best = (
+        min((2, 5, 10), key=lambda size: seconds(lambda: extract(size))) if len(pixels) > 2 else 2
+    )
     serve({"version": torch.__version__}, {"extract": lambda: extract(best)})
 
 

@@ -59,8 +59,10 @@ class Block(nn.Module):
                 projected += rows.astype(self.dtype) @ low_rank["down"] @ low_rank["up"]
             return projected.reshape(*rows.shape[:2], self.model.heads, -1)
 
-        query = heads("query", tokens[:, :outputs])
-        mixed = jax.nn.dot_product_attention(query, heads("key", tokens), heads("value", tokens))
+        parts = heads("query", tokens[:, :outputs]), heads("key", tokens), heads("value", tokens)
+        mixed = jax.lax.platform_dependent(
+            *parts, cpu=_attention_by_head, default=jax.nn.dot_product_attention
+        )
         return self._dense("output", self.model.width, mixed.reshape(*mixed.shape[:2], -1))
 
     def _adapter(self, tokens: jax.Array, training: Training | None) -> jax.Array:
@@ -95,6 +97,14 @@ def _patches(images: jax.Array, size: int) -> jax.Array:
     shape = len(images), rows, size, columns, size, -1
     grid = images[:, : rows * size, : columns * size].reshape(shape)
     return grid.swapaxes(2, 3).reshape(len(images), rows * columns, -1)
+
+
+def _attention_by_head(query: jax.Array, key: jax.Array, value: jax.Array) -> jax.Array:
+    """`jax.nn.dot_product_attention` with the heads first, which a CPU runs a third faster."""
+    query, key, value = (part.swapaxes(1, 2) for part in (query, key, value))
+    scores = (query * query.shape[-1] ** -0.5) @ key.mT
+    weights = jax.nn.softmax(scores.astype(jnp.float32)).astype(value.dtype)
+    return (weights @ value).swapaxes(1, 2)
 
 
 def _norm(model: ModelSettings, name: str) -> nn.LayerNorm:

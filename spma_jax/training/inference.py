@@ -16,7 +16,7 @@ from spma_jax.training.feed import Feed
 from spma_jax.training.procedure import Learner, all_rows, device_share
 
 # The most rows, and pixels, in one device's share of a chunk. A CPU's should fit its cache.
-_CPU_SHARE, _ACCELERATOR_SHARE = (64, 2**19), (512, 2**23)
+_CPU_SHARE, _ACCELERATOR_SHARE = (64, 2**18), (512, 2**23)
 _CHUNKS_IN_FLIGHT = 2
 
 # Takes a hashable owner, a learner and a batch of inputs; returns a pytree of rows.

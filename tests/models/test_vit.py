@@ -9,7 +9,7 @@ import pytest
 from spma_jax.config.settings import DataSettings, ModelSettings
 from spma_jax.models.frozen import FrozenBackbone, frozen_in, with_frozen, without_frozen
 from spma_jax.models.pretrained import load_pretrained
-from spma_jax.models.vit import ViT
+from spma_jax.models.vit import ViT, _attention_by_head
 from tests import vits
 
 IMAGES = np.random.RandomState(1).normal(size=(3, 8, 8, 3)).astype(np.float32)
@@ -26,6 +26,13 @@ def test_the_checkpoint_decides_the_network_and_its_inputs(layout, tmp_path):
     with jax.default_matmul_precision("highest"):
         features = jax.jit(ViT(model).apply)(variables, IMAGES)
     np.testing.assert_allclose(features, vits.drawn(layout, IMAGES)[1], atol=1e-4)
+
+
+def test_the_cpus_attention_is_that_of_the_accelerators():
+    parts = np.random.RandomState(0).normal(size=(3, 2, 5, 3, 4)).astype(np.float32)
+    with jax.default_matmul_precision("highest"):
+        expected = jax.nn.dot_product_attention(*parts)
+        np.testing.assert_allclose(_attention_by_head(*parts), expected, atol=1e-5)
 
 
 def test_bfloat16_gives_nearly_the_same_float32_features(tmp_path):
