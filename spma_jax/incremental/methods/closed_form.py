@@ -3,14 +3,14 @@
 import jax
 
 from spma_jax._maths.rows import product
-from spma_jax.incremental.strategy import IncrementalMethodSettings
+from spma_jax.incremental.strategy import HeadKind, IncrementalMethodSettings
 from spma_jax.method import Query
 
 
 class ClosedFormSettings(IncrementalMethodSettings):
     adapt: bool = False  # Trains what `model.trainable` names on the first task, before it freezes.
+    head: HeadKind = "cosine"  # Trains that task, and is then thrown away.
 
-    head = "cosine"
     frozen_backbone = True
     keeps_sums = True
 

@@ -14,7 +14,7 @@ from spma_jax.config.fields import Fraction, NonNegative
 from spma_jax.config.settings import Settings as RunSettings
 from spma_jax.incremental.methods.lda import Lda
 from spma_jax.incremental.methods.pooled import Pooled, moved, with_rows
-from spma_jax.incremental.strategy import IncrementalMethodSettings
+from spma_jax.incremental.strategy import HeadKind, IncrementalMethodSettings
 from spma_jax.method import Batch, CurrentTask
 
 
@@ -23,8 +23,8 @@ class GatfLora(Lda):
         shrinkage: Fraction = 0.0  # The identity's share of the covariance; 0 estimates the best.
         anchoring: NonNegative = 1.0  # The weight of the features' drift, over their mean square.
         map_ridge: NonNegative = 1.0  # Pulls the map to the identity; relative to the mean square.
+        head: HeadKind = "cosine"  # Trains each task, and is not used to classify.
 
-        head = "cosine"
         keeps_sums = True
 
         def _demands(self, settings: RunSettings) -> dict[str, Any]:

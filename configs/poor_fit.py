@@ -1,0 +1,47 @@
+"""Does a backbone that goes on learning pay, where pretraining fits the data poorly? For a CPU.
+
+    spma-jax train --config=poor_fit:sketches --workdir=runs/sketch
+    spma-jax train --config=poor_fit:birds --workdir=runs/cub
+
+The sources are the folders PACS/sketch and CUB_200_2011/images.
+It compares frozen heads, first-task adaptation, SLCA and `gatf_lora`, on a ViT-tiny at 112 px.
+`:tuning` runs the candidates for their settings instead, on validation images.
+"""
+
+from ml_collections import ConfigDict
+
+from spma_jax.config.variants import parsed
+
+_FROZEN = ("ncm", "lda", "ranpac")
+_ADAPTED, _SLCA = "lda@adapt=True", "slca@model.trainable=all"
+
+
+def get_config(variant: str = "") -> ConfigDict:
+    variants = parsed(variant, "sketches", "birds", "tuning")
+    config = ConfigDict()
+    config.protocol = "incremental"
+    config.methods = (*_FROZEN, _ADAPTED, _SLCA, "gatf_lora")
+    config.seeds = (1, 2, 3)
+    config.num_tasks = 3
+    config.epochs = 4
+    config.batch_size = 16
+    config.model = dict(pretrained="timm/vit_tiny_patch16_224.augreg_in21k", trainable="lora")
+    config.data = dict(source="PACS/sketch", image_size=112, interpolation="bicubic", flip=True)
+    config.data.update(class_order="seed", train_per_class=80, test_per_class=40)
+    config.cosine_decay = True
+    config.rotation = config.diagnostics = False
+    config.presets = dict(lda=dict(head="linear"), gatf_lora=dict(head="linear"))
+    if "birds" in variants:
+        config.data.update(source="CUB_200_2011/images", num_classes=20, train_per_class=30)
+        config.data.class_order = "sorted"
+        config.num_tasks = 4
+    if "tuning" in variants:
+        config.data.validation = True
+        config.seeds = (0,)
+        rates = [f"first_learning_rate={rate}@learning_rate={rate}" for rate in (0.003, 0.01, 0.03)]
+        config.methods = (
+            "lda",
+            *(f"{method}@{rate}" for rate in rates for method in (_ADAPTED, "gatf_lora")),
+            *(f"{_SLCA}@learning_rate={rate}" for rate in (0.0003, 0.001, 0.003)),
+        )
+    return config
