@@ -52,6 +52,7 @@ nav:
   - How-to:
       - Install, run and resume: running.md
       - Bring your data: data.md
+      - Use a pretrained backbone: pretrained.md
       - Export, predict and update: models.md
       - Use the losses: losses.md
       - Write your own method: own_method.md

@@ -25,7 +25,8 @@ def get_config(variant: str = "") -> ConfigDict:
     config.num_tasks = 3
     config.epochs = 4
     config.batch_size = 16
-    config.model = dict(pretrained="timm/vit_tiny_patch16_224.augreg_in21k", trainable="lora")
+    config.model = dict(pretrained="timm/vit_tiny_patch16_224.augreg_in21k_ft_in1k")
+    config.model.trainable = "lora"
     config.data = dict(source="PACS/sketch", image_size=112, interpolation="bicubic", flip=True)
     config.data.update(class_order="seed", train_per_class=80, test_per_class=40)
     config.cosine_decay = True

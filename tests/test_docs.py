@@ -7,12 +7,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import safetensors.numpy
 
 from spma_jax.config.defaults import defaults
 from spma_jax.config.fields import flatten
+from tests import vits
 from tests.deploy.commands import command, rows
-from tests.models.test_pretrained import reference  # noqa: F401
 from tests.photos import write_classes
 
 ROOT = Path(__file__).parents[1]
@@ -30,10 +29,10 @@ def test_the_readmes_python_runs():
 
 
 @pytest.mark.slow
-def test_the_readmes_photo_commands_run(reference, tmp_path, monkeypatch, one_device):  # noqa: F811
-    """On a ResNet-18 of width 2, in the layout of the real one."""
-    safetensors.numpy.save_file(reference[0], tmp_path / "net.safetensors")
-    monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda *_: tmp_path / "net.safetensors")
+def test_the_readmes_photo_commands_run(tmp_path, monkeypatch, one_device):
+    """On a DINOv2 of width 8, in the layout of the real one."""
+    hub = vits.write(tmp_path / "hub", "dinov2")
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda _, file: f"{hub}/{file}")
     monkeypatch.chdir(tmp_path)
     write_classes(tmp_path / "birds", ["crow", "gull"], count=5)
     write_classes(tmp_path / "more_birds", ["wren"], count=5)

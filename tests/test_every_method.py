@@ -10,8 +10,8 @@ import pytest
 
 import spma_jax
 from spma_jax.deploy.model_file import read_model_file
+from spma_jax.incremental import methods
 from spma_jax.incremental import protocol as incremental
-from spma_jax.incremental.methods import METHODS
 from spma_jax.incremental.tasks import TaskSequence
 from spma_jax.report.tables import tables
 from spma_jax.training.pool import pool
@@ -21,7 +21,7 @@ from tests.deploy.commands import command, export
 pytestmark = pytest.mark.slow
 
 ARRAYS = tiny.image_arrays(per_class=8, classes=4)
-BASELINES = [name for name, entry in METHODS.items() if isinstance(entry, type)]
+BASELINES = [name for name in methods.BASELINES if isinstance(methods.METHODS[name], type)]
 FROZEN = ("fetril", "fecam")
 SHIFT = ("er_kd", "der_pp")
 # The terms beside the cross-entropy that must not vanish.

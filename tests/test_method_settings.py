@@ -95,7 +95,13 @@ def test_values_for_own_methods_become_plain_ones_of_the_fields_type():
 
 
 def test_methods_share_a_first_tasks_folder_only_if_they_train_it_alike():
-    names = [*registry("incremental").METHODS, "lwf@head=linear", "gatf@first_learning_rate=0.5"]
+    names = [
+        *registry("incremental").BASELINES,
+        "slca",
+        "lda@adapt=True",
+        "lwf@head=linear",
+        "gatf@first_learning_rate=0.5",
+    ]
     firsts = []
     for plan in (tiny.plan(name, precision="float32") for name in names):
         first = build_strategy(plan, (8, 8, 3), 4).first

@@ -4,6 +4,7 @@ import pytest
 import spma_jax
 from spma_jax.config.loading import to_settings
 from spma_jax.config.settings import preset_field
+from spma_jax.incremental.methods import FOR_PRETRAINED
 from spma_jax.incremental.tasks import class_order, task_sizes
 from spma_jax.plan import plan_method
 
@@ -35,7 +36,9 @@ def test_imagenet100_is_learned_in_the_papers_order():
 )
 def test_the_baselines_variant_has_every_method_on_the_same_images(name):
     settings, plain = (to_settings(spma_jax.get_config(name + v)) for v in (":baselines", ""))
-    assert {*map(preset_field, settings.methods), "own"} == vars(settings.presets).keys()
+    assert {*map(preset_field, settings.methods), "own"} == vars(settings.presets).keys() - {
+        *FOR_PRETRAINED
+    }
     for method in settings.methods:
         found, usual = (plan_method(each, method).preset for each in (settings, plain))
         assert vars(found) == vars(usual) | (
@@ -46,3 +49,26 @@ def test_the_baselines_variant_has_every_method_on_the_same_images(name):
 @pytest.mark.parametrize("name", ["tiny_imagenet_shift", "photos_shift", "photos_incremental"])
 def test_the_other_configs_load(name):
     assert spma_jax.get_config(name).protocol == name.rpartition("_")[2]
+
+
+@pytest.mark.parametrize(
+    ("name", "stored_side"), [("cifar100", 224), ("cub200", 256), ("imagenet_r", 256)]
+)
+def test_the_published_protocol_trains_nothing_and_keeps_its_view(name, stored_side):
+    settings = to_settings(spma_jax.get_config(f"{name}_pretrained"))
+    for method in settings.methods:
+        own = plan_method(settings, method).settings
+        assert own.stores_features
+        assert (own.data.stored_side, own.data.image_size) == (stored_side, 224)
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("cifar100_pretrained:adapted", ["adapter", "all", "lora"]),
+        ("poor_fit:birds", ["none", "none", "none", "lora", "all", "lora"]),
+    ],
+)
+def test_each_row_trains_what_it_should(name, expected):
+    settings = to_settings(spma_jax.get_config(name))
+    assert [plan_method(settings, m).settings.model.trainable for m in settings.methods] == expected
