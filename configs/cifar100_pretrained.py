@@ -3,7 +3,9 @@
     spma-jax train --config=cifar100_pretrained --workdir=runs/vit
 
 Nearly all of that time computes the features, which are cached. `:small` takes 20 classes, with 50
-training and 25 test images of each. `:adapted` runs the methods that train, and wants a GPU.
+training and 25 test images of each. `:adapted` runs the methods that train, and wants a GPU. Its
+test images are cropped to the central 224 px of 256, which RanPAC's were not, and none is
+standardised, which SLCA's were.
 """
 
 import numpy as np

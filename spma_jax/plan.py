@@ -1,7 +1,7 @@
 """Resolves a config, once and before any work, into the plan that all later code only reads."""
 
 import hashlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
@@ -125,8 +125,13 @@ def make_plan(
     return Plan(settings, methods, runs, loaded, weights, identity, frozen, extractor)
 
 
-def plan_method(settings: Settings, name: str, own: OwnMethod | None = None) -> MethodPlan:
-    """Resolves METHOD, then any @VARIANT or @FIELD=VALUE. `own` is the code of a user's method."""
+def plan_method(
+    settings: Settings, name: str, own: OwnMethod | None = None, asked: Iterable[str] = ()
+) -> MethodPlan:
+    """Resolves METHOD, then any @VARIANT or @FIELD=VALUE. `own` is the code of a user's method.
+
+    The method's demands replace the config's values, but not its variant's or those `asked` for.
+    """
     base, methods = split_variant(name)[0], registry(settings.protocol).METHODS
     # The name becomes a folder's, and Orbax reads its path as a pattern.
     if set(name) & set("[\\/"):
@@ -136,7 +141,7 @@ def plan_method(settings: Settings, name: str, own: OwnMethod | None = None) -> 
     if own is None and base not in methods:
         raise unknown("method", base, methods)
     preset = _own_preset(settings, own) if own else getattr(settings.presets, preset_field(name))
-    before, changed = flatten(settings), settings
+    before, changed, asked = flatten(settings), settings, {*asked}
     shared = {path: kind for path, (_, kind) in before.items() if not path.startswith("presets.")}
     for field, is_value, text in _changes(settings, name):
         if not is_value:
@@ -150,10 +155,17 @@ def plan_method(settings: Settings, name: str, own: OwnMethod | None = None) -> 
             raise unknown(f"field of {base}", field, types)
         if not (is_own_field := field in field_types(preset)):
             settings.require_variable(field)
+            asked.add(field)
         value = nested({field: checked(f"{field} in {name}", text, types[field], from_text=True)})
         preset = freeze(preset, value) if is_own_field else preset
         changed = changed if is_own_field else freeze(changed, value)
-    changed = freeze(changed, nested(preset._demands(changed)))
+    demands, values = preset._demands(changed), flatten(changed)
+    for field in sorted(asked & demands.keys()):
+        if values[field][0] != demands[field]:
+            raise UsageError(
+                f"{base} sets {field}={demands[field]} itself, so it cannot be changed"
+            )
+    changed = freeze(changed, nested(demands))
     changes = {path: now for path, (now, _) in flatten(changed).items() if now != before[path][0]}
     if own:
         return MethodPlan(name, changed, preset, changes, own.with_settings(preset), own.digest)

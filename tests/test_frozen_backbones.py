@@ -199,6 +199,9 @@ def test_a_factory_can_be_frozen_and_bring_its_weights(name, folder):
     ("changes", "message"),
     [
         ({"methods": "gatf"}, "gatf counters the drift.*never move"),
+        ({"methods": "ranpac@adapt=True"}, "nothing to train"),
+        ({"methods": "gatf_lora@model.trainable=all"}, "sets model.trainable=lora itself"),
+        ({"methods": "slca@head_rate_factor=5"}, "sets head_rate_factor=100"),
         ({"methods": "lwf"}, "lwf counters the drift"),
         ({"model.pretrained": ""}, "never trains needs model.pretrained"),
         ({"model.pretrained": "", "methods": "gatf_lora"}, "must be a ViT or DINOv2"),
@@ -210,6 +213,15 @@ def test_a_useless_pairing_is_refused_before_any_work(changes, message, folder):
     with pytest.raises(ValueError, match=message):
         run({"data.image_size": 8} | changes)
     assert not (folder / "run").exists()
+
+
+def test_a_change_in_code_that_a_factory_imports_gets_new_features(folder, computed, monkeypatch):
+    (folder / "net.py").write_text(FACTORY.replace("images.mean", "np.SCALE * images.mean"))
+    for scale in (1, 1, 2):
+        monkeypatch.setattr(np, "SCALE", scale, raising=False)
+        changes = {"model.pretrained": "", "model.factory": "net.py:plain", "data.image_size": 8}
+        run(changes, f"run{scale}-{len(computed)}")
+    assert sum(computed) == 80
 
 
 def test_slcas_alignment_divides_by_the_mean_length_of_each_tasks_logits():

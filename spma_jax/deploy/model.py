@@ -3,7 +3,7 @@
 import functools
 import os
 import warnings
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -113,10 +113,10 @@ class Loaded:
         self.on_device, count = jax.device_put(read(0)), file.stored_examples
         self.trained = TrainedModel(self.predictor, read(count), file.class_names, shape, count)
 
-    def plan(self, settings: Any, name: str) -> MethodPlan:
+    def plan(self, settings: Any, name: str, asked: Iterable[str] = ()) -> MethodPlan:
         """Returns method `name`'s plan. A user's own method must have been named at loading."""
         if not is_own(name):
-            return plan_method(settings, name)
+            return plan_method(settings, name, asked=asked)
         if self.own is None or self.own.name != split_variant(name)[0]:
             raise UsageError(
                 f"the model needs the method {split_variant(name)[0]}. If you trust that code, "

@@ -122,7 +122,7 @@ def _plan_of_update(model: Loaded, overrides: list[tuple[str, str]]) -> MethodPl
         config.precision = settings.precision
     (name,) = config.methods
     read = f"presets.{preset_field(name)}."
-    variant = model.plan(to_settings(config), name)
+    variant = model.plan(to_settings(config), name, dict(overrides))
     unread = _UNREAD if getattr(variant.preset, "revisits_old_tasks", 0) else (*_UNREAD, "first_")
     own = vars(variant.preset).keys() - {"holdout"}
     in_name = [change.partition("=")[0] for change in name.split("@") if "=" in change]

@@ -118,7 +118,8 @@ class Hooked(Strategy):
             raise UsageError(f"{name} learns only new classes, but the model knows {again[:10]}")
 
     def layout(self, memory: Any) -> Any:
-        return super().layout(memory), self.training.head, self.training.turns
+        fixed = [getattr(self.preset, name) for name in self.preset.fixed_fields]
+        return super().layout(memory), self.training.head, self.training.turns, fixed
 
     def learned_memory(self, model: Learner[SavedMemory]) -> Any:
         return model.memory.method, model.memory.replay

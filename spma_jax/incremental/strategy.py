@@ -37,6 +37,7 @@ class IncrementalMethodSettings(MethodSettings):
     revisits_old_tasks = False  # Each task trains on all images so far, as a first task does.
     resets_last_norm = False  # of a pretrained transformer, before the first task
     keeps_sums = False  # so that an update can add images to a class that it knows
+    fixed_fields = tuple[str, ...]()  # that an update cannot change
     counters_drift = False  # and so has nothing to do on a frozen backbone
 
     @property

@@ -15,7 +15,6 @@ from spma_jax.data.dataset import Dataset, View
 from spma_jax.data.feature_cache import FeatureCache, content_keys
 from spma_jax.errors import DivergedError
 from spma_jax.models.backbones import named_backbone, viewed_shape
-from spma_jax.models.factory import factory_digest
 from spma_jax.models.frozen import KEY, FrozenBackbone
 from spma_jax.models.networks import Embedding
 from spma_jax.models.pretrained.checkpoint import digest_of
@@ -95,6 +94,9 @@ class Extractor:
     @functools.cached_property
     def _cache(self) -> FeatureCache:
         model = self._settings.model
-        code = factory_digest(model.factory) if model.factory else (model.heads, model.norm_epsilon)
+        code: Any = model.heads, model.norm_epsilon
+        if model.factory:  # Its whole computation, since the file may import others.
+            inputs = np.zeros((1, *viewed_shape(self._settings.data, self._shape)), np.float32)
+            code = jax.jit(self.network.apply).lower(self.learner.variables, inputs).as_text()
         weights = digest_of(self.learner.batch_stats), code, self._settings.precision
         return FeatureCache.of(weights, self._shape, self._view)

@@ -139,3 +139,24 @@ def test_updates_with_known_classes_and_with_a_single_new_one_equal_learning_at_
             assert cli.main(["update", str(model), f"--data={data}", f"--output={output}"]) == 0
             model = output
         np.testing.assert_allclose(scores(model), scores(at_once / method), atol=1e-3)
+
+
+def test_an_update_cannot_change_the_width_of_the_random_layer(at_once, tmp_path, capsys):
+    flags = f"--data={source(tmp_path / 'more.npz', slice(9))}", f"--output={tmp_path / 'new'}"
+    assert cli.main(["update", str(at_once / "ranpac"), *flags, "--config.presets.ranpac.width=30"])
+    assert "cannot go on from what the model holds" in capsys.readouterr().err
+
+
+def test_a_small_task_does_not_ruin_ridge_when_the_rows_are_as_many_as_the_features(tmp_path):
+    rng, labels = np.random.RandomState(0), np.repeat(np.arange(10), 10)
+    centres, arrays = 0.6 * rng.normal(size=(10, 100)), {}
+    for split in ("train", "test"):
+        arrays |= {
+            f"x_{split}": centres[labels] + rng.normal(size=(100, 100)),
+            f"y_{split}": labels,
+        }
+    np.savez(tmp_path / "rows.npz", **arrays)
+    config = spma_jax.get_config("photos")
+    config.update(methods=("ridge",), num_tasks=5, model={"pretrained": ""})
+    config.data.update(source=str(tmp_path / "rows.npz"), central_crop=False)
+    assert spma_jax.run(config, tmp_path / "run")["runs"][0]["metrics"]["a_last"] > 0.7

@@ -1,5 +1,6 @@
 """Fabricated transformers in each layout. `benchmarks.pretrained` checks the real ones."""
 
+import json
 from dataclasses import replace
 
 import jax
@@ -53,6 +54,23 @@ def test_another_size_resamples_the_positions(layout, name, ramp, tmp_path):
     first, *grid = found.variables["params"]["positions"][:, 0]
     assert first == 7
     np.testing.assert_allclose(np.reshape(grid, (4, 4))[:, [0, 3]], [[ramp, 1 - ramp]] * 4, 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("view", "expected"),
+    [
+        ({"crop_size": 16, "image_mean": 0.25, "pretrained_cfg": None}, (16, 0.25)),
+        ({"crop_size": None, "do_normalize": False}, (224, 0)),
+    ],
+)
+def test_other_forms_of_the_hubs_json(view, expected, tmp_path):
+    name = vits.write(tmp_path, "dinov2")
+    (tmp_path / "preprocessor_config.json").write_text(json.dumps(view))
+    data = load(name).data
+    assert (data.image_size, data.mean[2]) == expected
+    (tmp_path / "config.json").write_text('{"num_attention_heads": 0}')
+    with pytest.raises(ValueError, match="heads must be at least 1"):
+        load(name)
 
 
 def test_an_unknown_architecture_is_refused_with_the_known_ones(tmp_path):

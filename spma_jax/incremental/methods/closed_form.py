@@ -1,8 +1,12 @@
 """What the methods with a closed-form head share: a frozen backbone, and a memory of sums."""
 
+from typing import Any
+
 import jax
 
 from spma_jax._maths.rows import product
+from spma_jax.config.settings import Settings
+from spma_jax.errors import UsageError
 from spma_jax.incremental.strategy import HeadKind, IncrementalMethodSettings
 from spma_jax.method import Query
 
@@ -17,6 +21,11 @@ class ClosedFormSettings(IncrementalMethodSettings):
     @property
     def trains_backbone(self) -> bool:
         return self.adapt
+
+    def _demands(self, settings: Settings) -> dict[str, Any]:
+        if self.adapt and settings.model.trainable == "none":
+            raise UsageError("adapt=True has nothing to train: set model.trainable=adapter or lora")
+        return super()._demands(settings)
 
 
 def linear_scores(features: jax.Array, query: Query) -> jax.Array:

@@ -16,6 +16,8 @@ class Ranpac(Ridge):
     class Settings(Ridge.Settings):
         width: Count = 10_000  # Of the random layer. The model stores its square, in float32.
 
+        fixed_fields = ("width",)
+
     def init_memory(self, setup: Setup) -> dict[str, Any]:
         projection = np.zeros((setup.feature_dim, self.settings.width), np.float32)
         return blank_sums(setup.num_classes, self.settings.width) | {"projection": projection}

@@ -10,7 +10,7 @@ from spma_jax.incremental.methods.closed_form import ClosedFormSettings, linear_
 from spma_jax.method import CurrentTask, Method, Query, Setup
 
 _PENALTIES = 10.0 ** np.arange(-8, 9)
-_FITTED_SHARE = 0.8
+_FITTED_SHARE, _ENOUGH_ROWS = 0.8, 500
 
 
 class Ridge(Method):
@@ -30,12 +30,8 @@ class Ridge(Method):
         gram += memory["gram"]
         # A smaller penalty would drown in the rounding of the stored sums.
         least = np.finfo(np.float32).eps * np.linalg.norm(gram) or 1.0
-        penalty = self.settings.penalty or float(memory["penalty"])
-        # With one class, every penalty that fits a constant would look best.
-        if not self.settings.penalty and task.new_classes.sum() > 1:
-            order = task.rng.permutation(len(rows))
-            penalty = best_penalty(rows[order], labels[order][:, task.new_classes], least)
-        stored, penalty = gram.astype(np.float32), penalty or gram.diagonal().mean()
+        penalty = self.settings.penalty or _chosen_penalty(task, rows, labels, least)
+        stored = gram.astype(np.float32)
         gram[np.diag_indices_from(gram)] += max(penalty, least)
         weights = np.linalg.solve(gram, sums.T).T
         return memory | {"gram": stored, "sums": sums, "penalty": penalty, "weights": weights}
@@ -47,6 +43,16 @@ class Ridge(Method):
 def blank_sums(num_classes: int, dim: int) -> dict[str, Any]:
     shapes = {"gram": (dim, dim), "sums": (num_classes, dim), "weights": (num_classes, dim)}
     return {name: np.zeros(shape, np.float32) for name, shape in (shapes | {"penalty": ()}).items()}
+
+
+def _chosen_penalty(task: CurrentTask, rows: np.ndarray, labels: np.ndarray, least: float) -> float:
+    # Any penalty fits a few rows, or those of one class, but a low one fails on the sums of all.
+    if len(rows) < _ENOUGH_ROWS or task.new_classes.sum() == 1:
+        least = max(least, float(task.memory["penalty"]), 0.1 * np.square(rows).sum(1).mean())
+    if task.new_classes.sum() == 1:
+        return least
+    order = task.rng.permutation(len(rows))
+    return best_penalty(rows[order], labels[order][:, task.new_classes], least)
 
 
 def best_penalty(rows: np.ndarray, targets: np.ndarray, least: float) -> float:

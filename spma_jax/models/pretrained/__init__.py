@@ -41,13 +41,13 @@ def load_pretrained(model: ModelSettings, data: DataSettings) -> Pretrained:
         found: Checkpoint = layout.read(tensors, config, data.image_size)
     except UsageError:
         raise
-    except (ValueError, TypeError) as error:
+    except (ValueError, TypeError, LookupError, AttributeError) as error:
         raise UsageError(f"cannot use model.pretrained {name!r}: {error}. {_KNOWN}") from error
     if (data.mean, data.std) == ((0,), (1,)):
         data = replace(data, mean=found.mean, std=found.std)
     # Three values also give a grey image three channels.
     mean = data.mean * 3 if len(data.mean) == 1 else data.mean
-    data = replace(data, mean=mean, image_size=found.image_size)
+    data = replace(data, mean=mean, image_size=found.image_size or 224 * data.crops_a_window)
     model = replace(model, **found.architecture)
     return Pretrained(model, data, found.variables, digest_of(found.variables))
 
@@ -81,4 +81,4 @@ def _config_beside(weights: Path) -> dict[str, Any]:
     config: dict[str, Any] = {}
     for path in (weights.with_name(name) for name in _CONFIGS if weights.name == _WEIGHTS):
         config |= json.loads(path.read_bytes()) if path.is_file() else {}
-    return config
+    return {name: value for name, value in config.items() if value is not None}

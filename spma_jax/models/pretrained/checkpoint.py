@@ -45,6 +45,18 @@ def filled(
     return variables
 
 
+def scaling(config: dict[str, Any], *usual: Any) -> tuple[tuple[float, ...], tuple[float, ...]]:
+    """The mean and standard deviation that the hub's JSON gives, or else the `usual` ones."""
+    if not config.get("do_normalize", True):
+        return (0.0,) * 3, (1.0,) * 3
+    timm = config.get("pretrained_cfg", {})
+    mean, std = (
+        tuple(map(float, np.broadcast_to(config.get(f"image_{name}", timm.get(name, value)), 3)))
+        for name, value in zip(("mean", "std"), usual, strict=True)
+    )
+    return mean, std
+
+
 def digest_of(variables: Any) -> str:
     digest = hashlib.sha256()
     for array in jax.tree.leaves(variables):

@@ -10,6 +10,7 @@ from spma_jax.models.pretrained.checkpoint import (
     Checkpoint,
     Tensors,
     filled,
+    scaling,
 )
 
 # Our name for each layer of a block, and torchvision's for its convolution and its BatchNorm.
@@ -31,7 +32,13 @@ def read(tensors: Tensors, config: dict[str, Any], image_size: int) -> Checkpoin
     tensors = {n: t for n, t in tensors.items() if n.startswith(body) and "num_batches" not in n}
     variables = filled(ResNet(width, stem, kind=kind), 32, tensors, _their_name)
     architecture = {"backbone": kind, "width": width, "stem": stem}
-    return Checkpoint(architecture, variables, IMAGENET_MEAN, IMAGENET_STD, image_size)
+    # Stored runs rely on a ResNet-18 getting ImageNet's statistics, and the data's own size.
+    if kind == "resnet18":
+        return Checkpoint(architecture, variables, IMAGENET_MEAN, IMAGENET_STD, image_size)
+    if config.get("architecture", kind) != kind:
+        raise ValueError(f"it is a {config['architecture']}")
+    side = image_size or config.get("pretrained_cfg", {}).get("input_size", [224])[-1]
+    return Checkpoint(architecture, variables, *scaling(config, IMAGENET_MEAN, IMAGENET_STD), side)
 
 
 def _their_name(path: Sequence[str]) -> str:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from spma_jax.config.fields import freeze
 from spma_jax.config.settings import ModelSettings
 from spma_jax.errors import UsageError
 from spma_jax.models.pretrained import checkpoint
@@ -64,7 +65,7 @@ def read(tensors: Tensors, config: dict[str, Any], image_size: int) -> Checkpoin
     tensors = {n: tensor for n, tensor in tensors.items() if not n.startswith(_NOT_THE_BACKBONE)}
     layout = _DINOV2 if "encoder.layer.0.layer_scale1.lambda1" in tensors else _GOOGLE
     layout = _TIMM if "cls_token" in tensors else layout
-    names, preprocessing = layout.names, config.get("pretrained_cfg", {})
+    names = layout.names
     patches = f"{names['patches']}.weight"
     if missing := {patches, names["class_token"], names["positions"]} - tensors.keys():
         raise ValueError(f"it has neither conv1.weight nor {min(missing)}")
@@ -75,7 +76,8 @@ def read(tensors: Tensors, config: dict[str, Any], image_size: int) -> Checkpoin
     positions = tensors[names["positions"]].reshape(-1, width)
     own_side = math.isqrt(len(positions) - 1) * patch_size
     # DINOv2 stores positions for 518 px, but is used at 224.
-    usual = config.get("crop_size", {}).get("height", 224) if layout is _DINOV2 else own_side
+    crop = config.get("crop_size", 224) if layout is _DINOV2 else own_side
+    usual = crop["height"] if isinstance(crop, dict) else crop
     if (side := image_size or usual) < patch_size:
         raise UsageError(f"data.image_size is {side}, less than one patch of {patch_size} px")
     tensors |= _split_qkv(tensors)
@@ -92,11 +94,11 @@ def read(tensors: Tensors, config: dict[str, Any], image_size: int) -> Checkpoin
         "patch_size": patch_size,
         "norm_epsilon": config.get("layer_norm_eps", layout.norm_epsilon),
     }
-    module, their_name = ViT(ModelSettings(**architecture)), functools.partial(_their_name, names)
-    mean = config.get("image_mean", preprocessing.get("mean", layout.mean))
-    std = config.get("image_std", preprocessing.get("std", layout.std))
+    module = ViT(freeze(ModelSettings(), architecture, "its config's "))
+    their_name = functools.partial(_their_name, names)
+    mean, std = checkpoint.scaling(config, layout.mean, layout.std)
     variables = checkpoint.filled(module, side, tensors, their_name)
-    return Checkpoint(architecture, variables, tuple(mean), tuple(std), side)
+    return Checkpoint(architecture, variables, mean, std, side)
 
 
 def _their_name(names: dict[str, str], path: Sequence[str]) -> str:
