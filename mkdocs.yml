@@ -46,6 +46,7 @@ nav:
   - Tutorials:
       - A first experiment: first_experiment.md
       - A model from your photos: tutorial.md
+      - After training, in Python: examples/after_training.md
       - Fine-tune your own model: examples/finetune_nnx.md
       - Add classes to your own model: examples/new_classes_nnx.md
       - Fine-tune a sharded transformer: examples/finetune_transformer.md

@@ -30,7 +30,7 @@ def get_config(variant: str = "") -> ConfigDict:
     config.data = dict(source="PACS/sketch", image_size=112, interpolation="bicubic", flip=True)
     config.data.update(class_order="seed", train_per_class=80, test_per_class=40)
     config.cosine_decay = True
-    config.rotation = config.diagnostics = False
+    config.rotation = config.diagnostics = config.calibrate = False
     config.presets = dict(lda=dict(head="linear"), gatf_lora=dict(head="linear"))
     if "birds" in variants:
         config.data.update(source="CUB_200_2011/images", num_classes=20, train_per_class=30)

@@ -7,7 +7,7 @@ if TYPE_CHECKING:
     from spma_jax import charts, gaussians, losses, metrics, transport
     from spma_jax.config.loading import get_config
     from spma_jax.config.settings import MethodSettings
-    from spma_jax.deploy.model import load_model
+    from spma_jax.deploy.model import export, load_model
     from spma_jax.experiment import run
     from spma_jax.method import Method
 
@@ -17,11 +17,12 @@ __version__ = "0.1.0"
 _LAZY = {
     "Method": "spma_jax.method",
     "MethodSettings": "spma_jax.config.settings",
+    "export": "spma_jax.deploy.model",
     "get_config": "spma_jax.config.loading",
     "load_model": "spma_jax.deploy.model",
     "run": "spma_jax.experiment",
 }
-__all__ = ["Method", "MethodSettings", "get_config", "load_model", "run"]
+__all__ = ["Method", "MethodSettings", "export", "get_config", "load_model", "run"]
 __all__ += ["charts", "gaussians", "losses", "metrics", "transport"]
 
 

@@ -14,19 +14,26 @@ from spma_jax.errors import DivergedError, UsageError
 from spma_jax.plan import Plan, make_plan
 from spma_jax.protocols import PROTOCOLS
 from spma_jax.training import checkpoints, hosts
+from spma_jax.training.callbacks import Callback, listening, require_wandb
 from spma_jax.training.extraction import frozen_learner
 from spma_jax.training.launch import Launch, launched
-from spma_jax.training.pool import pool
+from spma_jax.training.pool import pool, scored_on
 from spma_jax.training.workdir import Workdir
 
 logger = logging.getLogger(__name__)
 
 
-def run(config: ConfigDict, workdir: str | os.PathLike[str]) -> dict[str, Any]:
+def run(
+    config: ConfigDict, workdir: str | os.PathLike[str], *, callback: Callback | None = None
+) -> dict[str, Any]:
     """Trains what `workdir` lacks of `config`, and returns the contents of its results.json.
 
     One of several `sweep.jobs` trains its share alone, in a subfolder. Progress goes to the
     logger "spma_jax", and shows after `logging.basicConfig(level="INFO")`.
+
+    `callback` gets a dict for each logged step, with the `kind` "step", its `phase`, `step` and
+    `metrics`, and one for each finished run, with the `kind` "run", its `method`, `seed`
+    and `metrics`.
 
     Raises:
       ValueError: for a mistake in the config, the data or the workdir, before any training.
@@ -36,6 +43,7 @@ def run(config: ConfigDict, workdir: str | os.PathLike[str]) -> dict[str, Any]:
     """
     with launched() as launch:
         given = hosts.on_all(lambda: to_settings(config))
+        hosts.on_all(lambda: require_wandb(given))
         folder = hosts.on_all(lambda: Workdir(workdir).of_job(given.sweep))
         protocol, stored_precision = PROTOCOLS[given.protocol], folder.stored_precision()
         plan = hosts.on_all(lambda: make_plan(given, protocol.read_data, stored_precision))
@@ -43,10 +51,15 @@ def run(config: ConfigDict, workdir: str | os.PathLike[str]) -> dict[str, Any]:
         _require_equal_hosts(plan)
         with folder.locked():
             data = {"class_names": plan.data.class_names, "input_shape": plan.data.input_shape}
-            folder.claim(dataclasses.asdict(plan.settings), plan.identity, data)
+            folder.claim(
+                dataclasses.asdict(plan.settings), plan.identity, data | plan.data.describe()
+            )
             if plan.frozen is not None:
                 checkpoints.save_frozen(folder.path, frozen_learner(plan.frozen))
-            diverged = _train_missing(plan, experiment, folder, launch)
+            with listening(plan.settings, folder.path, callback) as tell:
+                diverged = _train_missing(plan, experiment, folder, launch, tell)
+            if hosts.is_leader():
+                logger.info(scored_on(plan.data.describe()))
             if (results := folder.results())["runs"]:
                 hosts.from_leader(lambda: _write_report(folder))
             if diverged:
@@ -74,7 +87,9 @@ def _require_equal_hosts(plan: Plan) -> None:
     hosts.on_all(compare)
 
 
-def _train_missing(plan: Plan, experiment: Any, folder: Workdir, launch: Launch) -> list[str]:
+def _train_missing(
+    plan: Plan, experiment: Any, folder: Workdir, launch: Launch, tell: Callback
+) -> list[str]:
     """Returns the rows of a sweep that diverged. Outside a sweep, the first ends the launch."""
     settings, results = plan.settings, folder.results()["runs"]
     finished = {(run["seed"], join_variant(run["method"], run["variant"])) for run in results}
@@ -84,7 +99,7 @@ def _train_missing(plan: Plan, experiment: Any, folder: Workdir, launch: Launch)
         if (methods := [name for name in names if (seed, name) not in finished])
     }
     steps = sum(experiment.steps(seed, methods) for seed, methods in missing.items())
-    with launch.trainer(folder, settings, steps) as trainer:
+    with launch.trainer(folder, settings, steps, tell) as trainer:
         if finished and hosts.is_leader():
             left = sum(map(len, missing.values())) or "nothing"
             logger.info(f"{folder.path}: {len(finished)} finished, {left} to train")
@@ -95,7 +110,14 @@ def _train_missing(plan: Plan, experiment: Any, folder: Workdir, launch: Launch)
                 try:
                     for entry in experiment.run(trainer, seed, tuple(methods)):
                         _add_run(folder, seed, methods[0], setup | entry)
-                        methods.pop(0)
+                        tell(
+                            dict(
+                                kind="run",
+                                method=methods.pop(0),
+                                seed=seed,
+                                metrics=entry["metrics"],
+                            )
+                        )
                 except DivergedError as error:
                     if not (settings.sweep.grid or settings.sweep.variants):
                         raise

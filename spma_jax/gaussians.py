@@ -206,6 +206,8 @@ def class_distances(
       The classifier of AdaGauss and GATF, after FeCAM (Goswami et al., 2023).
     """
     rows = as_rows("features", features, columns=gaussians.means.shape[1])
+    if jax.export.is_symbolic_dim(rows.size):  # Exported graphs get products, and no solve.
+        return _factored(_stacked(gaussians), shrinkage, normalize).distances(rows)
     return _class_distances(rows, _stacked(gaussians), shrinkage, normalize)
 
 

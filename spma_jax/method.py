@@ -66,6 +66,10 @@ class Method:
         """Returns (n, classes) scores, under `jit`. Classes still to come are masked for you."""
         return query.logits
 
+    def _familiarity(self, query: "Query") -> jax.Array:
+        """How well each row fits any known class, for a method whose best score does not say."""
+        return self.scores(query).max(1)
+
     def _overrides(self, hook: str) -> bool:
         return getattr(type(self), hook) is not getattr(Method, hook)
 

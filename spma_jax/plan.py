@@ -80,7 +80,7 @@ def make_plan(
     stored_precision: str | None,
 ) -> Plan:
     """Here the sweep, the backbone's demands, the data and the precision meet."""
-    report_idle_axes(given)
+    report_idle_axes(given := given.resolved())
     entries, files = load_own_methods(given.methods)
     own = {row: files.get(entry) for entry in entries for row in rows_of(given, entry)}
     model, data, weights, digests = given.model, given.data, None, {}
@@ -95,8 +95,10 @@ def make_plan(
     draft = replace(given, methods=tuple(own), model=model, data=data)
     known = field_types(registry(given.protocol).OWN_PRESET)
     for name, file in own.items():
-        preset = plan_method(draft, name, file).preset
-        known = known | field_types(preset) if file else known
+        method = plan_method(draft, name, file)
+        known = known | field_types(method.preset) if file else known
+        if not method.settings.epochs:
+            raise UsageError("epochs must be at least 1, got 0. Only an update can have none.")
     if files and (strangers := given.presets.own.keys() - known.keys()):
         raise unknown("field of presets.own", min(strangers), known)
     runs = share_of_job(draft)

@@ -13,8 +13,8 @@ BLOCK_VALUES = 2**21
 
 def map_in_blocks(function: Callable[[jax.Array], Any], count: int, values_each: int) -> Any:
     """Stacks `function(index)` for each index below `count`, taking as many at once as fit."""
-    is_open = jax.export.is_symbolic_dim(values_each)  # An exported batch may have any size.
-    size = 1 if is_open else max(BLOCK_VALUES // max(values_each, 1), 1)
+    is_open = jax.export.is_symbolic_dim(values_each)  # An exported batch has no size yet.
+    size = count if is_open else max(BLOCK_VALUES // max(values_each, 1), 1)
     if size >= count:
         return jax.vmap(function)(jnp.arange(count))
     # A gradient computes each block again, and so need not keep them all.

@@ -17,25 +17,28 @@ def add_commands(commands: Any) -> None:
     exporting.add_argument("workdir", metavar="WORKDIR")
     exporting.add_argument("--method", help="if there are several; after a shift, also `teacher`")
     exporting.add_argument("--seed", type=int, help="if there are several")
-    exporting.add_argument("--output", required=True, type=_path, metavar="MODEL")
+    exporting.add_argument("--task", type=int, metavar="N", help="after that task; see keep_tasks")
+    exporting.add_argument("--output", required=True, type=as_path, metavar="MODEL")
     exporting.add_argument(
         "--no-anchors",
         action="store_true",
         help="leave stored images out; it then cannot be updated",
     )
 
-    predicting = add_command(commands, predict)
-    predicting.add_argument("model", metavar="MODEL")
+    predicting = add_model_command(commands, predict)
     predicting.add_argument(
         "images", nargs="+", metavar="IMAGE", help="a file, a folder, or an .npy file of inputs"
     )
-    predicting.add_argument("--output", type=_path, metavar="CSV", help="by default, it is printed")
+    predicting.add_argument(
+        "--output", type=as_path, metavar="CSV", help="by default, it is printed"
+    )
+    predicting.add_argument("--top", type=int, metavar="K", help="K rows each, with probabilities")
+    predicting.add_argument("--reject", action="store_true", help="no label if no class fits")
 
     epilog = "Override a training field with --config.FIELD=VALUE, as in --config.epochs=20."
-    updating = add_command(commands, update, epilog)
-    updating.add_argument("model", metavar="MODEL")
+    updating = add_model_command(commands, update, epilog)
     updating.add_argument("--data", required=True, metavar="SOURCE", help="as for data.source")
-    updating.add_argument("--output", required=True, type=_path, metavar="NEW_MODEL")
+    updating.add_argument("--output", required=True, type=as_path, metavar="NEW_MODEL")
     updating.add_argument(
         "--check",
         action="append",
@@ -43,26 +46,28 @@ def add_commands(commands: Any) -> None:
         metavar="SOURCE",
         help="earlier data, whose test images are scored too and never learned from",
     )
-    for parser in (predicting, updating):
-        parser.add_argument(
-            "--factory", metavar="FILE.py:FUNCTION", help="for a model with a backbone of your own"
-        )
-        parser.add_argument(
-            "--method", metavar="FILE.py:NAME", help="for a model that your own method has trained"
-        )
+
+
+def add_model_command(commands: Any, execute: Any, epilog: str | None = None) -> Any:
+    """Adds a command that opens a model, and so may need the user's code."""
+    parser = add_command(commands, execute, epilog)
+    parser.add_argument("model", metavar="MODEL")
+    parser.add_argument("--factory", metavar="FILE.py:FUNCTION", help="for a backbone of your own")
+    parser.add_argument("--method", metavar="FILE.py:NAME", help="for a method of your own")
+    return parser
 
 
 def export(arguments: argparse.Namespace) -> None:
     """Write one finished run of a workdir as a model file."""
     with loading_jax():
         from spma_jax.deploy.export import export as from_workdir
-    model = from_workdir(arguments.workdir, arguments.method, arguments.seed)
+    model = from_workdir(arguments.workdir, arguments.method, arguments.seed, arguments.task)
     if arguments.no_anchors:
         model = model.without_examples()
     model.write(arguments.output)
-    _describe(model, arguments.output)
+    describe(model, arguments.output)
     if model.stored_examples:
-        _say("--no-anchors leaves them out.")
+        say("--no-anchors leaves them out.")
 
 
 def predict(arguments: argparse.Namespace) -> None:
@@ -72,46 +77,53 @@ def predict(arguments: argparse.Namespace) -> None:
     output = arguments.output
     if output and output.exists() and not (output.is_file() and output.suffix.lower() == ".csv"):
         raise UsageError(f"{output} exists, and only a .csv file is replaced")
-    found = classify(_load(arguments), arguments.images)
-    text = csv_text([("path", "label", "score"), *found.rows])
+    if (top := arguments.top) is not None and top < 1:
+        raise UsageError(f"--top must be at least 1, got {top}")
+    found = classify(load(arguments), arguments.images, top or 0, arguments.reject)
+    text = csv_text([("path", "label", "score", *("probability", "rank") * bool(top)), *found.rows])
     if output and found.rows:
         write_whole(output, text)
     elif found.rows:
         print(text.encode(errors="backslashreplace").decode(), end="")
     if found.failures:
-        summary = f"{len(found.rows)} classified, and {len(found.failures)} not:"
+        count = sum(not top or row[-1] == 1 for row in found.rows)
+        summary = f"{count} classified, and {len(found.failures)} not:"
         raise UsageError("\n  ".join([summary, *found.failures]))
 
 
 def update(arguments: argparse.Namespace) -> None:
     """Teach a model new classes (GATF) or a new domain (SPMA), into a new file."""
     with loading_jax():
+        from spma_jax.deploy.labelled import Labelled
         from spma_jax.deploy.update import update as teach
     changes = list(overrides(arguments.overrides))
     output = arguments.output
-    model, scores = teach(_load(arguments), arguments.data, output, changes, arguments.check)
-    _describe(model, output)
-    _say(f"Its checkpoints and logs in {output}.work may now be deleted.")
-    rows = [(s.source, s.images, f"{s.before:.3f}", f"{s.after:.3f}") for s in scores]
+    model, scores = teach(
+        load(arguments), Labelled(arguments.data), output, changes, arguments.check
+    )
+    describe(model.file, output)
+    say(f"Its logs in {output}.work may now be deleted.")
+    rows = [(s.source, s.images, *("" if a is None else f"{a:.3f}" for a in s[2:])) for s in scores]
     print(markdown_text([("Data", "Test images", "Accuracy before", "Accuracy after"), *rows]))
 
 
-def _load(arguments: argparse.Namespace) -> Any:
-    from spma_jax.deploy.model import Loaded
+def load(arguments: argparse.Namespace) -> Any:
+    from spma_jax.deploy.loaded import Loaded
     from spma_jax.deploy.model_file import read_model_file
 
     return Loaded(read_model_file(arguments.model), arguments.factory, arguments.method)
 
 
-def _describe(model: Any, path: Path) -> None:
-    _say(f"wrote {path}: {len(model.class_names)} classes in {path.stat().st_size / 1e6:.1f} MB.")
+def describe(model: Any, path: Path) -> None:
+    say(f"wrote {path}: {len(model.class_names)} classes in {path.stat().st_size / 1e6:.1f} MB.")
     if model.stored_examples:
-        _say(f"It contains {model.stored_examples} training images, which an update replays.")
+        kind = "training images" if model.holds_images else "rows of features"
+        say(f"It contains {model.stored_examples} {kind}, which an update replays.")
 
 
-def _say(message: str) -> None:
+def say(message: str) -> None:
     print(message, file=sys.stderr)
 
 
-def _path(text: str) -> Path:
+def as_path(text: str) -> Path:
     return Path(os.path.expanduser(text))

@@ -3,27 +3,40 @@
 import argparse
 import os
 import sys
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from spma_jax.cli.shared import add_command, loading_jax
+from spma_jax.errors import unknown
+from spma_jax.report.formats import markdown_text
 
 
 def add_commands(commands: Any) -> None:
     parser = add_command(commands, report)
     parser.add_argument("workdirs", nargs="+", metavar="WORKDIR")
     parser.add_argument("--output", metavar="FOLDER", help="by default the workdir, or ./report")
+    parser.add_argument("--against", metavar="METHOD", help="the row to compare the others with")
 
 
 def report(arguments: argparse.Namespace) -> None:
     """Pool workdirs of one experiment into a page, with its tables and figures as files."""
     with loading_jax():
-        from spma_jax.report.page import write_report
-        from spma_jax.report.tables import results_table
-        from spma_jax.training.pool import pool
+        from spma_jax.report.page import write_report, write_reports
+        from spma_jax.report.tables import results_table, splits_table
+        from spma_jax.training.pool import pools_by_split
     first, *others = arguments.workdirs
     folder = Path(os.path.expanduser(arguments.output or ("report" if others else first)))
-    pooled = pool(arguments.workdirs)
+    pools, against = pools_by_split(arguments.workdirs), arguments.against
+    for name, pooled in pools.items():
+        if against and against not in pooled.methods:
+            raise unknown("method for --against", against, pooled.methods)
+        pools[name] = replace(pooled, against=against)
+    if len(pools) > 1:
+        write_reports(pools, folder)
+        print(markdown_text(splits_table(pools).rows))
+        return print(f"wrote {folder / 'tables'}, and a report of each split", file=sys.stderr)
+    (pooled,) = pools.values()
     write_report(pooled, folder, with_files=True)
     print(results_table(pooled.runs))
     print(f"wrote {folder / 'report.html'}, with tables/ and figures/ beside it", file=sys.stderr)

@@ -1,5 +1,6 @@
 """The settings of the class-incremental protocol. The defaults are GATF's, for CIFAR-100."""
 
+from dataclasses import replace
 from typing import Annotated
 
 from spma_jax.config import fields
@@ -45,6 +46,7 @@ class IncrementalSettings(Settings):
     data: IncrementalData = IncrementalData()
     num_tasks: Count = 10  # Where the classes do not divide evenly, earlier tasks get one more.
     first_task_classes: CountOrZero = 0  # Classes in the first task; 0 gives it an even share.
+    task_sizes: tuple[Count, ...] = ()  # Each task's classes, in place of those two fields.
     first_learning_rate: Positive = 0.1  # SGD's rate in the first task.
     learning_rate: Positive = 0.01  # Its rate in the others.
     head_rate_factor: Positive = 1.0  # The head's rate, over the network's.
@@ -61,3 +63,6 @@ class IncrementalSettings(Settings):
     diagnostics: bool = True  # Records drift and margins. A run's drift needs them for all tasks.
     transport: TransportSettings = TransportSettings()
     classifier: ClassifierSettings = ClassifierSettings()
+
+    def resolved(self) -> "IncrementalSettings":
+        return replace(self, num_tasks=len(self.task_sizes) or self.num_tasks)

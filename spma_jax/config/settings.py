@@ -29,7 +29,7 @@ OWN = "own"  # the field of `presets` for every method that a user has written
 _SAME_FOR_ALL = (
     *("protocol", "methods", "seeds", "precision", "checkpoint_seconds", "log_every", "sweep."),
     *("steps_per_dispatch", "diagnostics", "data.", "shift.", "num_tasks", "first_task_classes"),
-    "model.",
+    *("model.", "task_sizes", "calibrate", "keep_tasks", "wandb_project"),
 )
 _FREE_FOR_EACH = ("model.feature_dim", "model.trainable", "model.lora_rank", "model.adapter_width")
 _BACKBONES = ("resnet18", "resnet34", "resnet50", "vit", "dinov2", "mlp")
@@ -48,7 +48,7 @@ class DataSettings(Section):
     image_size: Annotated[int, _IMAGE_SIZE] = 0  # The side of the network's input; 0 chooses.
     min_crop_area: Fraction = 0.0  # Trains on random windows of at least this share; 0 for none.
     trivial_augment: bool = False  # Applies TrivialAugmentWide, after the crop and the flip.
-    test_share: Fraction = 0.2  # The share to hold out of a source with no test set.
+    test_share: Fraction = 0.2  # The share to hold out of a source with no test set; 0 for none.
     split_seed: Seed = 0  # Draws that hold-out.
     validation: bool = False  # Scores on held-out training images, and reads no test image.
     interpolation: Annotated[str, one_of("bilinear", "bicubic")] = "bilinear"  # Of stored images.
@@ -135,16 +135,23 @@ class Settings(Section):
     protocol: str  # shift or incremental.
     methods: Annotated[tuple[str, ...], DISTINCT]  # Each a name or FILE.py:NAME, and any @changes.
     seeds: Annotated[tuple[Seed, ...], DISTINCT]  # Each draws its own weights, batches and noise.
-    epochs: Count  # Of each task, or of each fine-tuning.
+    epochs: CountOrZero  # Of each task, or of each fine-tuning. Only an update can have 0.
     batch_size: Count = 256  # Over all devices together.
     precision: Annotated[str, one_of("auto", "float32", "bfloat16")] = "auto"  # Of convolutions.
     checkpoint_seconds: NonNegative = 300.0  # The time between saves; 0 saves as often as it can.
     log_every: Count = 10  # Steps between log lines. Every step is checked for non-finite terms.
     steps_per_dispatch: CountOrZero = 0  # In one call to the device; 0 means 10, or on a CPU 1.
+    calibrate: bool = True  # Records held-out scores, from which a model gets its probabilities.
+    keep_tasks: bool = False  # Keeps the model after every task or shift, for `export --task`.
+    wandb_project: str = ""  # Logs to this project of Weights & Biases too.
     data: DataSettings = DataSettings()
     model: ModelSettings = ModelSettings()
     sweep: Sweep = Sweep()
     presets: Any = None  # The `MethodSettings` of each method in the protocol's registry.
+
+    def resolved(self) -> "Settings":
+        """With the fields filled in that follow from others."""
+        return self
 
     @property
     def stores_features(self) -> bool:

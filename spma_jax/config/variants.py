@@ -27,7 +27,7 @@ def published_vit_protocol(**data: object) -> ConfigDict:
     pixels = dict(interpolation="bicubic", mean=(0.0,) * 3, std=(1.0,) * 3)
     config.data = dict(image_size=224, **pixels, **data)
     config.presets = dict(fecam=dict(vit_form=True))
-    config.diagnostics = False
+    config.diagnostics = config.calibrate = False
     # For the methods that train: RanPAC's first-task adaptation.
     config.model = dict(trainable="adapter")
     config.epochs = 20

@@ -46,9 +46,11 @@ _ROWS_HASHED_AT_ONCE = 1024
 class Split:
     inputs: np.ndarray | StoredImages  # uint8 NHWC images, or float32 feature rows
     labels: np.ndarray  # int32 indices into the class names
+    paths: np.ndarray | None = None  # of the rows' files, if they have any
 
     def take(self, rows: np.ndarray) -> "Split":
-        return Split(self.inputs[rows], self.labels[rows])
+        paths = None if self.paths is None else self.paths[rows]
+        return Split(self.inputs[rows], self.labels[rows], paths)
 
     def capped(self, per_class: int) -> "Split":
         """Keeps the first `per_class` rows of each class; 0 keeps all."""
@@ -62,6 +64,20 @@ class Domain:
     train: Split
     test: Split
     class_names: tuple[str, ...]
+    test_origin: str = "test"  # or "held-out" from the training images, or those "training" images
+
+    def scorable(self) -> "Domain":
+        """With nothing held out, a run can only be scored on what it learns from."""
+        return (
+            self
+            if len(self.test.labels)
+            else replace(self, test=self.train, test_origin="training")
+        )
+
+    def describe(self) -> dict[str, Any]:
+        """Each class's number of training images, and the size and origin of the test set."""
+        counts = np.bincount(self.train.labels, minlength=len(self.class_names)).tolist()
+        return {"image_counts": counts, "scored_on": [[len(self.test.labels), self.test_origin]]}
 
     @property
     def input_shape(self) -> tuple[int, ...]:
@@ -73,7 +89,7 @@ class Domain:
             raise UsageError(f"{origin} has the classes {strangers[:10]}, which {owner} lacks")
         places = np.array([names.index(name) for name in self.class_names], np.int32)
         train, test = (replace(s, labels=places[s.labels]) for s in (self.train, self.test))
-        return Domain(train, test, names)
+        return replace(self, train=train, test=test, class_names=names)
 
     def capped(self, train_per_class: int, test_per_class: int) -> "Domain":
         train, test = self.train.capped(train_per_class), self.test.capped(test_per_class)

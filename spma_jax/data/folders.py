@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -30,14 +31,17 @@ def read_folder(root: Path, settings: DataSettings, choose_shape: ChooseShape) -
     paths = np.concatenate([files.train.inputs, files.test.inputs]).tolist()
     shape = choose_shape(map(_own_shape, paths))
     # The inode tells apart the local disks of hosts that share a home.
-    caps = settings.train_per_class, settings.test_per_class
+    caps = settings.train_per_class, settings.test_per_class, settings.test_share > 0
     what = root.resolve(), root.stat().st_ino, settings.paper_classes, *caps, settings.validation
     state = [_state(path, root) for path in paths]
     decoded = _decoded(paths, shape, settings.interpolation)
     images = cached((*what, settings.interpolation), state, (len(paths), *shape), decoded)
     count = len(files.train.labels)
-    splits = Split(images[:count], files.train.labels), Split(images[count:], files.test.labels)
-    return Domain(*splits, files.class_names)
+    names = np.array(list(map(str, paths)))
+    whole = Split(images, np.concatenate([files.train.labels, files.test.labels]), names)
+    return replace(
+        files, train=whole.take(np.arange(count)), test=whole.take(np.arange(count, len(paths)))
+    )
 
 
 def _named(classes: ByClass) -> Split:

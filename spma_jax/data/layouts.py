@@ -48,6 +48,8 @@ def _layout(root: Path, finder: Finder) -> Layout:
         if len(splits) == 1 and _holds_only_folders(inner := next(iter(splits.values()))):
             logger.warning(f"{root}: taking {inner.name} for the data set, not for a class")
             return _layout(inner, finder)
+        if not splits and any(map(is_image, root.iterdir())):  # one class's own folder
+            return Layout({composed(root.resolve().name): finder.images(root)}, None)
         _refuse_other_splits(root)
         return Layout(_class_folders(root, finder), None)
     train = _class_folders(splits["train"], finder)

@@ -27,7 +27,7 @@ def labelled_domain(
     names = tuple(map(str, values.tolist()))
     train = Split(train.inputs, labels.astype(np.int32))
     if test is None:
-        return _held_out(train, names, settings, origin, ids or range(len(labels)))
+        return _held_out(train, names, settings, ids or range(len(labels)))
     if settings.validation:  # `selected` later makes the test set from training images
         return Domain(train, train.take(np.arange(0)), names)
     if unmatched := set(values.tolist()) ^ set(test.labels.tolist()):
@@ -52,31 +52,33 @@ def selected(domain: Domain, settings: DataSettings) -> Domain:
             return replace(split, labels=np.searchsorted(kept, split.labels).astype(np.int32))
 
         names = tuple(domain.class_names[index] for index in kept)
-        domain = Domain(keep(domain.train), keep(domain.test), names)
+        domain = replace(
+            domain, train=keep(domain.train), test=keep(domain.test), class_names=names
+        )
     domain = domain.capped(settings.train_per_class, settings.test_per_class)
     if not settings.validation:
         return domain
     ids = [f"validation {row}" for row in range(len(domain.train.labels))]
-    origin = f"the training set of {settings.source}"
-    return _held_out(domain.train, domain.class_names, settings, origin, ids)
+    if not len((domain := _held_out(domain.train, domain.class_names, settings, ids)).test.labels):
+        raise UsageError(
+            "data.validation needs a data.test_share above 0, and a class of two images"
+        )
+    return domain
 
 
 def _held_out(
     whole: Split,
     names: tuple[str, ...],
     settings: DataSettings,
-    origin: object,
     ids: Sequence[object],
 ) -> Domain:
     sizes = np.bincount(whole.labels)
-    if sizes.min() < 2:
-        raise UsageError(
-            f"in {origin}, the class {names[sizes.argmin()]!r} has one image, but with no test "
-            "set it needs two, so that one can be held out"
-        )
-    counts = np.clip(np.round(sizes * settings.test_share), 1, sizes - 1).astype(int)
+    # Each class gives at least one image, unless that is its only one.
+    counts = np.clip(
+        np.round(sizes * settings.test_share), settings.test_share > 0, sizes - 1
+    ).astype(int)
     draws = [hashlib.sha256(ascii((settings.split_seed, id_)).encode()).hexdigest() for id_ in ids]
     order = np.argsort(draws, kind="stable")
     test = np.sort(order[first_per_class(whole.labels[order], counts)])
     train = np.setdiff1d(np.arange(len(whole.labels)), test)
-    return Domain(whole.take(train), whole.take(test), names)
+    return Domain(whole.take(train), whole.take(test), names, "held-out")

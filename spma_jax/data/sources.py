@@ -37,7 +37,7 @@ def read_images(settings: DataSettings, stem: str = "cifar") -> Domain:
         _check_normalisation(settings)
         if side := settings.stored_side:
             shape = (side, side, shape[-1])
-    return _held(domain, shape, settings)
+    return _held(domain, shape, settings).scorable()
 
 
 def read_more(source: str, settings: DataSettings, shape: Shape) -> Domain:
@@ -99,6 +99,10 @@ def _held(domain: Domain, shape: Shape, settings: DataSettings) -> Domain:
 
     def hold(split: Split) -> Split:
         images = split.inputs
+        if not len(images):
+            return replace(
+                split, inputs=np.zeros((0, *shape), np.uint8 if shape[1:] else np.float32)
+            )
         if images.shape[1:] != shape:
             images = _resized(split, shape, settings.interpolation)
         if not is_streamed:

@@ -13,13 +13,16 @@ from spma_jax.deploy.model_file import ModelFile
 from spma_jax.errors import UsageError, unknown
 from spma_jax.protocols import PROTOCOLS
 from spma_jax.training import checkpoints
+from spma_jax.training.environment import versions
 from spma_jax.training.pool import pool
 from spma_jax.training.workdir import Workdir
 
 _TRAIN_AGAIN = "Train it again in a new workdir."
 
 
-def export(workdir: str | os.PathLike[str], method: str | None, seed: int | None) -> ModelFile:
+def export(
+    workdir: str | os.PathLike[str], method: str | None, seed: int | None, task: int | None = None
+) -> ModelFile:
     """Returns the model of a method and seed. Either may be None if the workdir has only one."""
     pooled = pool([workdir])
     protocol, runs = pooled.config["protocol"], pooled.methods
@@ -36,6 +39,13 @@ def export(workdir: str | os.PathLike[str], method: str | None, seed: int | None
     # Among a seed's cluster jobs, some may have trained only a variant's teacher.
     for run in (run for run in runs[method] if run["seed"] == seed):
         source = PROTOCOLS[protocol].model_folder(run["workdir"], seed, method)
+        if task is not None and task != (last := _last_task(run, protocol, method)):
+            source = checkpoints.task_folder(source, task)
+            if not 1 <= task < last or not source.exists():
+                advice = "The run needs --config.keep_tasks=True." * (1 <= task < last)
+                raise UsageError(
+                    f"no model of task {task} was kept; the last is {last}. {advice}".strip()
+                )
         if saved := checkpoints.latest(source):
             break
     else:
@@ -43,7 +53,15 @@ def export(workdir: str | os.PathLike[str], method: str | None, seed: int | None
         raise UsageError(f"{source} holds no network. {advice}")
     record = Workdir(run["workdir"]).record()
     names = record["data"]["class_names"]
-    order = run.get("class_order", range(len(names)))
+    order = run.get("class_order", range(len(names)))[: saved.notes.get("classes")]
+    notes: dict[str, Any] = {
+        "updates": 0,
+        "added_in_update": [0] * len(order),
+        "versions": versions(),
+    }
+    notes["calibration"] = saved.notes.get("calibration")
+    if counts := record["data"].get("image_counts"):
+        notes["image_counts"] = [counts[index] for index in order]
     # An exported teacher is updated with SPMA-OG by default.
     settings = _settings(record, "spma_og" if method == "teacher" else method, seed)
     frozen = checkpoints.frozen_arrays(run["workdir"]) if settings.model.has_frozen_weights else {}
@@ -54,7 +72,13 @@ def export(workdir: str | os.PathLike[str], method: str | None, seed: int | None
         record["identity"]["shared"].get(content_key("model.factory"), ""),
         saved.arrays | frozen,
         record["identity"].get(method, {}).get(content_key(method), ""),
+        notes=notes,
     )
+
+
+def _last_task(run: dict[str, Any], protocol: str, method: str) -> int:
+    """A shift's accuracy matrix starts with the teacher."""
+    return 0 if method == "teacher" else len(run["accuracy_matrix"]) - (protocol == "shift")
 
 
 def _chosen(flag: str, given: Any, finished: list[Any]) -> Any:

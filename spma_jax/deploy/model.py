@@ -1,40 +1,26 @@
-"""Loads a model file, and predicts with it."""
+"""The public side of a model file: open one or export one, and then use it."""
 
-import functools
 import os
-import warnings
-from collections.abc import Hashable, Iterable
-from dataclasses import replace
+import tempfile
+from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
-from PIL import Image
 
-from spma_jax.config.settings import is_own, split_variant
-from spma_jax.data import photos
-from spma_jax.data.arrays import Domain
-from spma_jax.data.conventions import clean_inputs
-from spma_jax.data.dataset import Dataset, View
-from spma_jax.data.image_ops import centre_crop
-from spma_jax.deploy.model_file import ModelFile, read_model_file
-from spma_jax.errors import UsageError
-from spma_jax.models.factory import factory_digest
-from spma_jax.models.frozen import frozen_in
-from spma_jax.own_method import OwnMethod
-from spma_jax.plan import MethodPlan, plan_method
-from spma_jax.protocols import PROTOCOLS
-from spma_jax.training.checkpoints import array_name
-from spma_jax.training.extraction import Extractor, frozen_features, frozen_network
-from spma_jax.training.inference import RowFunction, TrainedModel, fresh_variables, map_rows
-from spma_jax.training.procedure import Learner
+from spma_jax.config.fields import leaves
+from spma_jax.deploy import convert, edit, evaluate, update
+from spma_jax.deploy.export import export as from_workdir
+from spma_jax.deploy.labelled import Labelled
+from spma_jax.deploy.loaded import Loaded
+from spma_jax.deploy.model_file import read_model_file, write_new
+
+Location = str | os.PathLike[str]
 
 
-def load_model(
-    path: str | os.PathLike[str], *, factory: str | None = None, method: str | None = None
-) -> "Model":
+def load_model(path: Location, *, factory: str | None = None, method: str | None = None) -> "Model":
     """Opens a file that `spma-jax export` or `spma-jax update` wrote.
 
     Args:
@@ -49,144 +35,141 @@ def load_model(
     return Model(Loaded(read_model_file(path), factory, method))
 
 
-class Model:
-    """A trained classifier. Its `features` and `predict` work under `jax.jit`."""
+def export(
+    workdir: Location,
+    output: Location | None = None,
+    *,
+    method: str | None = None,
+    seed: int | None = None,
+    task: int | None = None,
+    anchors: bool = True,
+    factory: str | None = None,
+) -> "Model":
+    """Returns the model of a finished run, as `spma-jax export` makes it.
 
-    def __init__(self, loaded: "Loaded") -> None:
+    Args:
+      workdir: the run's folder.
+      output: a new file to save the model to as well.
+      method: if the workdir has several. Name a method of your own with the path of its file.
+      seed: if the workdir has several.
+      task: gives the model after that task or shift, from 1. The run needs `keep_tasks`.
+      anchors: False leaves any stored training images out.
+      factory: as for `load_model`.
+
+    Raises:
+      ValueError: if the workdir has no such run, or `output` exists.
+    """
+    file = from_workdir(workdir, method, seed, task)
+    own = method.partition("@")[0] if method and file.method_digest else None
+    model = Model(Loaded(file if anchors else file.without_examples(), factory, own))
+    if output is not None:
+        model.save(output)
+    return model
+
+
+class Model:
+    """A trained classifier. Its `features` and `predict` work under `jax.jit`.
+
+    `images` are any paths, Pillow images or arrays, one for each input. `data` is either such
+    inputs, with their class names as `labels`, or a source such as a folder of class folders.
+    No method changes the model. Each raises ValueError for a mistake in what it is given.
+    """
+
+    def __init__(self, loaded: Loaded) -> None:
         self._loaded = loaded
         self.class_names: tuple[str, ...] = loaded.file.class_names  # in the order of the scores
 
     def preprocess(self, image: Any) -> np.ndarray:
         """Converts a path, a Pillow image or an array of any size to one input of a batch."""
-        stored, view = self._loaded.stored_input(image), self._loaded.view
-        return centre_crop(stored, view.size) if view and view.size else stored
+        return self._loaded.cropped(self._loaded.stored_input(image))
 
     def features(self, images: ArrayLike) -> jax.Array:
         """Returns the (n, d) features that `predict` scores, for a batch from `preprocess`."""
-        return self._apply(type(self._loaded.predictor).features, images)
+        return self._loaded.on_batch(type(self._loaded.predictor).features, images)
 
     def predict(self, images: ArrayLike) -> jax.Array:
         """Returns (n, classes) scores in the order of `class_names`. Higher is better."""
-        return self._apply(type(self._loaded.predictor).scores, images)
+        return self._loaded.on_batch(type(self._loaded.predictor).scores, images)
 
-    def _apply(self, function: RowFunction, images: ArrayLike) -> jax.Array:
-        loaded, images = self._loaded, jnp.asarray(images)
-        view, shape = loaded.view, loaded.file.input_shape
-        if view and view.size:
-            shape = (view.size, view.size, shape[-1])
-        if images.shape[1:] != shape or (view and images.dtype != jnp.uint8):
-            raise UsageError(
-                f"expected a batch of {'uint8 ' * bool(view)}{shape}, as `preprocess` gives, "
-                f"but got {images.dtype} {images.shape}"
-            )
-        batch = Dataset(images, None, np.uint32(0), view, is_window=True)
-        if frozen := loaded.extractor:
-            rows = _apply(frozen_features, frozen.network, frozen.learner, batch)
-            batch = batch.replace(inputs=rows, view=None)
-        return _apply(function, loaded.predictor, loaded.on_device, batch)
+    def probabilities(self, images: Any) -> np.ndarray:
+        """Returns the calibrated (n, classes) probabilities, if the class is a known one."""
+        return self._loaded.calibration().probabilities(self._assessed(images)[0])
 
+    def is_known(self, images: Any) -> np.ndarray:
+        """Returns False for each image of no known class, and for about 5% of the others."""
+        return self._loaded.calibration().threshold <= self._assessed(images)[1]
 
-class Loaded:
-    """The internal side of a model: its arrays, and the predictor that reads them."""
+    def evaluate(
+        self, data: Any, labels: Iterable[Any] | None = None, *, report: Location | None = None
+    ) -> dict[str, Any]:
+        """Returns what `spma-jax evaluate` does, and writes its page to any `report`."""
+        found = evaluate.Evaluation.of(self._loaded, Labelled(data, labels))
+        if report is not None:
+            write_new(_path(report), found.page(), replaces=".html")
+        return found.figures
 
-    def __init__(self, file: ModelFile, factory: str | None, method: str | None) -> None:
-        self.file, self.own = file, _own_method(file, method)
-        self.settings = settings = _with_factory(file, factory)
-        view = View.for_training(settings.data, shape := file.input_shape)
-        self.view = view and view.unaugmented()
-        self.extractor, row_view = None, self.view
-        if settings.stores_features:  # The predictor then takes the extractor's rows.
-            blank = jax.eval_shape(
-                fresh_variables, frozen_network(settings, shape), _row(shape, view), 0
-            )
-            stored = jax.tree.map_with_path(self._stored_array, Learner({}, blank["batch_stats"]))
-            self.extractor = Extractor(settings, shape, frozen_in(stored))
-            shape, row_view = self.extractor.row_shape, None
-        self._row_view = row_view
-        plan, classes = functools.partial(self.plan, settings, file.method), len(file.class_names)
-        self.predictor = PROTOCOLS[settings.protocol].predictor(settings, plan, shape, classes)
+    def embed(self, data: Any, labels: Iterable[Any] | None = None) -> dict[str, np.ndarray]:
+        """Returns each image's `features`, `labels`, `paths` and `splits`."""
+        return evaluate.embed(self._loaded, Labelled(data, labels))
 
-        def read(examples: int) -> Learner:
-            blank = self.predictor.blank_model(_row(shape, row_view), examples)
-            return jax.tree.map_with_path(self._stored_array, blank)
+    def inspect(self) -> dict[str, Any]:
+        """Returns what `spma-jax inspect --json` prints."""
+        return self._loaded.file.summary()
 
-        self.on_device, count = jax.device_put(read(0)), file.stored_examples
-        self.trained = TrainedModel(self.predictor, read(count), file.class_names, shape, count)
+    def update(
+        self,
+        data: Any,
+        labels: Iterable[Any] | None = None,
+        *,
+        config: Mapping[str, Any] | None = None,
+        output: Location | None = None,
+    ) -> "Model":
+        """Returns the model after it has learned new classes or a new domain.
 
-    def plan(self, settings: Any, name: str, asked: Iterable[str] = ()) -> MethodPlan:
-        """Returns method `name`'s plan. A user's own method must have been named at loading."""
-        if not is_own(name):
-            return plan_method(settings, name, asked=asked)
-        if self.own is None or self.own.name != split_variant(name)[0]:
-            raise UsageError(
-                f"the model needs the method {split_variant(name)[0]}. If you trust that code, "
-                "name it yourself, by --method=FILE.py:NAME or load_model(path, method=...)."
-            )
-        return plan_method(settings, name, self.own)
+        Args:
+          data: a source, or inputs.
+          labels: the inputs' class names.
+          config: fields to override, as in `{"epochs": 3, "data.test_share": 0}`.
+          output: a new file to save the model to as well. Only with it can an update resume.
 
-    def stored_input(self, image: Any) -> np.ndarray:
-        """Converts an image or a feature row to the shape and type of the stored training data."""
-        shape, interpolation = self.file.input_shape, self.settings.data.interpolation
-        if isinstance(image, str | os.PathLike | Image.Image):
-            if self.view is None:
-                raise UsageError(f"the model takes rows of {shape[0]} features, and not {image}")
-            read: Any = photos.to_pixels if isinstance(image, Image.Image) else photos.read_photo
-            return read(image, shape, interpolation)
-        (inputs,) = clean_inputs({"the input": np.asarray(image)[None]})[0]
-        if inputs.shape != shape and {inputs.ndim, len(shape)} != {3}:
-            raise UsageError(f"the model takes inputs of {shape}, and not {inputs.shape}")
-        return photos.resized(inputs, shape, interpolation)
+        Raises:
+          FloatingPointError: if training diverges.
+          KeyboardInterrupt: on Ctrl-C or SIGTERM.
+        """
+        changes = [
+            (path, ",".join(map(str, value)) if isinstance(value, tuple | list) else str(value))
+            for path, value in leaves(config or {}).items()
+        ]
+        with tempfile.TemporaryDirectory() as folder:
+            path = Path(folder, "model") if output is None else _path(output)
+            return Model(update.update(self._loaded, Labelled(data, labels), path, changes)[0])
 
-    def scores(self, inputs: Any, count: int | None = None) -> np.ndarray:
-        """Scores the first `count` stored inputs, exactly as a run scores its test set."""
-        return self.row_scores(self.extractor.computed(inputs) if self.extractor else inputs, count)
-
-    def as_rows(self, domain: Domain) -> Domain:
-        """The data as the predictor takes it, which with an extractor is as features."""
-        return self.extractor.domain(domain) if self.extractor else domain
-
-    def row_scores(self, inputs: Any, count: int | None = None) -> np.ndarray:
-        """`scores`, for the inputs of a domain from `as_rows`."""
-        data = Dataset(inputs, np.zeros(len(inputs), np.int32), np.uint32(0), self._row_view)
-        rows = np.arange(len(inputs) if count is None else count)
-        return map_rows(type(self.predictor).scores, self.predictor, self.on_device, data, rows)
-
-    def _stored_array(self, path: Any, expected: jax.ShapeDtypeStruct) -> np.ndarray:
-        array = self.file.arrays.get(name := array_name(path))
-        if array is None or array.shape != expected.shape:
-            raise UsageError(f"the model has no {name} of {expected.shape}, as its network needs")
-        return array
-
-
-def _row(shape: tuple[int, ...], view: View | None) -> Dataset:
-    return Dataset(np.zeros((1, *shape), "uint8" if view else "float32"), None, 0, view)
-
-
-def _with_factory(file: ModelFile, factory: str | None) -> Any:
-    settings = file.settings
-    if settings.model.factory and not factory:
-        raise UsageError(
-            f"the model's backbone was made by {settings.model.factory!r}. If you trust that code, "
-            "name it yourself, by --factory=FILE.py:FUNCTION or load_model(path, factory=...)."
+    def edit(
+        self, *, remove: Iterable[str] = (), rename: Mapping[str, str] | None = None
+    ) -> "Model":
+        """Returns the model without the classes in `remove`, and with new names for old ones."""
+        remove = [remove] if isinstance(remove, str) else remove
+        return Model(
+            self._loaded.with_file(edit.edit(self._loaded, remove, (rename or {}).items()))
         )
-    if factory and not settings.model.factory:
-        raise UsageError("the model has a built-in backbone, and takes no factory")
-    if factory and factory_digest(factory) != file.factory_digest:
-        warnings.warn(f"{factory} has changed since the model was trained", stacklevel=4)
-    return replace(settings, model=replace(settings.model, factory=factory or ""))
+
+    def calibrate(self, data: Any, labels: Iterable[Any] | None = None) -> "Model":
+        """Returns the model calibrated anew, on images that it has not learned from."""
+        file = edit.edit(self._loaded, calibrate=Labelled(data, labels))
+        return Model(self._loaded.with_file(file))
+
+    def convert(self, to: str, output: Location) -> None:
+        """Writes a new "onnx" or "stablehlo" file, which does what `predict` does."""
+        write_new(_path(output), convert.convert(self._loaded, to))
+
+    def save(self, output: Location) -> None:
+        """Writes the model to a new file."""
+        self._loaded.file.write(_path(output))
+
+    def _assessed(self, images: Any) -> tuple[np.ndarray, np.ndarray]:
+        loaded = self._loaded
+        return loaded.assess(loaded.rows(loaded.stored_inputs(images), cached=False))
 
 
-def _own_method(file: ModelFile, entry: str | None) -> OwnMethod | None:
-    if not entry:
-        return None
-    if not is_own(file.method):
-        raise UsageError(f"--method is for a method of your own, but the model's is {file.method}")
-    method = OwnMethod.load(entry)
-    if method.digest != file.method_digest:
-        warnings.warn(f"{entry} has changed since the model was trained", stacklevel=4)
-    return method
-
-
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _apply(function: RowFunction, owner: Hashable, learner: Learner, batch: Dataset) -> jax.Array:
-    return function(owner, learner, batch.load(jnp.arange(len(batch.inputs))))
+def _path(location: Location) -> Path:
+    return Path(os.path.expanduser(location))

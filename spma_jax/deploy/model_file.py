@@ -1,6 +1,7 @@
 """The model file: safetensors, with a JSON description and a checksum in its metadata."""
 
 import dataclasses
+import functools
 import hashlib
 import json
 import os
@@ -14,12 +15,11 @@ import safetensors.numpy
 from spma_jax.config.defaults import defaults
 from spma_jax.config.fields import freeze
 from spma_jax.config.settings import Settings
+from spma_jax.deploy import header
 from spma_jax.errors import UsageError
-from spma_jax.training.storage import require_known_format, write_whole
+from spma_jax.training.calibration import Calibration
+from spma_jax.training.storage import write_whole
 
-FORMAT_VERSION = 1
-
-_KEY = "spma_jax"
 # For each protocol, the name prefix of the arrays that hold training examples.
 _EXAMPLES = {"shift": "memory.", "incremental": "memory.replay."}
 
@@ -33,6 +33,8 @@ class ModelFile:
     arrays: dict[str, np.ndarray]  # a `Learner`'s, by their paths
     method_digest: str = ""  # of a user's own method
     stored_checksum: str = ""  # as read from the file; `checksum()` changes with new config fields
+    # `image_counts`, `added_in_update`, `updates`, `versions` and `calibration`, where known
+    notes: dict[str, Any] = dataclasses.field(default_factory=dict)
 
     @property
     def method(self) -> str:
@@ -44,8 +46,24 @@ class ModelFile:
         anchors = self.arrays.get("memory.inputs", ())
         return int(self.arrays.get("memory.replay.count", len(anchors)))
 
+    @property
+    def examples_prefix(self) -> str:
+        return _EXAMPLES[self.settings.protocol]
+
+    @property
+    def holds_images(self) -> bool:
+        return bool(self.stored_examples) and self.arrays[f"{self.examples_prefix}inputs"].ndim > 2
+
+    @functools.cached_property
+    def calibration(self) -> Calibration | None:
+        return Calibration.from_json(self.notes.get("calibration"))
+
+    def summary(self) -> dict[str, Any]:
+        examples = self.stored_examples, self.holds_images
+        return header.summary(self._description(), *examples, header.FORMAT_VERSION)
+
     def without_examples(self) -> "ModelFile":
-        prefix = _EXAMPLES[self.settings.protocol]
+        prefix = self.examples_prefix
         arrays = {name: a for name, a in self.arrays.items() if not name.startswith(prefix)}
         return dataclasses.replace(self, arrays=arrays)
 
@@ -54,14 +72,13 @@ class ModelFile:
 
     def write(self, path: Path) -> None:
         """Writes the model. It refuses to overwrite a file, unless the content is identical."""
-        metadata = {"format_version": FORMAT_VERSION, "checksum": self.checksum()}
+        metadata = {"format_version": header.FORMAT_VERSION, "checksum": self.checksum()}
         metadata["description"] = self._description()
         arrays = {name: np.asarray(array, order="C") for name, array in self.arrays.items()}
-        content = safetensors.numpy.save(arrays, {_KEY: json.dumps(metadata)})
+        content = safetensors.numpy.save(arrays, {header.KEY: json.dumps(metadata)})
         if path.is_file() and path.read_bytes() == content:
             return
-        require_unused(path)
-        write_whole(path, content)
+        write_new(path, content)
 
     def _description(self) -> dict[str, Any]:
         return {
@@ -70,38 +87,33 @@ class ModelFile:
             "input_shape": self.input_shape,
             "factory_digest": self.factory_digest,
             "method_digest": self.method_digest,
+            "notes": self.notes,
         }
 
 
-def require_unused(path: Path) -> None:
-    if os.path.lexists(path):
+def require_unused(path: Path, replaces: str | None = None) -> None:
+    """A file with the suffix `replaces` may exist, as a new report replaces an old one."""
+    if os.path.lexists(path) and not (path.is_file() and path.suffix.lower() == replaces):
         raise UsageError(f"{path} exists already. Delete it, or choose another --output.")
 
 
-def read_model_file(location: str | os.PathLike[str]) -> ModelFile:
-    if not (path := Path(os.path.expanduser(location))).is_file():
-        hint = "is a folder; `spma-jax export` makes a model of a workdir"
-        raise UsageError(f"the model {path} {hint if path.is_dir() else 'does not exist'}")
-    try:
-        with safetensors.safe_open(path, "numpy") as file:
-            if _KEY not in (file.metadata() or {}):
-                raise UsageError(f"{path} is not a model of spma_jax")
-            metadata = json.loads(file.metadata()[_KEY])
-            require_known_format(metadata, path, FORMAT_VERSION)
-            arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+def write_new(path: Path, content: bytes | str, replaces: str | None = None) -> None:
+    require_unused(path, replaces)
+    write_whole(path, content)
+
+
+def read_model_file(path: str | os.PathLike[str]) -> ModelFile:
+    with header.opened(path) as (file, metadata):
+        arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
         description = metadata["description"]
         if _checksum(description, arrays) != metadata["checksum"]:
             raise ValueError("its checksum is wrong")
-    except UsageError:
-        raise
-    except (safetensors.SafetensorError, ValueError, KeyError, TypeError) as error:
-        raise UsageError(f"{path} is damaged, or is not a model: {error}") from error
     try:
         settings = freeze(defaults(description["settings"]["protocol"]), description["settings"])
     except (UsageError, KeyError) as error:
         raise UsageError(f"{path} needs a newer spma_jax: {error}") from error
     names, shape = (tuple(description[key]) for key in ("class_names", "input_shape"))
-    digests = description["method_digest"], metadata["checksum"]
+    digests = description["method_digest"], metadata["checksum"], description.get("notes", {})
     return ModelFile(settings, names, shape, description["factory_digest"], arrays, *digests)
 
 

@@ -12,19 +12,26 @@ import numpy as np
 from spma_jax.data.folders import DECODING_THREADS
 from spma_jax.data.listing import Finder
 from spma_jax.data.numpy_files import mapped
-from spma_jax.deploy.model import Loaded
+from spma_jax.deploy.loaded import Loaded
 from spma_jax.errors import UsageError
 from spma_jax.messages import progress_bar
 from spma_jax.training.inference import chunk_size
 
 
 class Predictions(NamedTuple):
-    rows: list[tuple[str, str, np.float32]]
+    rows: list[tuple[Any, ...]]
     failures: list[str]
 
 
-def predict(model: Loaded, locations: Sequence[str]) -> Predictions:
-    """Classifies the inputs at `locations`: images, folders of them, or .npy files."""
+def predict(
+    model: Loaded, locations: Sequence[str], top: int = 0, reject: bool = False
+) -> Predictions:
+    """Classifies the inputs at `locations`: images, folders of them, or .npy files.
+
+    A row has the path, label and score, and with `top` the probability and rank.
+    """
+    if top or reject:
+        model.calibration()  # Its absence shows before any work.
     found = Predictions([], [])
     items = [item for location in locations for item in _items(model, location, found.failures)]
     size = chunk_size(model.file.input_shape)
@@ -44,10 +51,20 @@ def predict(model: Loaded, locations: Sequence[str]) -> Predictions:
             if readable := [pair for pair in results if not isinstance(pair[1], str)]:
                 names, inputs = zip(*readable, strict=True)
                 # Padding keeps one compiled shape.
-                scores = model.scores(np.stack(inputs)[np.arange(size) % len(inputs)], len(inputs))
-                labels = (model.file.class_names[index] for index in scores.argmax(1))
-                found.rows.extend(zip(names, labels, scores.max(1), strict=True))
+                rows = model.rows(np.stack(inputs)[np.arange(size) % len(inputs)], cached=False)
+                found.rows.extend(_table(model, names, rows, top, reject))
     return found
+
+
+def _table(model: Loaded, names: Sequence[str], rows: Any, top: int, reject: bool) -> Iterator[Any]:
+    scores, familiarity = model.assess(rows) if reject else (model.row_scores(rows), np.zeros(0))
+    threshold = model.calibration().threshold if reject else 0
+    probabilities = model.calibration().probabilities(scores).astype(np.float32) if top else scores
+    for row, name in enumerate(names):
+        is_known = not reject or familiarity[row] >= threshold
+        for rank, best in enumerate(np.argsort(-scores[row], kind="stable")[: top or 1], 1):
+            label = model.file.class_names[best] if is_known else ""
+            yield name, label, scores[row, best], *((probabilities[row, best], rank) if top else ())
 
 
 def _items(model: Loaded, location: str, failures: list[str]) -> Iterator[tuple[str, Any]]:

@@ -5,29 +5,35 @@ import logging
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from ml_collections import ConfigDict
 
 from spma_jax.config.identity import PATH_FIELDS
 from spma_jax.config.loading import override, to_settings
-from spma_jax.config.settings import preset_field, split_variant
+from spma_jax.config.settings import Settings, preset_field, split_variant
 from spma_jax.data.arrays import Domain, Split, fingerprint
 from spma_jax.data.sources import read_more
-from spma_jax.deploy.model import Loaded
-from spma_jax.deploy.model_file import ModelFile, require_unused
+from spma_jax.deploy.labelled import Labelled
+from spma_jax.deploy.loaded import Loaded
+from spma_jax.deploy.model_file import ModelFile, read_model_file, require_unused
 from spma_jax.errors import DivergedError, UsageError, unknown
 from spma_jax.models.factory import factory_digest
 from spma_jax.plan import MethodPlan, identity_of
 from spma_jax.protocols import PROTOCOLS
+from spma_jax.training import checkpoints
+from spma_jax.training.calibration import Calibration, as_json, joined
 from spma_jax.training.checkpoints import named_arrays
+from spma_jax.training.environment import versions
 from spma_jax.training.inference import accuracy
 from spma_jax.training.launch import launched
+from spma_jax.training.storage import read_json, write_json
 from spma_jax.training.workdir import Workdir
 
 logger = logging.getLogger(__name__)
 
+_FINISHED = "output.json"
 # Config fields that an update cannot change, since the network was built for them.
 _FIXED = (
     *("protocol", "model.", "data.image_size", "data.min_crop_area", "data.mean", "data.std"),
@@ -37,6 +43,7 @@ _FIXED = (
 # Config fields that an update does not read: they only define a run's tasks and first network.
 _UNREAD = (
     *("num_tasks", "first_task_classes", "diagnostics", "holdout", "teacher_", "shift."),
+    *("task_sizes", "keep_tasks", "wandb_project"),
     *("data.num_classes", "data.class_order", "data.paper_"),
 )
 
@@ -44,56 +51,102 @@ _UNREAD = (
 class Score(NamedTuple):
     source: str
     images: int
-    before: float
-    after: float
+    before: float | None  # None if there is no test image
+    after: float | None
 
 
 def update(
     model: Loaded,
-    source: str,
+    data: Labelled,
     output: Path,
     overrides: Iterable[tuple[str, str]] = (),
     checks: Sequence[str] = (),
-) -> tuple[ModelFile, list[Score]]:
-    """Trains and writes a new model. Scores old and new on `source`'s and `checks`' test sets."""
-    folder, old = Workdir(f"{output}.work", "--output"), model.file
+) -> tuple[Loaded, list[Score]]:
+    """Trains and writes a new model. Scores old and new on `data`'s and `checks`' test sets."""
+    folder, old, source = Workdir(f"{output}.work", "--output"), model.file, str(data)
     if not folder.path.exists():
         require_unused(output)
     with launched() as launch:
         plan = _plan_of_update(model, list(overrides))
         settings = plan.as_settings()
-        domain = model.as_rows(given := read_more(source, settings.data, old.input_shape))
-        protocol = PROTOCOLS[settings.protocol]
-        job = protocol.update(model.trained, plan, domain, source, launch.devices)
+        domain = model.as_rows(given := data.domain(model, settings.data))
+        job = PROTOCOLS[settings.protocol].update(
+            model.trained, plan, domain, source, launch.devices
+        )
         tests = {source: job.domain.test}
+        # Earlier data keeps the hold-out that it was learned with.
+        share = settings.data.test_share or model.settings.data.test_share
+        earlier = replace(settings.data, test_share=share)
         for name in checks:
-            earlier = read_more(name, settings.data, old.input_shape)
-            earlier = replace(earlier, train=earlier.train.take(np.arange(0)))
-            tests[name] = _known_test_rows(model.as_rows(earlier), job.class_names, name)
+            test = _known_test_rows(
+                read_more(name, earlier, old.input_shape).scorable(), job.class_names, name
+            )
+            tests[name] = Split(model.rows(test.inputs), test.labels)
         digest = (factory := settings.model.factory) and factory_digest(factory)
         # Features round differently on other hardware, so the images stand for them.
         content = given.matched_to(job.class_names, source, "the model")
         digests = {"--data": fingerprint(content), "--factory": digest}
         digests |= {"--method": plan.digest} if plan.digest else {}
         identity = identity_of(settings, {plan.name: replace(plan, digest="")}, digests)
-        identity["shared"]["the model"] = old.stored_checksum
+        identity["shared"]["the model"] = old.stored_checksum or old.checksum()
         identity["shared"]["the method and seed"] = [*settings.methods, *settings.seeds]
         with folder.locked():
-            data = {"class_names": job.class_names, "input_shape": old.input_shape}
-            folder.claim(dataclasses.asdict(settings), identity, data)
-            with launch.trainer(folder, settings, job.steps) as trainer:
-                arrays = named_arrays(job.learn(trainer))
-            arrays |= named_arrays(model.extractor.learner) if model.extractor else {}
-            if not all(np.isfinite(array).all() for array in arrays.values()):
-                raise DivergedError("the updated model is not finite")
-            stored = replace(settings, model=old.settings.model)
-            new = ModelFile(stored, job.class_names, old.input_shape, digest, arrays, plan.digest)
-            new.write(output)
-    both = model, Loaded(new, factory, model.own.entry if model.own and plan.digest else None)
-    scores = {
-        n: [accuracy(m.row_scores(t.inputs), t.labels) for m in both] for n, t in tests.items()
+            record = {"class_names": job.class_names, "input_shape": old.input_shape}
+            folder.claim(dataclasses.asdict(settings), identity, record)
+            if not (file := _written_before(folder, output)):
+                with launch.trainer(folder, settings, job.steps) as trainer:
+                    learner, calibration = job.learn(trainer)
+                arrays = named_arrays(learner)
+                arrays |= named_arrays(model.extractor.learner) if model.extractor else {}
+                if not all(np.isfinite(array).all() for array in arrays.values()):
+                    raise DivergedError("the updated model is not finite")
+                stored = _stored_settings(settings, old.settings)
+                file = ModelFile(
+                    stored, job.class_names, old.input_shape, digest, arrays, plan.digest
+                )
+                file = replace(file, notes=_notes(old, job.domain, calibration))
+                write_json(folder.path / _FINISHED, {"checksum": file.checksum()})
+                file.write(output)
+            checkpoints.delete(folder.path / "checkpoints")
+    both = model, model.with_file(file)
+    return both[1], [
+        Score(name, len(test.labels), *(_accuracy(each, test) for each in both))
+        for name, test in tests.items()
+    ]
+
+
+def _accuracy(model: Loaded, test: Split) -> float | None:
+    return accuracy(model.row_scores(test.inputs), test.labels) if len(test.labels) else None
+
+
+def _written_before(folder: Workdir, output: Path) -> ModelFile | None:
+    """The output, if this same update has already finished. Any other file there is refused."""
+    if (marker := folder.path / _FINISHED).is_file() and output.is_file():
+        file = read_model_file(output)
+        if file.stored_checksum == read_json(marker, ("checksum",))["checksum"]:
+            return file
+        require_unused(output)
+    return None
+
+
+def _stored_settings(used: Settings, old: Settings) -> Settings:
+    """Later updates start from these, so `epochs=0` must not stay."""
+    return replace(used, model=old.model, epochs=used.epochs or old.epochs)
+
+
+def _notes(old: ModelFile, learned: Domain, calibration: Calibration | None) -> dict[str, Any]:
+    """What the old model does not record stays unknown."""
+    known, updates = len(old.class_names), (old.notes.get("updates") or 0) + 1
+    added, unknown = len(learned.class_names) - known, [None] * known
+    counts = old.notes.get("image_counts", unknown) + [0] * added
+    more = np.bincount(learned.train.labels, minlength=len(counts)).tolist()
+    return {
+        "updates": updates,
+        "added_in_update": old.notes.get("added_in_update", unknown) + [updates] * added,
+        "image_counts": [None if a is None else a + b for a, b in zip(counts, more, strict=True)],
+        "versions": versions(),
+        "calibration": as_json(joined(old.calibration, calibration)),
     }
-    return new, [Score(name, len(tests[name].labels), *scores[name]) for name in tests]
 
 
 def _known_test_rows(domain: Domain, known: tuple[str, ...], source: str) -> Split:

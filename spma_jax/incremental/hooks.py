@@ -73,10 +73,25 @@ class Hooked(Strategy):
         return network_only(trained, memory._replace(seen=memory.seen | training.classes_of(task)))
 
     def scores(self, model: Learner[SavedMemory], inputs: jax.Array) -> jax.Array:
+        scores = self.training.method.scores(self._query(model, inputs))
+        return jnp.where(model.memory.seen, scores, -jnp.inf)
+
+    def familiarity(self, model: Learner[SavedMemory], inputs: jax.Array) -> jax.Array:
+        return self.training.method._familiarity(self._query(model, inputs))
+
+    @property
+    def measures_familiarity(self) -> bool:
+        method = self.training.method
+        return type(method)._familiarity is not Method._familiarity
+
+    @property
+    def adds_classes_untrained(self) -> bool:
+        return self.training.method._overrides("scores") and not self.preset.scores_by_head
+
+    def _query(self, model: Learner[SavedMemory], inputs: jax.Array) -> Query:
         network = self.training.as_network(hooked_training.with_head(model))
-        features, seen = network.features(inputs), model.memory.seen
-        query = Query(features, network.logits(features)[:, : len(seen)], model.memory.method)
-        return jnp.where(seen, self.training.method.scores(query), -jnp.inf)
+        features, classes = network.features(inputs), len(model.memory.seen)
+        return Query(features, network.logits(features)[:, :classes], model.memory.method)
 
     def blank_memory(self) -> SavedMemory:
         setup, size = self.training.setup(), self.preset.replay_size

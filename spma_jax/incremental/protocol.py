@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,14 +15,16 @@ from spma_jax.data.dataset import Dataset
 from spma_jax.data.sources import read_images
 from spma_jax.errors import DivergedError, UsageError
 from spma_jax.incremental import diagnostics, evaluation
+from spma_jax.incremental.cross_validation import can_cross_validate, cross_validated
 from spma_jax.incremental.hooked_training import with_head
 from spma_jax.incremental.hooks import Hooked
 from spma_jax.incremental.shared_networks import SharedNetworks
 from spma_jax.incremental.strategy import Strategy, train_phases
 from spma_jax.incremental.task_training import TURNS, TaskTraining, network_only
-from spma_jax.incremental.tasks import TaskSequence, class_order, task_sizes
+from spma_jax.incremental.tasks import TaskSequence, class_order, require_test_images, task_sizes
 from spma_jax.plan import MethodPlan, Plan
 from spma_jax.training import checkpoints
+from spma_jax.training.calibration import Calibration, as_json, joined
 from spma_jax.training.devices import Devices
 from spma_jax.training.loop import Phase, Trained, Trainer
 from spma_jax.training.procedure import Learner, Task
@@ -81,6 +83,8 @@ class Experiment:
             if strategy.first.rotation:
                 _check_rotation(strategy.first.batch_size, devices, shape)
             strategy.check_batches(name, devices)
+        for seed in plan.runs:
+            require_test_images(plan.settings, plan.data, seed)
 
     def steps(self, seed: int, methods: Sequence[str]) -> int:
         runs = [run for run in self._runs(seed, methods) if not run.sharing.follows]
@@ -121,7 +125,7 @@ class Experiment:
         splits = data.train, data.test
         train, test = (split.take(np.flatnonzero(np.isin(split.labels, used))) for split in splits)
         assert extractor is not None
-        return extractor.domain(Domain(train, test, data.class_names))
+        return extractor.domain(replace(data, train=train, test=test))
 
 
 def _starting_weights(plan: Plan, method: MethodPlan) -> Any:
@@ -157,7 +161,9 @@ class _Run:
         folder = model_folder(trainer.workdir, self.seed, name)
         model: Any = None
         history: list[dict[str, Any]] = []
+        earlier: Calibration | None = None
         if saved := checkpoints.latest(folder):
+            earlier = Calibration.from_json(saved.notes.get("cross_validated"))
             model = saved.as_tree(network_only(first.learner, self.strategy.blank_memory()))
             history = saved.notes["history"]
             trainer.progress.say(f"seed {self.seed}, {name}: resuming after task {saved.step}")
@@ -166,13 +172,51 @@ class _Run:
                 before, trained = model, self._train(trainer, index, model) if index else first
                 model, seconds = self.strategy.finish(trained, before, self._task(index))
                 history.append(self._record(index, before, model, test) | {"seconds": seconds})
+                task, settings = self._task(index), self.plan.settings
+                if settings.calibrate and can_cross_validate(self.plan, task):
+                    earlier = joined(
+                        earlier, cross_validated(self.strategy, trained.learner, before, task)
+                    )
+                is_last, notes = index == num_tasks - 1, {"cross_validated": as_json(earlier)}
+                if settings.calibrate and (is_last or settings.keep_tasks):
+                    notes["calibration"] = as_json(
+                        joined(earlier, self._held_out(index, model, test))
+                    )
                 with trainer.interrupts.deferred():
-                    checkpoints.save(folder, len(history), model, notes={"history": history})
+                    if settings.keep_tasks and not is_last:
+                        self._keep(checkpoints.task_folder(folder, index + 1), index, model, notes)
+                    checkpoints.save(
+                        folder, len(history), model, notes=notes | {"history": history}
+                    )
             elif index:
                 self._skip(trainer, index)
             if 0 < index < num_tasks - 1:
                 checkpoints.delete(trainer.checkpoint_folder(self._folder(index)))
         return model, history
+
+    def _held_out(self, index: int, model: Learner, test: Dataset) -> Calibration | None:
+        """The scores of training images that were never learned from. No real test set is used."""
+        if self.sequence.test_origin == "held-out":
+            rows = np.flatnonzero(self.sequence.task_of_class[np.asarray(test.labels)] <= index)
+            return Calibration.measured(self.strategy, model, test, rows)
+        parts = []
+        for number in range(index + 1):
+            if len(rows := self.sequence.held_out(number)):
+                data = self.sequence.task(number).train.unaugmented().on_device()
+                parts.append(Calibration.measured(self.strategy, model, data, rows))
+        return joined(*parts)
+
+    def _keep(self, folder: Path, index: int, model: Learner, notes: dict[str, Any]) -> None:
+        """Saves the model with the classes so far, and no places for those to come."""
+        classes = int(np.sum(self.sequence.task_of_class <= index))
+        blank = build_strategy(self.plan, self.sequence.input_shape, classes).blank_memory()
+        memory = jax.tree.map(
+            lambda a, like: a[(*map(slice, like.shape), ...)], model.memory, blank
+        )
+        checkpoints.delete(folder)  # A stopped launch may have left one.
+        checkpoints.save(
+            folder, 0, model.replace(memory=memory), notes=notes | {"classes": classes}
+        )
 
     def _train(self, trainer: Trainer, index: int, before: Learner) -> Trained:
         if not self.sharing.key:

@@ -38,6 +38,7 @@ class IncrementalMethodSettings(MethodSettings):
     resets_last_norm = False  # of a pretrained transformer, before the first task
     keeps_sums = False  # so that an update can add images to a class that it knows
     fixed_fields = tuple[str, ...]()  # that an update cannot change
+    scores_by_head = False  # although it overrides `scores`
     counters_drift = False  # and so has nothing to do on a frozen backbone
 
     @property
@@ -112,6 +113,11 @@ class Strategy(Predictor):
 
     def check_classes(self, name: str, known: tuple[str, ...], given: tuple[str, ...]) -> None:
         """Refuses an update whose `given` classes the method cannot learn."""
+
+    @property
+    def adds_classes_untrained(self) -> bool:
+        """Whether `end_task` alone can learn a class, with the network left as it is."""
+        return True
 
     def layout(self, memory: Any) -> Any:
         """What must be equal for one strategy to go on from the memory of another."""

@@ -16,6 +16,17 @@ from spma_jax.training.procedure import Task, derive_rng, derive_seed
 def task_sizes(settings: IncrementalSettings, available: int) -> list[int]:
     """The number of classes in each task. Where they do not divide, earlier tasks get more."""
     total = settings.data.num_classes or available
+    if sizes := list(settings.task_sizes):
+        if (
+            settings.first_task_classes
+            or sum(sizes) > available
+            or settings.data.num_classes not in (0, sum(sizes))
+        ):
+            raise UsageError(
+                f"task_sizes adds up to {sum(sizes)} of the source's {available} classes. It must "
+                "fit them and any data.num_classes, and takes the place of first_task_classes."
+            )
+        return sizes
     if total > available:
         raise UsageError(f"data.num_classes is {total}, but data.source has {available} classes")
     first = [settings.first_task_classes] if settings.first_task_classes else []
@@ -38,12 +49,21 @@ def class_order(settings: IncrementalSettings, names: Sequence[str], seed: int) 
     return np.arange(available)
 
 
+def require_test_images(settings: IncrementalSettings, domain: Domain, seed: int) -> None:
+    """A class of one image has none, and so cannot fill a task on its own."""
+    names, sizes = domain.class_names, task_sizes(settings, len(domain.class_names))
+    for classes in np.split(class_order(settings, names, seed), np.cumsum(sizes))[:-1]:
+        if not np.isin(classes, domain.test.labels).any():
+            raise UsageError(f"the task of {[names[k] for k in classes[:10]]} has no test image")
+
+
 class TaskSequence:
     """One seed's tasks, which count from 0. Labels count the classes in the order of learning."""
 
     def __init__(self, plan: MethodPlan, domain: Domain, seed: int, pretrained: Any = None) -> None:
         self._settings = settings = plan.settings
         self._holdout, self._seed, self._pretrained = plan.preset.holdout, seed, pretrained
+        self.test_origin, self.input_shape = domain.test_origin, domain.input_shape
         sizes = task_sizes(settings, len(domain.class_names))
         order = class_order(settings, domain.class_names, seed)
         self.order, place = order[: sum(sizes)], np.argsort(order).astype(np.int32)

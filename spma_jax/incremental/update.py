@@ -8,9 +8,11 @@ import numpy as np
 from spma_jax.data.arrays import Domain
 from spma_jax.data.dataset import Dataset, View
 from spma_jax.errors import UsageError
+from spma_jax.incremental.cross_validation import can_cross_validate, cross_validated
 from spma_jax.incremental.protocol import build_strategy
 from spma_jax.incremental.strategy import Strategy, train_phases
 from spma_jax.plan import MethodPlan
+from spma_jax.training.calibration import Calibration, joined
 from spma_jax.training.devices import Devices
 from spma_jax.training.inference import TrainedModel
 from spma_jax.training.loop import Trainer
@@ -44,12 +46,24 @@ class ClassUpdate:
             derive_seed(settings.seeds[0], f"update {len(known)}"),
             drop_last=True,
         )
-        self._phases = strategy.later_phases(f"update/{name}", f"update by {name}", self._task)
+        if not settings.epochs and not strategy.adds_classes_untrained:
+            raise UsageError(f"{name} learns a class only by training, so it needs epochs above 0")
+        phases = strategy.later_phases(f"update/{name}", f"update by {name}", self._task)
+        self._plan, self._phases = plan, phases if settings.epochs else []
         self.steps = sum(phase.task.steps for phase in self._phases)
 
-    def learn(self, trainer: Trainer) -> Learner:
-        trained = train_phases(trainer, self._phases, self._model)
-        return self._strategy.finish(trained, self._model, self._task).learner
+    def learn(self, trainer: Trainer) -> tuple[Learner, Calibration | None]:
+        """The new model, and how it scores images of this update that it has not learned from."""
+        strategy, before, task = self._strategy, self._model, self._task
+        model = strategy.finish(train_phases(trainer, self._phases, before), before, task).learner
+        if not self._plan.settings.calibrate:
+            return model, None
+        test = Dataset.of(self.domain.test, task.train.view).unaugmented()
+        rows = np.arange(len(test.labels) if self.domain.test_origin == "held-out" else 0)
+        found = Calibration.measured(strategy, model, test, rows)
+        if can_cross_validate(self._plan, task):
+            found = joined(found, cross_validated(strategy, before, before, task))
+        return model, found
 
 
 def _fits_into(array: np.ndarray, larger: Any) -> bool:

@@ -73,7 +73,7 @@ class MLP(nn.Module):
 
     @nn.compact
     def __call__(self, inputs: jax.Array, training: Training | None = None) -> jax.Array:
-        hidden = nn.relu(Dense(self.width, name="first")(inputs.reshape(len(inputs), -1)))
+        hidden = nn.relu(Dense(self.width, name="first")(inputs.reshape(inputs.shape[0], -1)))
         return nn.relu(Dense(self.width, name="second")(hidden))
 
 

@@ -23,6 +23,8 @@ def convolve(images: jax.Array, kernel: jax.Array, stride: int) -> jax.Array:
     if len(kernel) == 1:
         # The gradient of a strided convolution would write out all of its zeros.
         images, stride = images[:, ::stride, ::stride], 1
+    if jax.export.is_symbolic_dim(images.shape[0]):  # Another runtime has its own fast forms.
+        return plain_convolve(images, kernel, stride)
     return _convolve(images, kernel, stride)
 
 

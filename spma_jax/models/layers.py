@@ -55,6 +55,8 @@ def max_pool(maps: jax.Array) -> jax.Array:
 
     The gradient of `nn.max_pool` is a scatter, which a deterministic GPU runs as a serial loop.
     """
+    if jax.export.is_symbolic_dim(maps.shape[0]):  # An exported model needs no gradient.
+        return nn.max_pool(maps, (3, 3), (2, 2), ((1, 1), (1, 1)))
     for axis in (2, 1):
         padding = [(1, 1) if at == axis else (0, 0) for at in range(maps.ndim)]
         padded, length = jnp.pad(maps, padding, constant_values=-jnp.inf), maps.shape[axis]

@@ -27,7 +27,9 @@ class ViT(nn.Module):
         patches = _patches(images, model.patch_size)
         tokens = nn.Dense(model.width, dtype=self.dtype, name="patches")(patches)
         first = self.param("class_token", normal, (model.width,), "float32")
-        tokens = jnp.concatenate([jnp.tile(first, (len(images), 1, 1)), tokens], axis=1)
+        tokens = jnp.concatenate(
+            [jnp.broadcast_to(first, (images.shape[0], 1, model.width)), tokens], axis=1
+        )
         tokens += self.param("positions", normal, tokens.shape[1:], "float32")
         for index in range(model.depth):
             # Nothing reads the last block's other tokens, so it computes only the first.
@@ -60,9 +62,11 @@ class Block(nn.Module):
             return projected.reshape(*rows.shape[:2], self.model.heads, -1)
 
         parts = heads("query", tokens[:, :outputs]), heads("key", tokens), heads("value", tokens)
-        mixed = jax.lax.platform_dependent(
-            *parts, cpu=_attention_by_head, default=jax.nn.dot_product_attention
-        )
+        if jax.export.is_symbolic_dim(tokens.shape[0]):  # One form serves every runtime.
+            mixed = _attention_by_head(*parts)
+        else:
+            forms: Any = {"cpu": _attention_by_head, "default": jax.nn.dot_product_attention}
+            mixed = jax.lax.platform_dependent(*parts, **forms)
         return self._dense("output", self.model.width, mixed.reshape(*mixed.shape[:2], -1))
 
     def _adapter(self, tokens: jax.Array, training: Training | None) -> jax.Array:
@@ -94,9 +98,9 @@ class Block(nn.Module):
 def _patches(images: jax.Array, size: int) -> jax.Array:
     """The flattened patches, row by row. Pixels that fill no patch are dropped."""
     rows, columns = images.shape[1] // size, images.shape[2] // size
-    shape = len(images), rows, size, columns, size, -1
+    shape = images.shape[0], rows, size, columns, size, -1
     grid = images[:, : rows * size, : columns * size].reshape(shape)
-    return grid.swapaxes(2, 3).reshape(len(images), rows * columns, -1)
+    return grid.swapaxes(2, 3).reshape(images.shape[0], rows * columns, -1)
 
 
 def _attention_by_head(query: jax.Array, key: jax.Array, value: jax.Array) -> jax.Array:

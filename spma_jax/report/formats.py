@@ -45,13 +45,14 @@ def markdown_text(rows: Iterable[Sequence[Any]]) -> str:
 
 def latex_text(rows: Sequence[Sequence[Any]], text_columns: int = 1) -> str:
     """Returns a LaTeX tabular that needs the booktabs package."""
-    heading, *body = (
-        " & ".join(_one_line(value).translate(str.maketrans(_LATEX)) for value in row) + r" \\"
-        for row in rows
-    )
+    heading, *body = (" & ".join(map(latex_escaped, row)) + r" \\" for row in rows)
     columns = "l" * text_columns + "r" * (len(rows[0]) - text_columns)
     lines = [rf"\begin{{tabular}}{{{columns}}}", r"\toprule", heading, r"\midrule", *body]
     return "\n".join([*lines, r"\bottomrule", r"\end{tabular}"])
+
+
+def latex_escaped(value: Any) -> str:
+    return _one_line(value).translate(str.maketrans(_LATEX))
 
 
 def _one_line(value: Any) -> str:

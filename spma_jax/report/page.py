@@ -8,9 +8,11 @@ import jinja2
 
 from spma_jax.report import incremental_figures, shift_figures
 from spma_jax.report.drawing import Plot, loss_terms, styled
+from spma_jax.report.for_papers import tidy_seeds, tidy_tasks
+from spma_jax.report.formats import csv_text
 from spma_jax.report.metrics import METRICS
-from spma_jax.report.tables import TABLES, shown_metrics, tables
-from spma_jax.training.pool import Pool, best_of
+from spma_jax.report.tables import TABLES, shown_metrics, splits_table, tables
+from spma_jax.training.pool import Pool, best_of, scored_on
 from spma_jax.training.storage import write_whole
 
 _MOST_DRAWN = 16
@@ -40,6 +42,16 @@ def write_report(pool: Pool, folder: Path, *, with_files: bool) -> None:
     for name, table in tables(pool).items():
         for suffix, text in table.as_files().items():
             write_whole(folder / "tables" / f"{name}.{suffix}", text)
+    write_whole(folder / "tables" / "seeds.csv", csv_text(tidy_seeds(pool.runs)))
+    write_whole(folder / "tables" / "tasks.csv", csv_text(tidy_tasks(pool.runs)))
+
+
+def write_reports(pools: dict[str, Pool], folder: Path) -> None:
+    """For several splits: a report of each in a folder of its own, and their joint table."""
+    for name, pool in pools.items():
+        write_report(pool, folder / name.replace(" ", "_"), with_files=True)
+    for suffix, text in splits_table(pools).as_files().items():
+        write_whole(folder / "tables" / f"splits.{suffix}", text)
 
 
 def _remove_earlier_files(folder: Path) -> None:
@@ -60,6 +72,7 @@ def _page(pool: Pool, plots: dict[str, Plot], images: dict[str, bytes]) -> str:
     templates = jinja2.Environment(loader=loader, autoescape=True, undefined=jinja2.StrictUndefined)
     return templates.get_template("page.html").render(
         pool=pool,
+        scored_on=scored_on(pool.records[0]["data"]),
         source=Path(pool.config["data"]["source"]).name,
         seeds=sorted({run["seed"] for run in pool.runs}),
         tables=tables(pool),

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import scipy
 
+from spma_jax.report.for_papers import latex_results
 from spma_jax.report.formats import csv_text, latex_text, markdown_text
 from spma_jax.report.metrics import METRICS
 from spma_jax.report.published import PUBLISHED
@@ -22,12 +23,13 @@ class Table:
     rows: list[list[Any]]  # the first is the heading
     text_columns: int = 1
     numbers: list[list[Any]] | None = None  # for the CSV, where `rows` rounds or joins them
+    latex: str = ""  # where a paper prints it otherwise
 
     def as_files(self) -> dict[str, str]:
         return {
             "csv": csv_text(self.numbers or self.rows),
             "md": markdown_text(self.rows) + "\n",
-            "tex": latex_text(self.rows, self.text_columns) + "\n",
+            "tex": self.latex or latex_text(self.rows, self.text_columns) + "\n",
         }
 
 
@@ -47,6 +49,15 @@ def paired_difference(first: Sequence[float], second: Sequence[float]) -> Differ
     mean, error = statistics.fmean(gaps), statistics.stdev(gaps) / len(gaps) ** 0.5
     reach = float(scipy.stats.t.ppf(0.975, len(gaps) - 1)) * error
     return Difference(mean, mean - reach, mean + reach)
+
+
+def paired_p_value(first: Sequence[float], second: Sequence[float]) -> float:
+    """Two-sided, by the same t statistic as the interval."""
+    gaps = [a - b for a, b in zip(first, second, strict=True)]
+    mean, error = statistics.fmean(gaps), statistics.stdev(gaps) / len(gaps) ** 0.5
+    return (
+        2 * float(scipy.stats.t.sf(abs(mean) / error, len(gaps) - 1)) if error else float(not mean)
+    )
 
 
 def results_table(runs: Sequence[Run]) -> str:
@@ -73,15 +84,35 @@ def _results(runs: Sequence[Run]) -> Table:
     numbers: list[list[Any]] = [["method", "seeds", *_columns(shown, ("mean", "std"))]]
     for method, seeds in by_method(runs).items():
         cells = [_mean_and_std([run["metrics"].get(name) for run in seeds]) for name in shown]
-        texts = (" ± ".join(f"{v:.3f}" for v in cell if v is not None) for cell in cells)
-        rows.append([method, len(seeds), *texts])
+        rows.append([method, len(seeds), *map(_with_spread, cells)])
         numbers.append([method, len(seeds), *(value for cell in cells for value in cell)])
     note = "The mean ± sample standard deviation over seeds. Accuracies are fractions."
-    return Table(note, rows, numbers=numbers)
+    return Table(note, rows, numbers=numbers, latex=latex_results({"": runs}, shown))
+
+
+def splits_table(pools: dict[str, Pool]) -> Table:
+    """The accuracies of incremental runs, with a group of columns for each split."""
+    shown, groups = ["a_last", "a_inc"], {name: pool.runs for name, pool in pools.items()}
+    rows: list[list[Any]] = [
+        ["Method", *(f"{n}: {METRICS[m].heading}" for n in pools for m in shown)]
+    ]
+    numbers: list[list[Any]] = [
+        ["method", *_columns([f"{n}: {m}" for n in pools for m in shown], ("mean", "std"))]
+    ]
+    for method in by_method(run for runs in groups.values() for run in runs):
+        own = [pool.methods.get(method, []) for pool in pools.values()]
+        cells = [_mean_and_std([run["metrics"][m] for run in runs]) for runs in own for m in shown]
+        rows.append([method, *map(_with_spread, cells)])
+        numbers.append([method, *(value for cell in cells for value in cell)])
+    return Table("", rows, numbers=numbers, latex=latex_results(groups, shown))
+
+
+def _with_spread(cell: tuple[float | None, float | None]) -> str:
+    return " ± ".join(f"{value:.3f}" for value in cell if value is not None)
 
 
 def _mean_and_std(values: Sequence[Any]) -> tuple[float | None, float | None]:
-    if None in values:
+    if not values or None in values:
         return None, None
     return statistics.fmean(values), statistics.stdev(values) if len(values) > 1 else None
 
@@ -111,23 +142,30 @@ def _ranking(pool: Pool) -> Table:
     return Table(note, rows, 2, numbers)
 
 
-def _differences(methods: dict[str, list[Run]]) -> Table:
-    subject = next(name for name in (*_SUBJECTS, *methods) if name in methods)
+def _differences(methods: dict[str, list[Run]], against: str | None) -> Table:
+    subject = against or next(name for name in (*_SUBJECTS, *methods) if name in methods)
     own = {run["seed"]: run["metrics"] for run in methods[subject]}
     shown = [name for name in _COMPARED if name in methods[subject][0]["metrics"]]
     rows: list[list[Any]] = [["Difference", "Seeds", *(METRICS[name].heading for name in shown)]]
-    numbers: list[list[Any]] = [["difference", "seeds", *_columns(shown, Difference._fields)]]
+    numbers: list[list[Any]] = [
+        ["difference", "seeds", *_columns(shown, Difference._fields), *_columns(shown, ["p"])]
+    ]
     for rival, runs in methods.items():
         pairs = [(own[run["seed"]], run["metrics"]) for run in runs if run["seed"] in own]
         if rival != subject and len(pairs) > 1:
-            ours, theirs = zip(*pairs, strict=True)
-            cells = [paired_difference([m[n] for m in ours], [m[n] for m in theirs]) for n in shown]
-            head = [f"{subject} minus {rival}", len(pairs)]
-            rows.append([*head, *map(str, cells)])
-            numbers.append([*head, *(value for cell in cells for value in cell)])
+            # A reference row is subtracted from the others.
+            order = slice(None, None, -1 if against else 1)
+            sides = [[[pair[side][n] for pair in pairs] for side in (0, 1)][order] for n in shown]
+            cells = [paired_difference(*two) for two in sides]
+            odds = [paired_p_value(*two) for two in sides]
+            head = [" minus ".join([subject, rival][order]), len(pairs)]
+            rows.append(
+                [*head, *(f"{cell}, p = {p:.2g}" for cell, p in zip(cells, odds, strict=True))]
+            )
+            numbers.append([*head, *(value for cell in cells for value in cell), *odds])
     note = (
-        "Paired by seed, with Student's 95% confidence interval. Where it includes zero, these "
-        "seeds do not tell the two apart. The intervals are not corrected for their number."
+        "Paired by seed, with Student's 95% confidence interval and p-value. Where it includes "
+        "zero, these seeds do not tell the two apart. Neither is corrected for their number."
     )
     return Table(note, rows, numbers=numbers)
 
@@ -174,7 +212,7 @@ def _classes(pool: Pool) -> Table:
 TABLES: dict[str, Callable[[Pool], Table]] = {
     "results": lambda pool: _results(pool.runs),
     "ranking": _ranking,
-    "differences": lambda pool: _differences(pool.methods),
+    "differences": lambda pool: _differences(pool.methods, pool.against),
     "cost": lambda pool: _cost(pool.methods),
     "published": lambda pool: _published(pool.config["protocol"]),
     "classes": _classes,

@@ -1,7 +1,9 @@
 """The shift protocol's data: an old domain, and new ones with the same classes."""
 
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from spma_jax.config.shift import ShiftSettings
 from spma_jax.data.arrays import Domain, fingerprint
@@ -30,6 +32,17 @@ class ShiftData:
     old: Splits
     new: tuple[Splits, ...]
     class_names: tuple[str, ...]
+    test_origins: tuple[str, ...]  # of each domain, as `Domain` names them
+
+    def describe(self) -> dict[str, Any]:
+        """As `Domain.describe`, with the training images of every domain."""
+        labels = np.concatenate([splits.train.labels for splits in (self.old, *self.new)])
+        counts = np.bincount(labels, minlength=len(self.class_names)).tolist()
+        sizes = [len(splits.test.labels) for splits in (self.old, *self.new)]
+        return {
+            "image_counts": counts,
+            "scored_on": list(map(list, zip(sizes, self.test_origins, strict=True))),
+        }
 
     @property
     def input_shape(self) -> tuple[int, ...]:
@@ -58,14 +71,18 @@ def read_data(settings: ShiftSettings) -> tuple[ShiftData, dict[str, str]]:
         old, new = read_images(data, settings.model.stem), []
     digests = {"data.source": fingerprint(old, *new)}
     if data.new_sources:
-        read = ((source, read_more(source, data, old.input_shape)) for source in data.new_sources)
+        read = (
+            (source, read_more(source, data, old.input_shape).scorable())
+            for source in data.new_sources
+        )
         new = [domain.matched_to(old.class_names, source, data.source) for source, domain in read]
         digests["data.new_sources"] = fingerprint(*new)
     elif len(old.input_shape) == 1 and not is_ribbon:
         raise UsageError("feature rows have no synthetic shift, so they need data.new_sources")
     splits = Splits.of(old, settings)
     later = tuple(Splits.of(domain, settings) for domain in new) or (_shifted(splits, settings),)
-    return ShiftData(splits, later, old.class_names), digests
+    origins = tuple(domain.test_origin for domain in (old, *(new or [old])))
+    return ShiftData(splits, later, old.class_names, origins), digests
 
 
 def _shifted(splits: Splits, settings: ShiftSettings) -> Splits:

@@ -17,6 +17,7 @@ from spma_jax.shift.evaluation import Outcome, domain_accuracies, feature_view, 
 from spma_jax.shift.student import Student
 from spma_jax.shift.teacher import Teacher
 from spma_jax.training import checkpoints, hosts
+from spma_jax.training.calibration import Calibration, as_json, joined
 from spma_jax.training.devices import Devices
 from spma_jax.training.loop import Phase, Trained, Trainer
 from spma_jax.training.procedure import Learner, Task, derive_rng, derive_seed
@@ -80,7 +81,12 @@ class Experiment:
                 model, spent = student.adapt(trainer, shift, model, anchors)
                 seconds += spent
                 outcomes.append(Outcome.of(functools.partial(student.teacher.outputs, model), data))
-            checkpoints.save(model_folder(trainer.workdir, seed, name), 0, model)
+                kept = model_folder(trainer.workdir, seed, name)
+                notes = _notes(plan.settings, outcomes[-1], data, number)
+                if number == len(data.new):
+                    checkpoints.save(kept, 0, model, notes=notes)
+                elif plan.settings.keep_tasks:
+                    checkpoints.save(checkpoints.task_folder(kept, number), 0, model, notes=notes)
             path = trainer.workdir / f"logs/seed{seed}/{name}/features.json"
             view = feature_view(before, outcomes[-1], data)
             hosts.from_leader(functools.partial(write_json, path, view, indent=None))
@@ -95,12 +101,14 @@ class Experiment:
         self, trainer: Trainer, phase: Phase, student: Student, seed: int
     ) -> tuple[Trained, Outcome]:
         trained = trainer.fit(phase, None)
+        data = self._data(student).seeded(seed)
+        outcome = Outcome.of(functools.partial(student.teacher.outputs, trained.learner), data)
         if phase.folder.endswith("/teacher"):  # the config's own, which can be exported
             per_class = self._plan.settings.anchors.per_class
+            notes = _notes(self._plan.settings, outcome, data, 0)
             model = _with_buffer(trained.learner, phase.task, per_class, seed)
-            checkpoints.save(model_folder(trainer.workdir, seed, "teacher"), 0, model)
-        outputs = functools.partial(student.teacher.outputs, trained.learner)
-        return trained, Outcome.of(outputs, self._data(student).seeded(seed))
+            checkpoints.save(model_folder(trainer.workdir, seed, "teacher"), 0, model, notes=notes)
+        return trained, outcome
 
     def _teacher_phase(self, student: Student, seed: int, data: ShiftData) -> Phase:
         plan = student.plan
@@ -132,6 +140,21 @@ class Experiment:
     def _features(self) -> ShiftData:
         assert self._plan.extractor is not None
         return self._plan.data.as_features(self._plan.extractor)
+
+
+def _notes(
+    settings: ShiftSettings, outcome: Outcome, data: ShiftData, shifts: int
+) -> dict[str, Any]:
+    """The calibration on the hold-outs of the domains so far. No real test set is used."""
+    domains = zip(
+        (outcome.old, *outcome.new), (data.old, *data.new), data.test_origins, strict=True
+    )
+    parts = [
+        Calibration.of(outputs.logits, outputs.logits.max(1), splits.test.labels)
+        for outputs, splits, origin in list(domains)[: shifts + 1]
+        if settings.calibrate and origin == "held-out"
+    ]
+    return {"calibration": as_json(joined(*parts))}
 
 
 def _with_buffer(teacher: Learner, task: Task, per_class: int, seed: int) -> Learner[Buffer]:

@@ -15,6 +15,7 @@ from spma_jax.shift.hooks import HookedStudent, check_hooks
 from spma_jax.shift.methods.spma import Spma, StudentStart
 from spma_jax.shift.teacher import Teacher
 from spma_jax.training import checkpoints
+from spma_jax.training.calibration import Calibration
 from spma_jax.training.devices import Devices
 from spma_jax.training.inference import TrainedModel
 from spma_jax.training.loop import Phase, Trained, Trainer
@@ -76,6 +77,8 @@ class DomainUpdate:
     def __init__(
         self, model: TrainedModel, plan: MethodPlan, domain: Domain, source: str, devices: Devices
     ) -> None:
+        if not plan.settings.epochs:
+            raise UsageError("a new domain is learned only by training, so epochs must be above 0")
         if not model.stored_examples:
             raise UsageError("the model was exported without its anchors, which an update needs")
         self.class_names, self._model = model.class_names, model.learner
@@ -86,6 +89,14 @@ class DomainUpdate:
         self._phase = self._student.phase(f"update/{plan.name}", f"update by {plan.name}", task)
         self.steps = task.steps
 
-    def learn(self, trainer: Trainer) -> Learner:
+    def learn(self, trainer: Trainer) -> tuple[Learner, Calibration | None]:
+        """The new model, and how it scores this update's held-out images."""
         anchors = self._student.anchors(trainer, "update/anchors", self._model, self._seed)
-        return self._student.adapt(trainer, self._phase, self._model, anchors).learner
+        model = self._student.adapt(trainer, self._phase, self._model, anchors).learner
+        settings = self._student.plan.settings
+        test = Splits.of(self.domain, settings).test
+        is_used = settings.calibrate and self.domain.test_origin == "held-out"
+        rows = np.arange(len(test.labels) if is_used else 0)
+        return model, Calibration.measured(
+            self._student.teacher, model.replace(memory=None), test, rows
+        )

@@ -50,6 +50,11 @@ def latest(folder: Path) -> Checkpoint | None:
     return found and Checkpoint(**found)
 
 
+def task_folder(last: Path, number: int) -> Path:
+    """Where `keep_tasks` keeps an earlier model, given the folder of the last."""
+    return last.with_name(f"{last.name}-after{number}")
+
+
 def save_frozen(workdir: Path, tree: Any) -> None:
     """Writes the workdir's one copy of a frozen backbone, for exporting, unless it is there."""
     if not hosts.from_leader(lambda: (workdir / _FROZEN / "0").is_dir()):

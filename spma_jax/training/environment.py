@@ -15,10 +15,14 @@ import spma_jax
 _PACKAGES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy", "scikit-learn")
 
 
+def versions() -> dict[str, str]:
+    own = {"spma_jax": spma_jax.__version__, "python": platform.python_version()}
+    return own | {name: metadata.version(name) for name in _PACKAGES}
+
+
 def describe_environment() -> dict[str, Any]:
-    versions = {"spma_jax": spma_jax.__version__, "python": platform.python_version()}
     return {
-        "versions": versions | {name: metadata.version(name) for name in _PACKAGES},
+        "versions": versions(),
         "commit": _commit(),
         "xla_flags": os.environ.get("XLA_FLAGS", ""),
         "hardware": {

@@ -4,6 +4,7 @@ import functools
 import logging
 from collections.abc import Iterator
 from contextlib import closing
+from dataclasses import replace
 from typing import Any, cast
 
 import jax
@@ -78,8 +79,9 @@ class Extractor:
 
     def domain(self, images: Domain) -> Domain:
         train, test = self.features(images.train.inputs, images.test.inputs)
-        splits = Split(train, images.train.labels), Split(test, images.test.labels)
-        return Domain(*splits, images.class_names)
+        return replace(
+            images, train=Split(train, images.train.labels), test=Split(test, images.test.labels)
+        )
 
     def _batches(self, parts: tuple[Any, ...], rows: np.ndarray) -> Iterator[tuple[Any, Any]]:
         """Yields some `rows`, which count through all parts, and their inputs."""

@@ -40,6 +40,15 @@ class Predictor(abc.ABC):
     def scores(self, model: Learner, inputs: jax.Array) -> jax.Array:
         """(n, classes) scores. Higher is better, and a class not yet learned gets -inf."""
 
+    def familiarity(self, model: Learner, inputs: jax.Array) -> jax.Array:
+        """(n,) values that are low for inputs of no known class."""
+        return self.scores(model, inputs).max(1)
+
+    @property
+    def measures_familiarity(self) -> bool:
+        """False if that is only the best score, and so needs no pass of its own."""
+        return False
+
     @abc.abstractmethod
     def blank_model(self, row: Dataset, stored_examples: int) -> Learner:
         """Returns a placeholder to load a model into, sized for `row` and `stored_examples`."""

@@ -10,6 +10,7 @@ import jax
 
 from spma_jax.config.settings import Settings
 from spma_jax.training import hosts
+from spma_jax.training.callbacks import Callback
 from spma_jax.training.devices import Devices
 from spma_jax.training.environment import describe_devices, unused_gpu_warning
 from spma_jax.training.interrupts import Interrupts
@@ -33,11 +34,13 @@ class Launch:
     interrupts: Interrupts
 
     @contextlib.contextmanager
-    def trainer(self, folder: Workdir, settings: Settings, steps: int) -> Iterator[Trainer]:
+    def trainer(
+        self, folder: Workdir, settings: Settings, steps: int, tell: Callback | None = None
+    ) -> Iterator[Trainer]:
         with contextlib.closing(Progress(steps, silent=not hosts.is_leader())) as progress:
             progress.say(f"Running on {describe_devices()}, in {settings.precision}")
             intervals = settings.checkpoint_seconds, settings.log_every, settings.steps_per_dispatch
-            yield Trainer(folder.path, self.devices, progress, self.interrupts, *intervals)
+            yield Trainer(folder.path, self.devices, progress, self.interrupts, *intervals, tell)
 
 
 @contextlib.contextmanager

@@ -19,9 +19,11 @@ _DISPATCHES_IN_FLIGHT = 2
 class TermLog:
     """The log of one phase. With no folder, it only checks the terms."""
 
-    def __init__(self, folder: Path | None, resumed_step: int, task: Task, log_every: int) -> None:
+    def __init__(
+        self, folder: Path | None, resumed_step: int, task: Task, log_every: int, tell: Any = None
+    ) -> None:
         self._files = None if folder is None else _Files(folder, resumed_step)
-        self._task, self._log_every = task, log_every
+        self._task, self._log_every, self._tell = task, log_every, tell
         self._pending: collections.deque[tuple[range, Any]] = collections.deque()
 
     def add(self, steps: range, terms: dict[str, jax.Array]) -> None:
@@ -51,6 +53,8 @@ class TermLog:
             _require_finite(values, step)
             if self._files and (step % self._log_every == 0 or step in (1, self._task.steps)):
                 self._files.write(step, 1 + (step - 1) // self._task.steps_per_epoch, values)
+                if self._tell:
+                    self._tell(step, values)
 
 
 def _require_finite(values: dict[str, float], step: int) -> None:

@@ -15,6 +15,7 @@ import optax
 from spma_jax.errors import DivergedError
 from spma_jax.models.frozen import frozen_in, with_frozen, without_frozen
 from spma_jax.training import checkpoints, hosts
+from spma_jax.training.callbacks import Callback
 from spma_jax.training.cpu_tuning import one_blas_thread, return_freed_memory
 from spma_jax.training.devices import Devices
 from spma_jax.training.dispatch import dispatch_length, dispatches
@@ -61,6 +62,7 @@ class Trainer:
     checkpoint_seconds: float
     log_every: int
     steps_per_dispatch: int = 0  # 0 chooses by the device
+    tell: Callback | None = None  # of each logged step
 
     def checkpoint_folder(self, phase: str) -> Path:
         return self.workdir / "checkpoints" / phase
@@ -84,7 +86,8 @@ class Trainer:
             return Trained(state.learner, seconds)
 
         folder = self.log_folder(phase.folder) if hosts.is_leader() else None
-        log = hosts.on_all(lambda: TermLog(folder, step, task, self.log_every))
+        tell = self.tell and functools.partial(_tell_step, self.tell, phase.folder)
+        log = hosts.on_all(lambda: TermLog(folder, step, task, self.log_every, tell))
         fitting = _Fitting(self, phase.folder, method, task, log, step, seconds)
         with self.interrupts.deferred(), contextlib.closing(log), one_blas_thread():
             fitting.place(state)
@@ -192,6 +195,10 @@ class _Fitting:
         folder = self.trainer.checkpoint_folder(self.folder)
         checkpoints.save(folder, self.step, state, time.monotonic() - self.began_at)
         self.saved_step, self.saved_at = self.step, time.monotonic()
+
+
+def _tell_step(tell: Callback, phase: str, step: int, terms: dict[str, float]) -> None:
+    tell({"kind": "step", "phase": phase, "step": step, "metrics": terms})
 
 
 @functools.partial(jax.jit, static_argnums=0)

@@ -16,6 +16,8 @@ from spma_jax.training.workdir import Workdir
 
 Run = dict[str, Any]  # an entry of results.json
 
+_SPLIT = ("num_tasks", "first_task_classes", "task_sizes")
+
 
 def by_method(runs: Iterable[Run]) -> dict[str, list[Run]]:
     groups: dict[str, list[Run]] = {}
@@ -29,6 +31,7 @@ class Pool:
     records: list[dict[str, Any]]  # each workdir's config.json
     runs: list[Run]  # each with its "workdir", its "logs" folder and its method's "preset"
     repeats: int  # runs left out, since an earlier workdir has the same method and seed
+    against: str | None = None  # the method that the others are compared with
 
     @property
     def methods(self) -> dict[str, list[Run]]:
@@ -69,6 +72,37 @@ def pool(workdirs: Sequence[str | os.PathLike[str]]) -> Pool:
     if not runs:
         raise UsageError(f"there is no finished run in {', '.join(map(str, workdirs))}")
     return Pool(records, list(runs.values()), count - len(runs))
+
+
+def pools_by_split(workdirs: Sequence[str | os.PathLike[str]]) -> dict[str, Pool]:
+    """A pool for each split of the classes into tasks, by its name. All else must be equal."""
+    groups: dict[tuple[str, ...], list[str | os.PathLike[str]]] = {}
+    for path in workdirs:
+        config = Workdir(path).with_jobs()[0].record()["config"]
+        groups.setdefault(tuple(repr(config.get(name) or 0) for name in _SPLIT), []).append(path)
+    (first_paths, first), *others = [(paths, pool(paths)) for paths in groups.values()]
+    pools = {_split_name(first): first}
+    for paths, other in others:
+        identities = first.records[0]["identity"], other.records[0]["identity"]
+        found = differences(*identities, first.methods.keys() & other.methods.keys())
+        found = [entry for entry in found if entry[0] not in _SPLIT]
+        if found or _split_name(other) in pools:
+            pool([first_paths[0], paths[0]])  # It names the differences.
+        pools[_split_name(other)] = other
+    return pools
+
+
+def _split_name(pooled: Pool) -> str:
+    sizes = [len(classes) for classes in pooled.runs[0].get("tasks", ())]
+    return f"{len(sizes)} tasks" if len({*sizes}) == 1 else "+".join(map(str, sizes))
+
+
+def scored_on(data: dict[str, Any]) -> str:
+    """Says how many images the accuracies are of, given config.json's `data`."""
+    parts = [f"{count} {origin} images" for count, origin in data.get("scored_on", ())]
+    is_flattering = any(origin == "training" for _, origin in data.get("scored_on", ()))
+    warning = " Nothing was held out, so they are too high." * is_flattering
+    return f"Accuracies are of {' and '.join(parts)}.{warning}" if parts else ""
 
 
 def logged_terms(run: Run) -> list[dict[str, float]]:

@@ -249,7 +249,9 @@ class Gatf(Strategy):
     def end_task(self, trained: Learner, before: Learner | None, task: Task) -> Learner:
         classes = task_training.task_gaussians(self.network, trained, task, **self._form)
         if before is not None:
-            moved = _transport(self.later[-1], trained, before.memory, task.seed_for("push"))
+            moved, seed = before.memory, task.seed_for("push")
+            if trained is not before:  # An update with no epochs moves nothing.
+                moved = _transport(self.later[-1], trained, moved, seed)
             classes = gaussians.merge_gaussians(moved, classes)
         return network_only(trained, classes)
 

@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from spma_jax._maths.rows import product, unit_rows
 from spma_jax.config.fields import Fraction
 from spma_jax.incremental.methods.closed_form import ClosedFormSettings, linear_scores
 from spma_jax.incremental.methods.pooled import Pooled, with_rows
@@ -49,6 +50,11 @@ class Lda(Method):
 
     def scores(self, query: Query) -> jax.Array:
         return linear_scores(query.features, query)
+
+    def _familiarity(self, query: Query) -> jax.Array:
+        """The best cosine with a class mean. Its scale, unlike the scores', outlasts updates."""
+        cosines = product(unit_rows(query.features), unit_rows(query.memory["means"]).T)
+        return cosines.max(1, where=query.memory["counts"] > 0, initial=-1)
 
 
 def oracle_shrinkage(covariance: np.ndarray, freedom: int) -> float:

@@ -1,0 +1,127 @@
+"""`spma-jax evaluate`, `inspect`, `embed`, `edit` and `convert`."""
+
+import argparse
+import io
+import json
+from typing import Any
+
+from spma_jax.cli.models import add_model_command, as_path, describe, load, say
+from spma_jax.cli.shared import add_command, loading_jax
+from spma_jax.report.formats import markdown_text
+
+
+def add_commands(commands: Any) -> None:
+    evaluating, embedding = (add_model_command(commands, each) for each in (evaluate, embed))
+    for parser in (evaluating, embedding):
+        parser.add_argument("--data", required=True, metavar="SOURCE", help="as for data.source")
+    evaluating.add_argument("--output", type=as_path, metavar="FILE.json")
+    evaluating.add_argument("--report", type=as_path, metavar="FILE.html", help="shows mistakes")
+    embedding.add_argument("--output", required=True, type=as_path, metavar="FILE.npz")
+
+    inspecting = add_command(commands, inspect)
+    inspecting.add_argument("model", metavar="MODEL")
+    inspecting.add_argument("--json", action="store_true")
+
+    editing = add_model_command(commands, edit)
+    editing.add_argument("--remove", action="append", default=[], metavar="NAME")
+    editing.add_argument("--rename", action="append", default=[], nargs=2, metavar=("OLD", "NEW"))
+    editing.add_argument(
+        "--calibrate", metavar="SOURCE", help="images that it has not learned from"
+    )
+    editing.add_argument("--output", required=True, type=as_path, metavar="NEW_MODEL")
+
+    converting = add_model_command(commands, convert)
+    converting.add_argument("--to", required=True, choices=("onnx", "stablehlo"))
+    converting.add_argument("--output", required=True, type=as_path, metavar="FILE")
+
+
+def evaluate(arguments: argparse.Namespace) -> None:
+    """Score a model on a source's test set, or on all of it if it has none."""
+    with loading_jax():
+        from spma_jax.deploy.evaluate import Evaluation
+        from spma_jax.deploy.labelled import Labelled
+        from spma_jax.deploy.model_file import require_unused, write_new
+    for path, suffix in ((arguments.output, ".json"), (arguments.report, ".html")):
+        if path:
+            require_unused(path, suffix)
+    found = Evaluation.of(load(arguments), Labelled(arguments.data))
+    figures = found.figures
+    for name in ("accuracy", "balanced_accuracy", "calibration_error"):
+        if figures[name] is not None:
+            print(f"{name}: {figures[name]:.3f}, of {figures['images']} images")
+    classes = [
+        (n, c["images"], _share(c["recall"]), _share(c["precision"]))
+        for n, c in figures["classes"].items()
+    ]
+    _table(("Class", "Images", "Recall", "Precision"), classes)
+    _table(("Label", "Taken for", "Images"), [[*pair.values()] for pair in figures["confusions"]])
+    _table(("Unknown to the model", "Images"), [*figures["unknown_classes"].items()])
+    if arguments.output:
+        write_new(arguments.output, json.dumps({"format_version": 1} | figures, indent=2), ".json")
+    if arguments.report:
+        write_new(arguments.report, found.page(), ".html")
+
+
+def inspect(arguments: argparse.Namespace) -> None:
+    """Say what a model file holds."""
+    from spma_jax.deploy import header
+
+    found = header.inspect(arguments.model)
+    if arguments.json:
+        return print(json.dumps(found, indent=2))
+    columns = [found.pop(name) for name in ("class_names", "image_counts", "added_in_update")]
+    found["versions"] = ", ".join(f"{name} {value}" for name, value in found["versions"].items())
+    for name, value in found.items():
+        print(f"{name}: {_recorded(value)}")
+    rows = [[*map(_recorded, row)] for row in zip(*columns, strict=True)]
+    _table(("class_names", "Images", "Added in update"), rows)
+
+
+def embed(arguments: argparse.Namespace) -> None:
+    """Write the features, labels and paths of a source's images to an .npz file."""
+    with loading_jax():
+        import numpy as np
+
+        from spma_jax.deploy.evaluate import embed as features_of
+        from spma_jax.deploy.labelled import Labelled
+        from spma_jax.deploy.model_file import require_unused, write_new
+    require_unused(arguments.output)
+    arrays: Any = features_of(load(arguments), Labelled(arguments.data))
+    np.savez(content := io.BytesIO(), format_version=1, **arrays)
+    write_new(arguments.output, content.getvalue())
+    say(f"wrote {arguments.output}: features of shape {arrays['features'].shape}.")
+
+
+def edit(arguments: argparse.Namespace) -> None:
+    """Remove or rename classes, or calibrate a model, into a new file."""
+    with loading_jax():
+        from spma_jax.deploy.edit import edit as change
+        from spma_jax.deploy.labelled import Labelled
+    data = Labelled(arguments.calibrate) if arguments.calibrate else None
+    model = change(load(arguments), arguments.remove, arguments.rename, data)
+    model.write(arguments.output)
+    describe(model, arguments.output)
+
+
+def convert(arguments: argparse.Namespace) -> None:
+    """Write a model as one ONNX or StableHLO file, from uint8 images to scores."""
+    with loading_jax():
+        from spma_jax.deploy.convert import convert as serialize
+        from spma_jax.deploy.model_file import require_unused, write_new
+    require_unused(arguments.output)
+    write_new(arguments.output, serialize(model := load(arguments), arguments.to))
+    shape = ", ".join(map(str, model.batch_shape))
+    say(f"wrote {arguments.output}, which takes {model.batch_type} of shape (batch, {shape}).")
+
+
+def _table(heading: tuple[str, ...], rows: list[Any]) -> None:
+    if rows:
+        print(f"\n{markdown_text([heading, *rows])}".encode(errors="backslashreplace").decode())
+
+
+def _share(value: float | None) -> str:
+    return "" if value is None else f"{value:.3f}"
+
+
+def _recorded(value: Any) -> Any:
+    return "not recorded" if value is None else value

@@ -1,0 +1,93 @@
+"""Removes and renames a model's classes, and calibrates it."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+import numpy as np
+
+from spma_jax.data.listing import composed
+from spma_jax.deploy.labelled import Labelled
+from spma_jax.deploy.loaded import Loaded
+from spma_jax.deploy.model_file import ModelFile
+from spma_jax.errors import UsageError, unknown
+from spma_jax.training.calibration import Calibration, as_json, joined
+
+_BY_CLASS = ("image_counts", "added_in_update")
+
+
+def edit(
+    model: Loaded,
+    remove: Iterable[str] = (),
+    rename: Iterable[tuple[str, str]] = (),
+    calibrate: Labelled | None = None,
+) -> ModelFile:
+    """Removes, then renames, and then calibrates on data that has the new names."""
+    names = model.file.class_names
+    removed, pairs = {*map(composed, remove)}, [tuple(map(composed, pair)) for pair in rename]
+    renamed = {old: new for old, new in pairs}
+    if not (removed or pairs or calibrate):
+        raise UsageError("there is nothing to do: give --remove, --rename or --calibrate")
+    if strangers := (removed | renamed.keys()) - {*names}:
+        raise unknown("class", min(strangers), names)
+    if len(renamed) < len(pairs) or removed & renamed.keys():
+        raise UsageError("a class can be renamed once, and not if it is removed")
+    is_kept = np.array([name not in removed for name in names])
+    new_names = tuple(renamed.get(name, name) for name in names if name not in removed)
+    if not new_names:
+        raise UsageError("a model must keep at least one class")
+    if taken := [name for name in new_names if not name.strip() or new_names.count(name) > 1]:
+        raise UsageError(f"each class needs a name of its own, and {taken[0]!r} is none")
+    file = replace(_with_classes(model, is_kept) if removed else model.file, class_names=new_names)
+    return _calibrated(model.with_file(file), calibrate) if calibrate else file
+
+
+def _with_classes(model: Loaded, is_kept: np.ndarray) -> ModelFile:
+    """An array's class axes are those that grow when the predictor is built for one more class."""
+    file, count = model.file, len(is_kept)
+    arrays, larger = dict(file.arrays), model.shapes_for(count + 1)
+    for name, shape in model.shapes_for(count).items():
+        for axis in np.flatnonzero(np.not_equal(shape, larger[name])):
+            if (shape[axis], larger[name][axis]) != (count, count + 1):
+                raise UsageError(f"no class can be removed, as {name} has no entry for each")
+            arrays[name] = np.compress(is_kept, arrays[name], axis)
+    new_labels = np.cumsum(is_kept) - 1
+    if file.stored_examples:
+        arrays |= _examples_of(file, is_kept, new_labels)
+    notes = file.notes | {
+        name: np.compress(is_kept, file.notes[name]).tolist()
+        for name in _BY_CLASS
+        if name in file.notes
+    }
+    if calibration := file.calibration:
+        calibration = calibration.take(is_kept[calibration.labels])
+        notes["calibration"] = as_json(
+            joined(replace(calibration, labels=new_labels[calibration.labels]))
+        )
+    file = replace(file, arrays=arrays, notes=notes)
+    return (
+        file if file.stored_examples or not model.file.stored_examples else file.without_examples()
+    )
+
+
+def _examples_of(
+    file: ModelFile, is_kept: np.ndarray, new_labels: np.ndarray
+) -> dict[str, np.ndarray]:
+    """The stored examples of the classes that stay. A replay memory keeps its size, with zeros."""
+    prefix = file.examples_prefix
+    stored = {name: array for name, array in file.arrays.items() if name.startswith(prefix)}
+    labels = stored[f"{prefix}labels"]
+    rows = np.flatnonzero(is_kept[labels[: file.stored_examples]])
+    stored[f"{prefix}labels"] = new_labels[labels].astype(labels.dtype)
+    if stored.pop(f"{prefix}count", None) is None:
+        return {name: array[rows] for name, array in stored.items()}
+    padded = {name: np.zeros_like(array) for name, array in stored.items()}
+    for name, array in stored.items():
+        padded[name][: len(rows)] = array[rows]
+    return padded | {f"{prefix}count": np.array(len(rows), np.int32)}
+
+
+def _calibrated(model: Loaded, data: Labelled) -> ModelFile:
+    split, _ = data.to_score(model)
+    split = split.take(np.flatnonzero(split.labels < len(model.file.class_names)))
+    calibration = Calibration.of(*model.assess(model.rows(split.inputs)), split.labels)
+    return replace(model.file, notes=model.file.notes | {"calibration": as_json(calibration)})

@@ -1,0 +1,110 @@
+"""Turns scores into probabilities, and tells known classes from none, by held-out examples.
+
+Only each example's few best scores are stored. So an update can add its own examples to the
+earlier ones, with no earlier image.
+"""
+
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import scipy
+
+from spma_jax.data.dataset import Dataset
+from spma_jax.training.inference import Predictor, map_rows
+from spma_jax.training.procedure import Learner
+
+KEPT_SHARE = 0.95  # of the images of known classes, by the threshold
+
+_RIVALS, _MOST_EXAMPLES = 8, 2000
+_NO_RIVAL = -1e30  # JSON has no infinity.
+
+
+@dataclass(frozen=True, eq=False)
+class Calibration:
+    labels: np.ndarray  # (n,)
+    margins: np.ndarray  # (n, rivals): the best other classes' scores, minus the true class's
+    familiarity: np.ndarray  # (n,)
+
+    @classmethod
+    def of(cls, scores: np.ndarray, familiarity: np.ndarray, labels: Any) -> "Calibration | None":
+        """From the (n, classes) scores of examples that the model has not learned from."""
+        labels = np.asarray(labels)
+        is_own = labels[:, None] == np.arange(scores.shape[1])
+        own = scores[is_own].astype(np.float64)
+        is_known = np.isfinite(own)
+        others = np.where(is_own, -np.inf, scores)[is_known] - own[is_known, None]
+        others = np.pad(others, ((0, 0), (0, _RIVALS)), constant_values=-np.inf)
+        margins = np.maximum(-np.sort(-others)[:, :_RIVALS], _NO_RIVAL)
+        return joined(cls(labels[is_known], margins, familiarity[is_known]))
+
+    @classmethod
+    def measured(
+        cls, predictor: Predictor, model: Learner, data: Dataset, rows: np.ndarray
+    ) -> "Calibration | None":
+        if not len(rows):
+            return None
+        return cls.of(*assessed(predictor, model, data, rows), np.asarray(data.labels)[rows])
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any] | None) -> "Calibration | None":
+        return cls(**{name: np.array(rows) for name, rows in stored.items()}) if stored else None
+
+    def take(self, rows: np.ndarray) -> "Calibration":
+        return Calibration(self.labels[rows], self.margins[rows], self.familiarity[rows])
+
+    @functools.cached_property
+    def temperature(self) -> float:
+        """Of least cross-entropy, by Platt's targets, which keep it above 0 if all are right."""
+        margins = self.margins[self.margins[:, 0] > _NO_RIVAL]
+        if not len(margins) or not (scale := np.abs(margins[:, 0]).mean()):
+            return 1.0
+        logits, doubt = np.pad(margins, ((0, 0), (1, 0))) / scale, 1 / (len(margins) + 2)
+
+        def loss(log_temperature: float) -> float:
+            logs = scipy.special.log_softmax(logits / np.exp(log_temperature), axis=1)
+            return -np.mean((1 - doubt) * logs[:, 0] + doubt * logs[:, 1])
+
+        return float(scale * np.exp(scipy.optimize.minimize_scalar(loss, bounds=(-8, 8)).x))
+
+    @property
+    def threshold(self) -> float:
+        """The familiarity below which an image counts as of no known class."""
+        return float(np.quantile(self.familiarity, 1 - KEPT_SHARE, method="weibull"))
+
+    def probabilities(self, scores: np.ndarray) -> np.ndarray:
+        return scipy.special.softmax(np.float64(scores) / self.temperature, axis=1)
+
+
+def as_json(calibration: Calibration | None) -> dict[str, Any] | None:
+    fields = ("labels", "margins", "familiarity")
+    return {name: getattr(calibration, name).tolist() for name in fields} if calibration else None
+
+
+def joined(*parts: Calibration | None) -> Calibration | None:
+    """All examples of the parts, or an even sample of them. None if there are none."""
+    present = [part for part in parts if part and len(part.labels)]
+    if not present:
+        return None
+    fields = zip(*((part.labels, part.margins, part.familiarity) for part in present), strict=True)
+    whole = Calibration(*map(np.concatenate, fields))
+    count = len(whole.labels)
+    return whole.take(np.sort(np.random.RandomState(0).permutation(count)[:_MOST_EXAMPLES]))
+
+
+def assessed(
+    predictor: Predictor, model: Learner, data: Dataset, rows: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """The rows' scores, and how familiar each is to the model."""
+    scores = map_rows(type(predictor).scores, predictor, model, data, rows)
+    if not predictor.measures_familiarity:
+        return scores, scores.max(1)
+    return scores, map_rows(type(predictor).familiarity, predictor, model, data, rows)
+
+
+def calibration_error(probabilities: np.ndarray, labels: np.ndarray, bins: int = 10) -> float:
+    """The expected gap between the top probability and the accuracy, over equal-width bins."""
+    confidence, correct = probabilities.max(1), probabilities.argmax(1) == labels
+    places = np.minimum(confidence * bins, bins - 1).astype(int)
+    return float(np.abs(np.bincount(places, correct - confidence)).sum() / len(labels))
