@@ -39,10 +39,10 @@ def get_config(variant: str = "") -> ConfigDict:
     if "tuning" in variants:
         config.data.validation = True
         config.seeds = (0,)
-        rates = [f"first_learning_rate={rate}@learning_rate={rate}" for rate in (0.003, 0.01, 0.03)]
+        rates = [f"first_learning_rate={rate}@learning_rate={rate}" for rate in (0.03, 0.1)]
         config.methods = (
             "lda",
             *(f"{method}@{rate}" for rate in rates for method in (_ADAPTED, "gatf_lora")),
-            *(f"{_SLCA}@learning_rate={rate}" for rate in (0.0003, 0.001, 0.003)),
+            *(f"{_SLCA}@learning_rate={rate}" for rate in (0.0001, 0.0003)),
         )
     return config
