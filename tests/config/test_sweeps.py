@@ -70,7 +70,7 @@ def test_a_presets_axis_replaces_the_shared_one_and_an_idle_one_is_named(message
         (dict(grid=dict(learning_rat=(1,))), "Did you mean 'learning_rate'?"),
         (dict(grid=dict(learning_rate=0.1)), "sweep.grid.learning_rate must be a tuple"),
         (dict(grid=dict(learning_rate=())), "sweep.grid.learning_rate has no value"),
-        (dict(grid=dict(epochs=(1, 0))), "sweep.grid.epochs must be at least 1"),
+        (dict(grid=dict(batch_size=(2, 0))), "sweep.grid.batch_size must be at least 1"),
         (dict(grid=dict(data=dict(flip=(True,)))), "data.flip must be the same for every"),
         (dict(variants={"a/b": dict(epochs=1)}), "under a name of letters"),
         (dict(variants=dict(a=dict(epochs=1)), grid=dict(epochs=(2,))), "both sweep.grid and"),

@@ -174,10 +174,6 @@ def cut_off(root):
         (lambda root: shutil.rmtree(root / "val/n03"), "['n03'] are in only one"),
         (lambda root: [shutil.rmtree(root / "val" / n) for n in NAMES], "val has no class folders"),
         (
-            lambda root: [shutil.rmtree(root / "val"), (root / "train/n01/0.png").unlink()],
-            "'n01' has one",
-        ),
-        (
             lambda root: [shutil.rmtree(root / n) for n in ("train", "val")],
             "a folder of images for",
         ),
@@ -189,3 +185,10 @@ def test_a_bad_folder_exits_2_by_name(spoil, message, tmp_path, capsys):
     assert cli.main(["train", *flags]) == 2
     assert message in capsys.readouterr().err
     assert not (tmp_path / "run").exists()
+
+
+def test_a_class_of_one_photo_keeps_it_for_training(tmp_path):
+    write_classes(tmp_path, ["many"], 5)
+    write_classes(tmp_path, ["one"], 1)
+    domain = read_images(DataSettings(source=str(tmp_path)))
+    assert (domain.train.labels.tolist(), domain.test.labels.tolist()) == ([0, 0, 0, 0, 1], [0])
