@@ -55,11 +55,14 @@ def max_pool(maps: jax.Array) -> jax.Array:
 
     The gradient of `nn.max_pool` is a scatter, which a deterministic GPU runs as a serial loop.
     """
-    if jax.export.is_symbolic_dim(maps.shape[0]):  # An exported model needs no gradient.
-        return nn.max_pool(maps, (3, 3), (2, 2), ((1, 1), (1, 1)))
     for axis in (2, 1):
         padding = [(1, 1) if at == axis else (0, 0) for at in range(maps.ndim)]
-        padded, length = jnp.pad(maps, padding, constant_values=-jnp.inf), maps.shape[axis]
+        length = maps.shape[axis]
+        if jax.export.is_symbolic_dim(maps.shape[0]):  # jax2onnx cannot pad a batch of any size.
+            edges = [jax.lax.slice_in_dim(maps, at, at + 1, axis=axis) for at in (0, length - 1)]
+            padded = jnp.concatenate([edges[0], maps, edges[1]], axis)
+        else:
+            padded = jnp.pad(maps, padding, constant_values=-jnp.inf)
         maps, *others = (jax.lax.slice_in_dim(padded, at, at + length, 2, axis) for at in range(3))
         for other in others:
             maps = jnp.where(other > maps, other, maps)

@@ -9,7 +9,7 @@ from PIL import Image
 import spma_jax
 from spma_jax.config.settings import DataSettings
 from spma_jax.data.sources import read_images
-from spma_jax.deploy import model_file
+from spma_jax.deploy import header
 from spma_jax.incremental.diagnostics import old_against_new
 from tests import tiny
 from tests.deploy.commands import KNOWN, command, export, rows
@@ -138,7 +138,7 @@ def test_a_damaged_model_is_named(gatf_model, spoil, message, tmp_path):
 
 
 def test_a_newer_model_asks_for_an_upgrade(tmp_path):
-    metadata = json.dumps({"format_version": model_file.FORMAT_VERSION + 1})
+    metadata = json.dumps({"format_version": header.FORMAT_VERSION + 1})
     safetensors.numpy.save_file({}, tmp_path / "m", {"spma_jax": metadata})
     with pytest.raises(ValueError, match="Upgrade spma_jax"):
         spma_jax.load_model(tmp_path / "m")

@@ -21,7 +21,7 @@ def test_differences_are_paired_by_seed():
     expected = scipy.stats.ttest_rel([0.32, 0.45, 0.53], [0.3, 0.41, 0.52]).confidence_interval()
     assert (row["difference"], row["seeds"]) == ("spma_og minus er", "3")
     assert (float(row["cka_low"]), float(row["cka_high"])) == pytest.approx(expected)
-    assert table.rows[1][2] == "+0.023 (\N{MINUS SIGN}0.015, +0.061)"
+    assert table.rows[1][2] == "+0.023 (\N{MINUS SIGN}0.015, +0.061), p = 0.12"
 
 
 def test_text_stays_text_and_numbers_stay_numbers():
