@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -73,3 +74,22 @@ def test_the_scores_and_names_are_the_models(to, run, folder, tmp_path):
     assert np.ptp(expected) > 0.01
     np.testing.assert_allclose(scores, expected, rtol=1e-3, atol=1e-3)
     np.testing.assert_allclose(first, expected[:1], rtol=1e-3, atol=1e-3)
+
+
+@pytest.mark.parametrize("name", ["shift", "incremental", "resnet"])
+def test_a_model_of_the_first_format_works_with_every_command(name, tmp_path):
+    path = Path(__file__).parents[1] / f"stored/v1/{name}.model"
+    model = spma_jax.load_model(path)
+    shape, names = model.inspect()["input_shape"], model.class_names
+    noise = np.random.RandomState(0).uniform(size=(len(names), *shape))
+    inputs = np.stack([model.preprocess(row) for row in noise])
+    assert command("inspect", path) == 0
+    assert model.inspect()["image_counts"] == [None] * len(names)
+    assert model.evaluate(inputs, names)["images"] == len(model.embed(inputs, names)["features"])
+    with pytest.raises(ValueError, match="--calibrate=SOURCE"):
+        model.probabilities(inputs)
+    edited = model.calibrate(inputs, names).edit(remove=names[0])
+    np.testing.assert_allclose(edited.probabilities(inputs).sum(1), 1)
+    edited.convert("onnx", tmp_path / "file")
+    scores = in_onnxruntime(tmp_path, inputs)[1]
+    np.testing.assert_allclose(scores, model.predict(inputs)[:, 1:], rtol=1e-3, atol=1e-3)
