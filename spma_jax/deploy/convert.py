@@ -93,8 +93,9 @@ def _stablehlo(scores: Any, batch: jax.ShapeDtypeStruct, notes: dict[str, Any]) 
 
 
 def _onnx(scores: Any, batch: jax.ShapeDtypeStruct, notes: dict[str, Any]) -> bytes:
-    # It warns at length of its plugins for other libraries, which plain primitives do not need.
-    logging.getLogger("jax2onnx").setLevel(logging.ERROR)
+    # They warn at length of unused plugins, and of optional type hints that they leave out.
+    for name in ("jax2onnx", "onnx_ir"):
+        logging.getLogger(name).setLevel(logging.ERROR)
     import jax2onnx
     import onnx
 
