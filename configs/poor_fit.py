@@ -13,14 +13,22 @@ from ml_collections import ConfigDict
 from spma_jax.config.variants import parsed
 
 _FROZEN = ("ncm", "lda", "ranpac")
-_ADAPTED, _SLCA = "lda@adapt=True", "slca@model.trainable=all"
+
+
+def _rows(adapted: float, gatf_lora: float, slca: float) -> tuple[str, ...]:
+    """The methods that train, each at its rate."""
+    return (
+        f"lda@adapt=True@first_learning_rate={adapted}",
+        f"gatf_lora@first_learning_rate={gatf_lora}@learning_rate={gatf_lora}",
+        f"slca@model.trainable=all@learning_rate={slca}",
+    )
 
 
 def get_config(variant: str = "") -> ConfigDict:
     variants = parsed(variant, "sketches", "birds", "tuning")
     config = ConfigDict()
     config.protocol = "incremental"
-    config.methods = (*_FROZEN, _ADAPTED, _SLCA, "gatf_lora")
+    config.methods = (*_FROZEN, *_rows(adapted=0.03, gatf_lora=0.1, slca=0.0003))
     config.seeds = (1, 2, 3)
     config.num_tasks = 3
     config.epochs = 4
@@ -39,10 +47,5 @@ def get_config(variant: str = "") -> ConfigDict:
     if "tuning" in variants:
         config.data.validation = True
         config.seeds = (0,)
-        rates = [f"first_learning_rate={rate}@learning_rate={rate}" for rate in (0.03, 0.1)]
-        config.methods = (
-            "lda",
-            *(f"{method}@{rate}" for rate in rates for method in (_ADAPTED, "gatf_lora")),
-            *(f"{_SLCA}@learning_rate={rate}" for rate in (0.0001, 0.0003)),
-        )
+        config.methods = ("lda", *_rows(0.03, 0.03, 0.0001), *_rows(0.1, 0.1, 0.0003))
     return config
