@@ -44,6 +44,7 @@ def get_config(variant: str = "") -> ConfigDict:
         config.data.update(source="CUB_200_2011/images", num_classes=20, train_per_class=30)
         config.data.class_order = "sorted"
         config.num_tasks = 4
+        config.methods = (*_FROZEN, *_rows(adapted=0.1, gatf_lora=0.03, slca=0.0001))
     if "tuning" in variants:
         config.data.validation = True
         config.seeds = (0,)

@@ -10,6 +10,7 @@ from ml_collections import ConfigDict
 
 from spma_jax.config.loading import to_settings
 from spma_jax.config.settings import join_variant, split_variant
+from spma_jax.data.overview import understood
 from spma_jax.errors import DivergedError, UsageError
 from spma_jax.plan import Plan, make_plan
 from spma_jax.protocols import PROTOCOLS
@@ -49,6 +50,8 @@ def run(
         plan = hosts.on_all(lambda: make_plan(given, protocol.read_data, stored_precision))
         experiment = hosts.on_all(lambda: protocol.experiment(plan, launch.devices))
         _require_equal_hosts(plan)
+        if hosts.is_leader():
+            logger.info(understood(plan.data))
         with folder.locked():
             data = {"class_names": plan.data.class_names, "input_shape": plan.data.input_shape}
             folder.claim(

@@ -1,3 +1,4 @@
+import gc
 import os
 
 import jax
@@ -32,6 +33,14 @@ def quick_compilation(request):
     is_quick |= request.path.name == "test_sharding.py"
     jax.config.update("jax_disable_most_optimizations", is_quick)
     os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = str(is_quick)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def compiled_code_is_freed():
+    """Each program holds memory maps, and past `vm.max_map_count` the process would crash."""
+    yield
+    jax.clear_caches()
+    gc.collect()
 
 
 @pytest.fixture(scope="module", autouse=True)

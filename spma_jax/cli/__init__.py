@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import spma_jax
 from spma_jax import messages
-from spma_jax.cli import model_tools, models, report, train
+from spma_jax.cli import check, model_tools, models, report, train
 from spma_jax.cli.shared import EXIT_DIVERGED, EXIT_INTERRUPTED, EXIT_USAGE
 from spma_jax.config.caches import cache_folder
 from spma_jax.errors import DivergedError, UsageError
@@ -45,7 +45,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("spma-jax", description=spma_jax.__doc__, allow_abbrev=False)
     parser.add_argument("--version", action="version", version=spma_jax.__version__)
     commands = parser.add_subparsers(dest="command", required=True)
-    for module in (train, report, models, model_tools):
+    for module in (check, train, report, models, model_tools):
         module.add_commands(commands)
     return parser
 

@@ -64,7 +64,7 @@ def export(arguments: argparse.Namespace) -> None:
     model = from_workdir(arguments.workdir, arguments.method, arguments.seed, arguments.task)
     if arguments.no_anchors:
         model = model.without_examples()
-    model.write(arguments.output)
+    model.write(arguments.output, repeats=True)
     describe(model, arguments.output)
     if model.stored_examples:
         say("--no-anchors leaves them out.")

@@ -27,7 +27,7 @@ def get_config(name: str) -> ConfigDict:
     """
     head, extension, tail = name.rpartition(".py")
     rest, _, variant = tail.partition(":")
-    path = Path(head + extension + rest) if extension else _built_in(rest)
+    path = Path(head + extension + rest).expanduser() if extension else _built_in(rest)
     if not path.is_file():
         raise UsageError(f"config file {str(path)!r} does not exist")
     config = _execute(path, variant)

@@ -33,11 +33,12 @@ _SAME_FOR_ALL = (
 )
 _FREE_FOR_EACH = ("model.feature_dim", "model.trainable", "model.lora_rank", "model.adapter_width")
 _BACKBONES = ("resnet18", "resnet34", "resnet50", "vit", "dinov2", "mlp")
+_RANGE = Rule(lambda ends: not ends or (len(ends) == 2 and ends[0] < ends[1]), "LOW,HIGH")
 _IMAGE_SIZE = Rule(lambda side: side == 0 or 4 <= side <= 1024, "0, or between 4 and 1024")
 
 
 class DataSettings(Section):
-    source: str = "tfds:cifar10"  # A folder, an .npz file, tfds:NAME, digits or ribbon.
+    source: str = "tfds:cifar10"  # A folder, archive, .csv or .npz; tfds:NAME, digits or ribbon.
     train_per_class: CountOrZero = 0  # Keeps the first so many of each class; 0 keeps all.
     test_per_class: CountOrZero = 0  # The same for the test set.
     crop_padding: CountOrZero = 0  # Pads training images by so many pixels, and crops at random.
@@ -52,6 +53,7 @@ class DataSettings(Section):
     split_seed: Seed = 0  # Draws that hold-out.
     validation: bool = False  # Scores on held-out training images, and reads no test image.
     interpolation: Annotated[str, one_of("bilinear", "bicubic")] = "bilinear"  # Of stored images.
+    pixel_range: Annotated[tuple[float, ...], _RANGE] = ()  # Black and white, in deep image files.
     central_crop: bool = False  # Shows the network the central 7/8 of each image's side.
     paper_classes: tuple[str, ...] = ()  # If the source has all these classes, keeps only them.
 

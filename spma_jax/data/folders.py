@@ -1,4 +1,4 @@
-"""Reads a folder of photos."""
+"""Reads the photos of a folder or a table."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -16,26 +16,31 @@ from spma_jax.data.layouts import ByClass, find_layout
 from spma_jax.data.listing import composed
 from spma_jax.data.photos import ChooseShape, Shape
 from spma_jax.data.selection import labelled_domain, selected
+from spma_jax.data.tables import read_table
+from spma_jax.errors import UsageError
 
 # A thread holds one whole photo, and Pillow decodes outside the GIL.
 DECODING_THREADS = min(os.cpu_count() or 1, 16)
 _FILES_AT_ONCE = 256
+_FAINTEST_PEAK = 2**12  # Up to 12 bits in 16 would keep 17 grey levels at most.
 
 
 def read_folder(root: Path, settings: DataSettings, choose_shape: ChooseShape) -> Domain:
     """Decodes the photos that the settings keep, to the shape that `choose_shape` picks."""
-    train, test = find_layout(root)
+    train, test = read_table(root) if root.is_file() else find_layout(root)
     ids = [composed(f"{name}/{path.stem}") for name, paths in train.items() for path in paths]
     splits = _named(train), None if test is None else _named(test)
     files = selected(labelled_domain(*splits, settings, root, ids), settings)
     paths = np.concatenate([files.train.inputs, files.test.inputs]).tolist()
-    shape = choose_shape(map(_own_shape, paths))
+    shape = choose_shape(map(photos.upright_shape, paths))
     # The inode tells apart the local disks of hosts that share a home.
     caps = settings.train_per_class, settings.test_per_class, settings.test_share > 0
     what = root.resolve(), root.stat().st_ino, settings.paper_classes, *caps, settings.validation
     state = [_state(path, root) for path in paths]
-    decoded = _decoded(paths, shape, settings.interpolation)
-    images = cached((*what, settings.interpolation), state, (len(paths), *shape), decoded)
+    decoded = _decoded(paths, shape, settings)
+    images = cached(
+        (*what, settings.interpolation, settings.pixel_range), state, (len(paths), *shape), decoded
+    )
     count = len(files.train.labels)
     names = np.array(list(map(str, paths)))
     whole = Split(images, np.concatenate([files.train.labels, files.test.labels]), names)
@@ -50,19 +55,40 @@ def _named(classes: ByClass) -> Split:
     return Split(np.array(paths, object), np.array(names))
 
 
-def _own_shape(path: Path) -> Shape:
-    with photos.opened(path) as image:
-        return image.height, image.width, 3
-
-
 def _state(path: Path, root: Path) -> tuple[str, int, int, int]:
     # A copy can preserve a file's size and mtime, but not its ctime.
     stat = path.stat()
     return os.path.relpath(path, root), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
 
 
-def _decoded(paths: Sequence[Path], shape: Shape, interpolation: str) -> Iterator[np.ndarray]:
+def _decoded(paths: Sequence[Path], shape: Shape, settings: DataSettings) -> Iterator[np.ndarray]:
+    peaks: dict[str, list[tuple[float, Path]]] = {"I": [], "F": []}
+
+    def read(path: Path) -> np.ndarray:
+        with photos.opened(path) as image:
+            if photos.is_deep(image):
+                peaks[image.mode[0]].append((float(np.asarray(image).max()), path))
+            return photos.to_pixels(image, shape, settings.interpolation, settings.pixel_range)
+
     with ThreadPoolExecutor(DECODING_THREADS) as pool:
         for start in range(0, len(paths), _FILES_AT_ONCE):
-            batch = paths[start : start + _FILES_AT_ONCE]
-            yield from pool.map(lambda path: photos.read_photo(path, shape, interpolation), batch)
+            yield from pool.map(read, paths[start : start + _FILES_AT_ONCE])
+    if not settings.pixel_range:
+        _require_usual_scale(peaks["I"], [entry for entry in peaks["F"] if entry[0]])
+
+
+def _require_usual_scale(
+    integers: list[tuple[float, Path]], floats: list[tuple[float, Path]]
+) -> None:
+    """Takes the brightest value of each deep image."""
+    advice = "Give the values of black and white, as in --config.data.pixel_range=0,"
+    if integers and 0 < (peak := max(integers)[0]) < _FAINTEST_PEAK:
+        white = max(2 ** int(peak).bit_length() - 1, 255)
+        raise UsageError(
+            f"no value in wide-integer images such as {max(integers)[1]} is above {peak:g} of "
+            f"65535, so they would be nearly black. {advice}{white}"
+        )
+    if floats and min(floats)[0] <= 1 < max(floats)[0]:
+        raise UsageError(
+            f"{min(floats)[1]} has floats up to 1, but {max(floats)[1]} above. {advice}255"
+        )

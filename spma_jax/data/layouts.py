@@ -2,6 +2,7 @@
 
 import csv
 import logging
+import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
@@ -16,6 +17,7 @@ logger = logging.getLogger(__name__)
 ByClass = dict[str, list[Path]]
 
 _TEST_NAMES = ("test", "val", "valid", "validation")
+TRAIN_WORDS, TEST_WORDS = ("train", "training"), (*_TEST_NAMES, "testing", "eval")
 _DEVKIT = "ILSVRC2012_devkit_t12/data"
 
 
@@ -50,6 +52,8 @@ def _layout(root: Path, finder: Finder) -> Layout:
             return _layout(inner, finder)
         if not splits and any(map(is_image, root.iterdir())):  # one class's own folder
             return Layout({composed(root.resolve().name): finder.images(root)}, None)
+        if layout := _named_splits(root, finder):
+            return layout
         _refuse_other_splits(root)
         return Layout(_class_folders(root, finder), None)
     train = _class_folders(splits["train"], finder)
@@ -57,10 +61,46 @@ def _layout(root: Path, finder: Finder) -> Layout:
         return Layout(train, _grouped(labels))
     tests = [splits[name] for name in _TEST_NAMES if name in splits]
     if labelled := [folder for folder in tests if subfolders(folder)]:
+        _report_unread(root, splits.values(), splits["train"], labelled[0])
         return Layout(train, _class_folders(labelled[0], finder))
     if tests:
         raise UsageError(f"{tests[0]} has no class folders. Sort it into them, or move it away.")
+    _report_unread(root, splits.values(), splits["train"])
     return Layout(train, None)
+
+
+def _named_splits(root: Path, finder: Finder) -> Layout | None:
+    """For splits such as Training/ and Testing/, or seg_train/seg_train/, with the same classes."""
+    folders = subfolders(root)
+
+    def named(words: tuple[str, ...]) -> list[Path]:
+        return [
+            f for word in words for f in folders if word in re.split(r"[^a-z]+", f.name.lower())
+        ]
+
+    def inside(folder: Path) -> Path:
+        return folder / folder.name if subfolders(folder) == [folder / folder.name] else folder
+
+    trains, tests = named(TRAIN_WORDS), named(TEST_WORDS)
+    if len(trains) != 1 or not tests:
+        return None
+    train, test = inside(trains[0]), inside(tests[0])
+    if _holds_only_folders(train) and _by_lower_name(train).keys() & _by_lower_name(test).keys():
+        _report_unread(root, folders, trains[0], tests[0])
+        return Layout(_class_folders(train, finder), _class_folders(test, finder))
+    if {*folders} <= {*trains, *tests}:
+        raise UsageError(
+            f"{trains[0]} and {tests[0]} look like splits, but have no class folders in common. "
+            "Sort their images into class folders, or give a .csv of paths and labels."
+        )
+    return None
+
+
+def _report_unread(root: Path, folders: Iterable[Path], *read: Path) -> None:
+    if others := [folder.name for folder in folders if folder not in read]:
+        logger.warning(
+            f"{root}: passed over the folders {others}. A test set is named test or val."
+        )
 
 
 def _by_lower_name(folder: Path) -> dict[str, Path]:
@@ -82,7 +122,7 @@ def _has_train_split(folders: dict[str, Path]) -> bool:
 
 
 def _refuse_other_splits(root: Path) -> None:
-    """Rejects splits such as Training/ and Testing/, which would be learned as two classes."""
+    """Rejects splits such as Day1/ and Day2/, which would be learned as two classes."""
     folders = subfolders(root)
     if folders and all(map(_holds_only_folders, folders)):
         shared = set.intersection(*({path.name for path in subfolders(f)} for f in folders))

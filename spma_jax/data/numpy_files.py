@@ -18,14 +18,20 @@ from spma_jax.errors import UsageError
 MAX_ARRAY_BYTES = 64 * 10**9
 
 _TRAIN, _TEST = ("x_train", "y_train"), ("x_test", "y_test")
+_MEDMNIST = {
+    f"{a}_{s}": f"{s}_{b}" for s in ("train", "test") for a, b in (("x", "images"), ("y", "labels"))
+}
 
 
 def read_npz(path: Path, settings: DataSettings) -> Domain:
-    """Reads x_train, y_train, x_test, y_test and, if present, class_names."""
+    """Reads x_train and y_train and, if present, x_test, y_test and class_names."""
     try:
         with zipfile.ZipFile(path) as archive:
             members = set(archive.namelist())
-            arrays = {n: _member(archive, n) for n in _wanted(settings) if f"{n}.npy" in members}
+            names = {n: n if f"{n}.npy" in members else _MEDMNIST.get(n) for n in _wanted(settings)}
+            arrays = {
+                n: _member(archive, s) for n, s in names.items() if s and f"{s}.npy" in members
+            }
         return _domain(arrays, settings)
     except (OSError, EOFError, ValueError, RuntimeError, zipfile.BadZipFile, zlib.error) as error:
         raise UsageError(f"cannot use {path}: {error}") from error
@@ -91,7 +97,8 @@ def _member(archive: zipfile.ZipFile, name: str) -> np.ndarray:
 
 
 def _domain(arrays: dict[str, np.ndarray], settings: DataSettings) -> Domain:
-    if missing := [name for name in _wanted(settings)[:-1] if name not in arrays]:
+    has_test = bool(arrays.keys() & {*_TEST})
+    if missing := [name for name in (*_TRAIN, *_TEST * has_test) if name not in arrays]:
         raise ValueError(f"it has no array {', '.join(missing)}")
     # Validation reads no test set, so `labelled_domain` gets the training set twice.
     names = [name for name in ("train", "test") if f"x_{name}" in arrays]
@@ -102,7 +109,8 @@ def _domain(arrays: dict[str, np.ndarray], settings: DataSettings) -> Domain:
         Split(x, clean_labels(f"y_{name}", arrays[f"y_{name}"], len(x)))
         for name, x in zip(names, inputs, strict=True)
     ]
-    domain = labelled_domain(splits[0], splits[-1], settings, "y_train and y_test")
+    test = splits[-1] if has_test or settings.validation else None
+    domain = labelled_domain(splits[0], test, settings, "y_train and y_test")
     if "class_names" in arrays:
         return _named(domain, arrays["class_names"], splits[0].labels)
     return domain

@@ -13,13 +13,15 @@ Shape = tuple[int, ...]  # (height, width, channels)
 # Given the shapes that a source's images have, returns the one that they are all brought to.
 ChooseShape = Callable[[Iterator[Shape]], Shape]
 
+Range = tuple[float, ...]  # the values of black and white, or empty for the type's usual ones
+
 MAX_PIXELS = 250_000_000  # above the largest phone cameras
 LARGEST_KEPT_SIDE = 256  # of images that keep their own size
 SUFFIXES = frozenset(
     f".{suffix}"
     for suffix in (
         *("jpg", "jpeg", "jpe", "jfif", "mpo", "png", "apng", "gif", "bmp", "dib", "tif", "tiff"),
-        *("webp", "avif", "jp2", "j2k", "ppm", "pgm", "pbm", "pnm", "tga"),
+        *("webp", "avif", "jp2", "j2k", "ppm", "pgm", "pbm", "pnm", "tga", "heic", "heif"),
     )
 )
 # Pillow would hand some other formats to outside programs.
@@ -33,17 +35,32 @@ if Image.MAX_IMAGE_PIXELS is not None:
 
 
 def read_photo(
-    path: str | os.PathLike[str], shape: Shape, interpolation: str = "bilinear"
+    path: str | os.PathLike[str],
+    shape: Shape,
+    interpolation: str = "bilinear",
+    pixel_range: Range = (),
 ) -> np.ndarray:
     with opened(path) as image:
-        return to_pixels(image, shape, interpolation)
+        return to_pixels(image, shape, interpolation, pixel_range)
+
+
+def upright_shape(path: str | os.PathLike[str]) -> Shape:
+    with opened(path) as image:
+        # Pillow gives a TIFF's size as it is once turned.
+        is_sideways = image.format != "TIFF" and _orientation(image) in (5, 6, 7, 8)
+        return *image.size[:: 1 if is_sideways else -1], 3
+
+
+def is_deep(image: Image.Image) -> bool:
+    """Whether its pixels are floats or wide integers, whose scale the file does not say."""
+    return image.mode.startswith(("I", "F"))
 
 
 @contextlib.contextmanager
 def opened(path: str | os.PathLike[str]) -> Iterator[Image.Image]:
     """Opens an image lazily. Any error, also in later decoding, becomes one that names the file."""
     try:
-        with Image.open(path, formats=_FORMATS) as image:
+        with _open(path) as image:
             if image.width * image.height > MAX_PIXELS:
                 raise ValueError(
                     f"it has {image.width}x{image.height} pixels, and the limit is {MAX_PIXELS:,}"
@@ -55,18 +72,17 @@ def opened(path: str | os.PathLike[str]) -> Iterator[Image.Image]:
         raise UsageError(f"cannot read the image {path}: {error}") from error
 
 
-def to_pixels(image: Image.Image, shape: Shape, interpolation: str = "bilinear") -> np.ndarray:
+def to_pixels(
+    image: Image.Image, shape: Shape, interpolation: str = "bilinear", pixel_range: Range = ()
+) -> np.ndarray:
     """Turns an image upright, fills transparency with white, then resizes and centre-crops it."""
     height, width, channels = shape
     image.load()  # Loading already applies a TIFF's orientation.
     # `exif_transpose` also rewrites the tags, and fails on any that is malformed.
-    if (turn := _UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))) is not None:
+    if (turn := _UPRIGHT.get(_orientation(image))) is not None:
         image = image.transpose(turn)
-    if image.mode.startswith("I"):  # `convert` would clip 16 bits, and not scale them.
-        image = _eight_bit(np.asarray(image) / 257)
-    elif image.mode == "F":
-        values = np.asarray(image)
-        image = _eight_bit(values * 255 if values.max() <= 1 else values)
+    if is_deep(image):  # `convert` would clip the values, and not scale them.
+        image = _eight_bit(np.asarray(image), pixel_range)
     if image.has_transparency_data:
         white = Image.new("RGBA", image.size, "white")
         image = Image.alpha_composite(white, image.convert("RGBA"))
@@ -83,5 +99,28 @@ def resized(pixels: np.ndarray, shape: Shape, interpolation: str = "bilinear") -
     return to_pixels(Image.fromarray(pixels[..., 0] if is_grey else pixels), shape, interpolation)
 
 
-def _eight_bit(values: np.ndarray) -> Image.Image:
-    return Image.fromarray(np.clip(np.round(values), 0, 255).astype(np.uint8))
+def _open(path: str | os.PathLike[str]) -> Image.Image:
+    if not os.fspath(path).lower().endswith((".heic", ".heif")):
+        return Image.open(path, formats=_FORMATS)
+    import pillow_heif
+
+    # Built directly, since registering the format would change Pillow for the whole process.
+    return pillow_heif.HeifImageFile(os.fspath(path))
+
+
+def _orientation(image: Image.Image) -> int:
+    return image.getexif().get(ExifTags.Base.Orientation, 1)
+
+
+def _eight_bit(values: np.ndarray, pixel_range: Range) -> Image.Image:
+    least, most = float(values.min()), float(values.max())
+    usual = 65535 if values.dtype.kind != "f" else 1 if most <= 1 else 255
+    black, white = pixel_range or (0, usual)
+    slack = (white - black) / 510  # what rounding hides
+    if not black - slack <= least <= most <= white + slack:
+        raise UsageError(
+            f"its values run from {least:g} to {most:g}, outside {black:g}..{white:g}. "
+            "data.pixel_range=LOW,HIGH gives the values of black and white."
+        )
+    scaled = (values - np.float64(black)) * 255 / (white - black)
+    return Image.fromarray(np.clip(np.round(scaled), 0, 255).astype(np.uint8))

@@ -30,10 +30,9 @@ def labelled_domain(
         return _held_out(train, names, settings, ids or range(len(labels)))
     if settings.validation:  # `selected` later makes the test set from training images
         return Domain(train, train.take(np.arange(0)), names)
-    if unmatched := set(values.tolist()) ^ set(test.labels.tolist()):
+    if unmatched := set(test.labels.tolist()) - set(values.tolist()):
         raise UsageError(
-            f"in {origin}, the classes {sorted(unmatched, key=str)[:10]} are in only one of the "
-            "training and test sets"
+            f"in {origin}, the classes {sorted(unmatched, key=str)[:10]} are in only the test set"
         )
     labels = np.searchsorted(values, test.labels).astype(np.int32)
     return Domain(train, Split(test.inputs, labels), names)

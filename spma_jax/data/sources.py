@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from spma_jax.config.settings import DataSettings
+from spma_jax.data import archives
 from spma_jax.data.arrays import Domain, Split, StoredImages, fingerprint
 from spma_jax.data.embedded import read_digits
 from spma_jax.data.folders import read_folder
@@ -64,12 +65,17 @@ def _read(settings: DataSettings, choose_shape: ChooseShape) -> Domain:
         if not is_npy_folder(path):
             return read_folder(path, settings, choose_shape)
         domain = read_npy_folder(path, settings)
+    elif source.lower().endswith(archives.SUFFIXES) and path.is_file():
+        return _read(replace(settings, source=str(archives.unpacked(path))), choose_shape)
+    elif source.lower().endswith((".csv", ".tsv")) and path.is_file():
+        return read_folder(path, settings, choose_shape)
     elif source.lower().endswith(".npz") and path.is_file():
         domain = read_npz(path, settings)
     else:
         problem = "is another kind of file" if source and path.exists() else "does not exist"
         raise UsageError(
-            f"{source!r} {problem}. A source must be tfds:NAME, a folder, an .npz file or digits."
+            f"{source!r} {problem}. A source must be tfds:NAME, a folder, an .npz file, "
+            "a .csv, a .zip or .tar, or digits."
         )
     return selected(replace(domain, class_names=tuple(map(composed, domain.class_names))), settings)
 
@@ -90,6 +96,8 @@ def _check_normalisation(settings: DataSettings) -> None:
     for name, values in (("mean", settings.mean), ("std", settings.std)):
         if len(values) not in (1, 3):
             raise UsageError(f"data.{name} has {len(values)} values, but must have 1 or 3")
+    if max(settings.mean) > 1:
+        raise UsageError("data.mean and data.std apply to pixels in 0..1, so divide them by 255")
 
 
 def _held(domain: Domain, shape: Shape, settings: DataSettings) -> Domain:

@@ -1,5 +1,6 @@
 """Removes and renames a model's classes, and calibrates it."""
 
+import logging
 from collections.abc import Iterable
 from dataclasses import replace
 
@@ -12,6 +13,8 @@ from spma_jax.deploy.model_file import ModelFile
 from spma_jax.errors import UsageError, unknown
 from spma_jax.training.calibration import Calibration, as_json, joined
 
+logger = logging.getLogger(__name__)
+
 _BY_CLASS = ("image_counts", "added_in_update")
 
 
@@ -23,8 +26,9 @@ def edit(
 ) -> ModelFile:
     """Removes, then renames, and then calibrates on data that has the new names."""
     names = model.file.class_names
-    removed, pairs = {*map(composed, remove)}, [tuple(map(composed, pair)) for pair in rename]
-    renamed = {old: new for old, new in pairs}
+    removed = {composed(str(name)) for name in remove}
+    pairs = [(composed(str(old)), composed(str(new))) for old, new in rename]
+    renamed = dict(pairs)
     if not (removed or pairs or calibrate):
         raise UsageError("there is nothing to do: give --remove, --rename or --calibrate")
     if strangers := (removed | renamed.keys()) - {*names}:
@@ -89,5 +93,9 @@ def _examples_of(
 def _calibrated(model: Loaded, data: Labelled) -> ModelFile:
     split, _ = data.to_score(model)
     split = split.take(np.flatnonzero(split.labels < len(model.file.class_names)))
+    logger.info(
+        f"Calibrating on {len(split.labels)} images of {data}: its test set, or else all. "
+        "The model must not have learned them, and its calibration must be judged on others."
+    )
     calibration = Calibration.of(*model.assess(model.rows(split.inputs)), split.labels)
     return replace(model.file, notes=model.file.notes | {"calibration": as_json(calibration)})

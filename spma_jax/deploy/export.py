@@ -5,6 +5,8 @@ import os
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from spma_jax.config.defaults import defaults
 from spma_jax.config.fields import freeze, nested
 from spma_jax.config.identity import PATH_FIELDS, config_values, content_key
@@ -51,6 +53,8 @@ def export(
     else:
         advice = "Only the config's own teacher is kept." if method == "teacher" else _TRAIN_AGAIN
         raise UsageError(f"{source} holds no network. {advice}")
+    if not all(np.isfinite(array).all() for array in saved.arrays.values()):
+        raise UsageError(f"{source} holds weights that are not finite. {_TRAIN_AGAIN}")
     record = Workdir(run["workdir"]).record()
     names = record["data"]["class_names"]
     order = run.get("class_order", range(len(names)))[: saved.notes.get("classes")]
@@ -61,7 +65,8 @@ def export(
     }
     notes["calibration"] = saved.notes.get("calibration")
     if counts := record["data"].get("image_counts"):
-        notes["image_counts"] = [counts[index] for index in order]
+        added = record["data"].get("added_counts", [])[: 0 if method == "teacher" else task]
+        notes["image_counts"] = np.sum([counts, *added], 0)[list(order)].tolist()
     # An exported teacher is updated with SPMA-OG by default.
     settings = _settings(record, "spma_og" if method == "teacher" else method, seed)
     frozen = checkpoints.frozen_arrays(run["workdir"]) if settings.model.has_frozen_weights else {}

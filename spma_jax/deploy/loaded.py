@@ -1,6 +1,7 @@
 """Builds a model file's network, and runs it."""
 
 import functools
+import logging
 import os
 import warnings
 from collections.abc import Hashable, Iterable
@@ -37,6 +38,10 @@ from spma_jax.training.inference import (
     map_rows,
 )
 from spma_jax.training.procedure import Learner
+
+logger = logging.getLogger(__name__)
+
+_FEW_EXAMPLES = 20  # Fewer have no 5% quantile.
 
 
 class Loaded:
@@ -86,6 +91,8 @@ class Loaded:
                 "the model is not calibrated. Give it labelled images that it has not learned "
                 "from: spma-jax edit MODEL --calibrate=SOURCE --output=NEW_MODEL"
             )
+        if (count := len(found.labels)) < _FEW_EXAMPLES:
+            logger.warning(f"the model is calibrated on only {count} images, and so only roughly")
         return found
 
     def plan(self, settings: Any, name: str, asked: Iterable[str] = ()) -> MethodPlan:
@@ -106,7 +113,9 @@ class Loaded:
             if self.view is None:
                 raise UsageError(f"the model takes rows of {shape[0]} features, and not {image}")
             read: Any = photos.to_pixels if isinstance(image, Image.Image) else photos.read_photo
-            return read(image, shape, interpolation)
+            return read(image, shape, interpolation, self.settings.data.pixel_range)
+        if np.shape(image)[2:] == (4,) and self.view and np.asarray(image).dtype == np.uint8:
+            return photos.resized(np.asarray(image), shape, interpolation)  # with transparency
         try:
             (inputs,) = clean_inputs({"the input": np.asarray(image)[None]})[0]
         except ValueError as error:
@@ -119,16 +128,17 @@ class Loaded:
         """`stored_input` of each. An input from `Model.preprocess` is not cropped a second time."""
         if isinstance(images, str | os.PathLike | Image.Image) or not hasattr(images, "__iter__"):
             raise UsageError("expected several inputs. Put a single one in a list.")
-        shape, margin = self.file.input_shape, self.file.input_shape[0] - self.batch_shape[0]
-        if (
-            margin
-            and getattr(images, "shape", ())[1:] == self.batch_shape
-            and images.dtype == "uint8"
-        ):
-            padding = (margin // 2, margin - margin // 2)
-            return np.pad(images, ((0, 0), padding, padding, (0, 0)), mode="reflect")
-        if not (inputs := [self.stored_input(image) for image in images]):
-            raise UsageError(f"expected one or more inputs of {shape}")
+        margin = self.file.input_shape[0] - self.batch_shape[0]
+        padding = (margin // 2, margin - margin // 2)
+
+        def stored(image: Any) -> np.ndarray:
+            is_cropped = getattr(image, "shape", ()) == self.batch_shape and image.dtype == "uint8"
+            if margin and is_cropped:
+                return np.pad(image, (padding, padding, (0, 0)), mode="reflect")
+            return self.stored_input(image)
+
+        if not (inputs := list(map(stored, images))):
+            raise UsageError("expected one or more inputs, but got none")
         return np.stack(inputs)
 
     @property

@@ -1,5 +1,6 @@
 """The model file: safetensors, with a JSON description and a checksum in its metadata."""
 
+import contextlib
 import dataclasses
 import functools
 import hashlib
@@ -70,8 +71,18 @@ class ModelFile:
     def checksum(self) -> str:
         return _checksum(self._description(), self.arrays)
 
-    def write(self, path: Path) -> None:
-        """Writes the model. It refuses to overwrite a file, unless the content is identical."""
+    def write(self, path: Path, *, repeats: bool = False) -> None:
+        """Writes the model. It refuses to overwrite a file, unless the content is identical.
+
+        A command that `repeats` an earlier one also accepts the same model with other notes.
+        """
+        if repeats and path.is_file():
+            with contextlib.suppress(UsageError):
+                if (
+                    dataclasses.replace(read_model_file(path), notes=self.notes).checksum()
+                    == self.checksum()
+                ):
+                    return
         metadata = {"format_version": header.FORMAT_VERSION, "checksum": self.checksum()}
         metadata["description"] = self._description()
         arrays = {name: np.asarray(array, order="C") for name, array in self.arrays.items()}

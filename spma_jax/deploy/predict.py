@@ -31,7 +31,7 @@ def predict(
     A row has the path, label and score, and with `top` the probability and rank.
     """
     if top or reject:
-        model.calibration()  # Its absence shows before any work.
+        model.calibration()  # Its absence or weakness shows once, and before any work.
     found = Predictions([], [])
     items = [item for location in locations for item in _items(model, location, found.failures)]
     size = chunk_size(model.file.input_shape)
@@ -58,13 +58,23 @@ def predict(
 
 def _table(model: Loaded, names: Sequence[str], rows: Any, top: int, reject: bool) -> Iterator[Any]:
     scores, familiarity = model.assess(rows) if reject else (model.row_scores(rows), np.zeros(0))
-    threshold = model.calibration().threshold if reject else 0
-    probabilities = model.calibration().probabilities(scores).astype(np.float32) if top else scores
+    calibration: Any = model.file.calibration
+    threshold = calibration.threshold if reject else 0
+    probabilities = calibration.probabilities(scores).astype(np.float32) if top else scores
     for row, name in enumerate(names):
         is_known = not reject or familiarity[row] >= threshold
         for rank, best in enumerate(np.argsort(-scores[row], kind="stable")[: top or 1], 1):
             label = model.file.class_names[best] if is_known else ""
             yield name, label, scores[row, best], *((probabilities[row, best], rank) if top else ())
+
+
+def _is_one_input(shape: tuple[int, ...], expected: tuple[int, ...]) -> bool:
+    """Three axes are one image with channels, unless they can only be a stack of grey ones."""
+    if len(expected) == 1 or len(shape) != 3:
+        return len(shape) < min(len(expected) + 1, 3)
+    if shape[2] in (1, 3):
+        return True
+    return (shape[2] == 4 and shape[1:] != expected[:2]) or shape[0] == expected[2] == 3
 
 
 def _items(model: Loaded, location: str, failures: list[str]) -> Iterator[tuple[str, Any]]:
@@ -79,8 +89,7 @@ def _items(model: Loaded, location: str, failures: list[str]) -> Iterator[tuple[
             yield from ((str(image), image) for image in images)
         elif path.suffix.lower() == ".npy":
             array = mapped(path)
-            is_one_image = array.ndim < 3 or (array.ndim == 3 and array.shape[2] in (1, 3))
-            if is_one_image if model.view else array.ndim < 2:
+            if _is_one_input(array.shape, model.file.input_shape):
                 yield location, array
             else:
                 yield from ((f"{location}:{index}", row) for index, row in enumerate(array))

@@ -14,6 +14,7 @@ from spma_jax.config.identity import PATH_FIELDS
 from spma_jax.config.loading import override, to_settings
 from spma_jax.config.settings import Settings, preset_field, split_variant
 from spma_jax.data.arrays import Domain, Split, fingerprint
+from spma_jax.data.overview import listed, understood
 from spma_jax.data.sources import read_more
 from spma_jax.deploy.labelled import Labelled
 from spma_jax.deploy.loaded import Loaded
@@ -73,15 +74,11 @@ def update(
         job = PROTOCOLS[settings.protocol].update(
             model.trained, plan, domain, source, launch.devices
         )
+        known = [name for name in given.class_names if name in old.class_names]
+        added = job.class_names[len(old.class_names) :]
+        logger.info(f"{understood(given)}\nKnown: {listed(known)}. New: {listed(added)}.")
         tests = {source: job.domain.test}
-        # Earlier data keeps the hold-out that it was learned with.
-        share = settings.data.test_share or model.settings.data.test_share
-        earlier = replace(settings.data, test_share=share)
-        for name in checks:
-            test = _known_test_rows(
-                read_more(name, earlier, old.input_shape).scorable(), job.class_names, name
-            )
-            tests[name] = Split(model.rows(test.inputs), test.labels)
+        tests |= {name: _checked(model, name, settings, job.class_names) for name in checks}
         digest = (factory := settings.model.factory) and factory_digest(factory)
         # Features round differently on other hardware, so the images stand for them.
         content = given.matched_to(job.class_names, source, "the model")
@@ -93,7 +90,9 @@ def update(
         with folder.locked():
             record = {"class_names": job.class_names, "input_shape": old.input_shape}
             folder.claim(dataclasses.asdict(settings), identity, record)
-            if not (file := _written_before(folder, output)):
+            if not (
+                file := _written_before(folder, output, request := [identity, settings.calibrate])
+            ):
                 with launch.trainer(folder, settings, job.steps) as trainer:
                     learner, calibration = job.learn(trainer)
                 arrays = named_arrays(learner)
@@ -105,8 +104,8 @@ def update(
                     stored, job.class_names, old.input_shape, digest, arrays, plan.digest
                 )
                 file = replace(file, notes=_notes(old, job.domain, calibration))
-                write_json(folder.path / _FINISHED, {"checksum": file.checksum()})
-                file.write(output)
+                write_json(folder.path / _FINISHED, {"checksum": file.checksum(), "for": request})
+                file.write(output, repeats=True)
             checkpoints.delete(folder.path / "checkpoints")
     both = model, model.with_file(file)
     return both[1], [
@@ -119,19 +118,20 @@ def _accuracy(model: Loaded, test: Split) -> float | None:
     return accuracy(model.row_scores(test.inputs), test.labels) if len(test.labels) else None
 
 
-def _written_before(folder: Workdir, output: Path) -> ModelFile | None:
+def _written_before(folder: Workdir, output: Path, request: list[Any]) -> ModelFile | None:
     """The output, if this same update has already finished. Any other file there is refused."""
     if (marker := folder.path / _FINISHED).is_file() and output.is_file():
-        file = read_model_file(output)
-        if file.stored_checksum == read_json(marker, ("checksum",))["checksum"]:
+        file, finished = read_model_file(output), read_json(marker, ("checksum", "for"))
+        if (file.stored_checksum, request) == (finished["checksum"], finished["for"]):
             return file
         require_unused(output)
     return None
 
 
 def _stored_settings(used: Settings, old: Settings) -> Settings:
-    """Later updates start from these, so `epochs=0` must not stay."""
-    return replace(used, model=old.model, epochs=used.epochs or old.epochs)
+    """Later updates start from these, so `epochs=0` and one source's hold-out must not stay."""
+    data = replace(used.data, test_share=old.data.test_share)
+    return replace(used, model=old.model, data=data, epochs=used.epochs or old.epochs)
 
 
 def _notes(old: ModelFile, learned: Domain, calibration: Calibration | None) -> dict[str, Any]:
@@ -140,13 +140,27 @@ def _notes(old: ModelFile, learned: Domain, calibration: Calibration | None) -> 
     added, unknown = len(learned.class_names) - known, [None] * known
     counts = old.notes.get("image_counts", unknown) + [0] * added
     more = np.bincount(learned.train.labels, minlength=len(counts)).tolist()
+    # The examples of some classes cannot speak for the others.
+    covers_all = old.calibration is not None or all(more)
     return {
         "updates": updates,
         "added_in_update": old.notes.get("added_in_update", unknown) + [updates] * added,
         "image_counts": [None if a is None else a + b for a, b in zip(counts, more, strict=True)],
         "versions": versions(),
-        "calibration": as_json(joined(old.calibration, calibration)),
+        "calibration": as_json(joined(old.calibration, calibration)) if covers_all else None,
     }
+
+
+def _checked(model: Loaded, source: str, settings: Settings, names: tuple[str, ...]) -> Split:
+    """The test rows of earlier data, under the hold-out that the model was first trained with."""
+    data = replace(settings.data, test_share=model.settings.data.test_share)
+    domain = read_more(source, data, model.file.input_shape).scorable()
+    if domain.test_origin == "training":
+        logger.warning(
+            f"{source}: nothing was held out, so it is scored on images that were learned"
+        )
+    test = _known_test_rows(domain, names, source)
+    return Split(model.rows(test.inputs), test.labels)
 
 
 def _known_test_rows(domain: Domain, known: tuple[str, ...], source: str) -> Split:

@@ -35,12 +35,14 @@ class ShiftData:
     test_origins: tuple[str, ...]  # of each domain, as `Domain` names them
 
     def describe(self) -> dict[str, Any]:
-        """As `Domain.describe`, with the training images of every domain."""
-        labels = np.concatenate([splits.train.labels for splits in (self.old, *self.new)])
-        counts = np.bincount(labels, minlength=len(self.class_names)).tolist()
-        sizes = [len(splits.test.labels) for splits in (self.old, *self.new)]
+        """As `Domain.describe`, and the counts of the images that each shift adds."""
+        domains, classes = (self.old, *self.new), len(self.class_names)
+        old, *new = (np.bincount(d.train.labels, minlength=classes).tolist() for d in domains)
+        is_synthetic = self.new[0].train.inputs is self.old.train.inputs
+        sizes = [len(splits.test.labels) for splits in domains]
         return {
-            "image_counts": counts,
+            "image_counts": old,
+            "added_counts": [] if is_synthetic else new,
             "scored_on": list(map(list, zip(sizes, self.test_origins, strict=True))),
         }
 

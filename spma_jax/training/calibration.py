@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import scipy
 
+from spma_jax.data.arrays import places_in_class
 from spma_jax.data.dataset import Dataset
 from spma_jax.training.inference import Predictor, map_rows
 from spma_jax.training.procedure import Learner
@@ -83,14 +84,16 @@ def as_json(calibration: Calibration | None) -> dict[str, Any] | None:
 
 
 def joined(*parts: Calibration | None) -> Calibration | None:
-    """All examples of the parts, or an even sample of them. None if there are none."""
+    """All examples of the parts, or an equal sample of each class. None if there are none."""
     present = [part for part in parts if part and len(part.labels)]
     if not present:
         return None
     fields = zip(*((part.labels, part.margins, part.familiarity) for part in present), strict=True)
     whole = Calibration(*map(np.concatenate, fields))
     count = len(whole.labels)
-    return whole.take(np.sort(np.random.RandomState(0).permutation(count)[:_MOST_EXAMPLES]))
+    order = np.random.RandomState(0).permutation(count)
+    order = order[np.argsort(places_in_class(whole.labels[order]), kind="stable")]
+    return whole.take(np.sort(order[:_MOST_EXAMPLES]))
 
 
 def assessed(

@@ -1,5 +1,6 @@
 """Orbax checkpoints of one phase. They hold NumPy arrays, and so are tied to no device."""
 
+import hashlib
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
@@ -41,7 +42,7 @@ def save(
     """Writes a checkpoint atomically, and only then deletes the one before it."""
     arrays = named_arrays(without_frozen(tree))
     position = dict(format_version=FORMAT_VERSION, step=step, seconds=seconds, notes=notes or {})
-    hosts.from_leader(lambda: _write(folder, arrays, position))
+    hosts.from_leader(lambda: _write(folder, arrays, position | {"checksum": _checksum(arrays)}))
 
 
 def latest(folder: Path) -> Checkpoint | None:
@@ -95,6 +96,9 @@ def _read(folder: Path) -> dict[str, Any] | None:
                 return None
             items = {"arrays": ocp.args.StandardRestore(), "position": ocp.args.JsonRestore()}
             restored = manager.restore(step, args=ocp.args.Composite(**items))
+        # Older checkpoints have none.
+        if restored["position"].get("checksum") not in (None, _checksum(restored["arrays"])):
+            raise ValueError("its checksum is wrong")
     except MemoryError:
         raise
     except Exception as error:  # Orbax and TensorStore raise many kinds for a damaged file.
@@ -106,6 +110,16 @@ def _read(folder: Path) -> dict[str, Any] | None:
     require_known_format(position, folder)
     notes = position["notes"]
     return dict(step=step, seconds=position["seconds"], arrays=restored["arrays"], notes=notes)
+
+
+def _checksum(arrays: dict[str, Any]) -> str:
+    digest = hashlib.sha256()
+    for name, array in sorted(arrays.items()):
+        # Orbax may give a scalar back in another type.
+        values = np.ascontiguousarray(array, None if np.ndim(array) else np.float64)
+        digest.update(name.encode())
+        digest.update(values.view(np.uint8).data)
+    return digest.hexdigest()
 
 
 def _manager(folder: Path) -> Any:

@@ -50,14 +50,15 @@ class Pool:
         return self.records[0]["data"]["class_names"]
 
 
-def pool(workdirs: Sequence[str | os.PathLike[str]]) -> Pool:
+def pool(workdirs: Sequence[str | os.PathLike[str]], may_differ: Sequence[str] = ()) -> Pool:
     records, count = [], 0
     runs: dict[tuple[str, int], Run] = {}
     earlier: list[tuple[Path, Identity, set[str]]] = []
     for folder in (job for path in workdirs for job in Workdir(path).with_jobs()):
         record, methods = folder.record(), by_method(folder.read_results()["runs"])
         for path, identity, others in earlier:
-            if found := differences(identity, record["identity"], others & methods.keys()):
+            found = differences(identity, record["identity"], others & methods.keys())
+            if found := [entry for entry in found if entry[0] not in may_differ]:
                 causes = "; ".join(f"{name} is {a!r} and {b!r}" for name, a, b in found)
                 raise UsageError(f"{path} and {folder.path} hold different experiments: {causes}")
         earlier.append((folder.path, record["identity"], set(methods)))
@@ -76,19 +77,15 @@ def pool(workdirs: Sequence[str | os.PathLike[str]]) -> Pool:
 
 def pools_by_split(workdirs: Sequence[str | os.PathLike[str]]) -> dict[str, Pool]:
     """A pool for each split of the classes into tasks, by its name. All else must be equal."""
-    groups: dict[tuple[str, ...], list[str | os.PathLike[str]]] = {}
+    groups: dict[str, list[str | os.PathLike[str]]] = {}
     for path in workdirs:
         config = Workdir(path).with_jobs()[0].record()["config"]
-        groups.setdefault(tuple(repr(config.get(name) or 0) for name in _SPLIT), []).append(path)
-    (first_paths, first), *others = [(paths, pool(paths)) for paths in groups.values()]
-    pools = {_split_name(first): first}
-    for paths, other in others:
-        identities = first.records[0]["identity"], other.records[0]["identity"]
-        found = differences(*identities, first.methods.keys() & other.methods.keys())
-        found = [entry for entry in found if entry[0] not in _SPLIT]
-        if found or _split_name(other) in pools:
-            pool([first_paths[0], paths[0]])  # It names the differences.
-        pools[_split_name(other)] = other
+        groups.setdefault(repr([config.get(name) or 0 for name in _SPLIT]), []).append(path)
+    pools = {_split_name(pooled): pooled for pooled in map(pool, groups.values())}
+    if len(groups) > 1:
+        totals = {sum(map(len, pooled.runs[0].get("tasks", ()))) for pooled in pools.values()}
+        # One split under two spellings, or other classes, is refused as any other difference is.
+        pool(workdirs, _SPLIT if len(pools) == len(groups) and len(totals) == 1 else ())
     return pools
 
 

@@ -168,10 +168,10 @@ def cut_off(root):
 @pytest.mark.parametrize(
     ("spoil", "message"),
     [
-        (lambda root: (root / "train").rename(root / "Training"), "name the folders above them"),
+        (lambda root: (root / "train").rename(root / "Day1"), "name the folders above them"),
         (cut_off, "train/n02/1.png: image file is truncated"),
         (lambda root: (root / "train/n04").mkdir(), "train/n04 holds no image"),
-        (lambda root: shutil.rmtree(root / "val/n03"), "['n03'] are in only one"),
+        (lambda root: shutil.rmtree(root / "train/n03"), "['n03'] are in only the test set"),
         (lambda root: [shutil.rmtree(root / "val" / n) for n in NAMES], "val has no class folders"),
         (
             lambda root: [shutil.rmtree(root / n) for n in ("train", "val")],

@@ -111,7 +111,7 @@ def test_grey_images_need_no_channel_axis_and_names_may_be_bytes(path):
     [
         ({"y_test": None}, "no array y_test"),
         ({"y_train": CLEAN["y_train"][1:]}, r"y_train must be \(18,\)"),
-        ({"y_test": CLEAN["y_test"] + 1}, r"classes \[0, 3\] are in only one"),
+        ({"y_test": CLEAN["y_test"] + 1}, r"classes \[3\] are in only the test set"),
         ({"x_test": CLEAN["x_test"][:, :4]}, r"x_test \(4, 8, 3\)"),
         ({"x_train": CLEAN["x_train"] / 128 - 1}, "x_train must hold whole pixels.*from -1"),
         ({"x_train": CLEAN["x_train"] / 2}, "x_train must hold whole pixels"),

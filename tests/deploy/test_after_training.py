@@ -4,6 +4,7 @@ import json
 import runpy
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -88,7 +89,8 @@ def test_top_and_reject(folder, tmp_path):
     assert 0.8 < probabilities[0, 1] < 1
     assert model.is_known(paths).tolist() == [True, False]
     batch = np.stack([model.preprocess(path) for path in paths])
-    np.testing.assert_allclose(model.probabilities(batch), probabilities, atol=1e-5)
+    for prepared in (batch, list(batch)):
+        np.testing.assert_allclose(model.probabilities(prepared), probabilities, atol=1e-5)
 
 
 def test_embed(folder, tmp_path):
@@ -222,3 +224,19 @@ def test_the_notebook_runs(tmp_path, monkeypatch):
     names = runpy.run_path(Path(__file__).parents[2] / "examples/after_training.py")
     assert names["figures"]["accuracy"] > 0.85
     assert names["final"].class_names == ("zero", *"12345678")
+
+
+def test_an_update_of_some_classes_does_not_calibrate_the_others(folder, tmp_path):
+    bare = replace(read_model_file(folder / "model"), notes={})
+    bare.write(tmp_path / "bare")
+    model = spma_jax.load_model(tmp_path / "bare")
+    assert model.update(folder / "more").inspect()["calibration_examples"] == 0
+    assert model.update(folder / "photos").inspect()["calibration_examples"] == 40
+    export(folder / "run", tmp_path / "bare")  # The same model, as an older version wrote it.
+
+
+def test_a_finished_update_is_not_taken_for_one_with_other_settings(folder, tmp_path):
+    words = "update", folder / "model", f"--data={folder}/more", f"--output={tmp_path}/new"
+    assert command(*words, flag := "--config.data.test_share=0") == 0
+    assert read_model_file(tmp_path / "new").settings.data.test_share == 0.2
+    assert command(*words, flag, "--config.presets.lda.shrinkage=0.9") == 2

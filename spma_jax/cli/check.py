@@ -1,0 +1,34 @@
+"""`spma-jax check`."""
+
+import argparse
+from typing import Any
+
+from spma_jax.cli.models import as_path, say
+from spma_jax.cli.shared import add_command, loading_jax
+from spma_jax.training.storage import write_whole
+
+
+def add_commands(commands: Any) -> None:
+    parser = add_command(commands, check)
+    parser.add_argument("source", metavar="SOURCE", help="as for data.source")
+    parser.add_argument("--output", type=as_path, default="contact_sheet.png", metavar="FILE.png")
+    parser.add_argument("--pixel-range", type=float, nargs=2, default=(), metavar=("LOW", "HIGH"))
+
+
+def check(arguments: argparse.Namespace) -> None:
+    """Say how a source is read, name its duplicates, and draw some images of each class."""
+    with loading_jax():
+        from spma_jax.config.settings import DataSettings
+        from spma_jax.data import overview
+        from spma_jax.data.sources import read_images
+        from spma_jax.deploy.model_file import require_unused
+    require_unused(arguments.output, ".png")
+    settings = DataSettings(source=arguments.source, pixel_range=tuple(arguments.pixel_range))
+    domain = read_images(settings, stem="imagenet")
+    groups = overview.duplicates(domain)
+    lines = [overview.understood(domain, None), f"Equal across classes or splits: {len(groups)}"]
+    lines += [f"  {' = '.join(group)}" for group in groups]
+    print("\n".join(lines).encode(errors="backslashreplace").decode())
+    if len(domain.input_shape) == 3:
+        write_whole(arguments.output, overview.contact_sheet(domain))
+        say(f"wrote {arguments.output}")
