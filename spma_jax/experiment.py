@@ -50,13 +50,13 @@ def run(
         plan = hosts.on_all(lambda: make_plan(given, protocol.read_data, stored_precision))
         experiment = hosts.on_all(lambda: protocol.experiment(plan, launch.devices))
         _require_equal_hosts(plan)
-        if hosts.is_leader():
-            logger.info(understood(plan.data))
         with folder.locked():
             data = {"class_names": plan.data.class_names, "input_shape": plan.data.input_shape}
             folder.claim(
                 dataclasses.asdict(plan.settings), plan.identity, data | plan.data.describe()
             )
+            if hosts.is_leader():
+                logger.info(understood(plan.data))
             if plan.frozen is not None:
                 checkpoints.save_frozen(folder.path, frozen_learner(plan.frozen))
             with listening(plan.settings, folder.path, callback) as tell:
