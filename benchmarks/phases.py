@@ -16,6 +16,7 @@ from spma_jax.plan import plan_method
 from spma_jax.shift.anchors import Anchors
 from spma_jax.shift.methods.spma import Spma, StudentStart
 from spma_jax.shift.teacher import Teacher
+from spma_jax.training.devices import Devices
 from spma_jax.training.dispatch import dispatch_length, dispatches
 from spma_jax.training.procedure import Procedure, Task
 from spma_jax.training.step import Carry, compiled_steps
@@ -92,12 +93,13 @@ class Workload:
         return self.carry, self.memory, self.positions, self.task.train
 
     def compile(self) -> Any:
-        steps: Any = compiled_steps(self.method, 1)
-        return steps.lower(*self.arguments).compile()
+        steps = compiled_steps(self.method, Devices(1))
+        self.values = steps.values
+        return steps.for_arguments(*self.arguments).lower(self.values, *self.arguments).compile()
 
     def run(self, compiled: Any, steps: int = 1) -> dict[str, float]:
         """Repeats the first dispatch for so many steps, and returns its first step's terms."""
         for _ in range(0, steps, len(self.positions.step)):
-            self.carry, terms = compiled(*self.arguments)
+            self.carry, terms = compiled(self.values, *self.arguments)
         jax.block_until_ready(self.carry)
         return {name: float(values[0]) for name, values in jax.device_get(terms).items()}

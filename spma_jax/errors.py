@@ -8,6 +8,10 @@ class UsageError(ValueError):
     """A mistake in the command, the config, the data or the workdir."""
 
 
+class DamagedError(UsageError):
+    """A stored file that is not as it was written."""
+
+
 class DivergedError(FloatingPointError):
     """Training produced a NaN or an infinity."""
 
@@ -22,3 +26,9 @@ def unknown(kind: str, name: str, known: Iterable[str]) -> UsageError:
     nearest = difflib.get_close_matches(name, known, n=1)
     hint = f"Did you mean {nearest[0]!r}?" if nearest else f"Choose from: {', '.join(known)}."
     return UsageError(f"unknown {kind} {name!r}. {hint}")
+
+
+def brief(value: object) -> str:
+    """A value as a message shows it."""
+    text = repr(value)
+    return text if len(text) <= 200 else f"{text[:100]}..."

@@ -4,12 +4,13 @@ import dataclasses
 import logging
 import math
 import os
+from collections.abc import Mapping
 from typing import Any
 
 from ml_collections import ConfigDict
 
 from spma_jax.config.loading import to_settings
-from spma_jax.config.settings import join_variant, split_variant
+from spma_jax.config.settings import split_variant
 from spma_jax.data.overview import understood
 from spma_jax.errors import DivergedError, UsageError
 from spma_jax.plan import Plan, make_plan
@@ -19,7 +20,8 @@ from spma_jax.training.callbacks import Callback, listening, require_wandb
 from spma_jax.training.extraction import frozen_learner
 from spma_jax.training.launch import Launch, launched
 from spma_jax.training.pool import pool, scored_on
-from spma_jax.training.workdir import Workdir
+from spma_jax.training.workdir import Workdir, run_key
+from spma_jax.unread import warn_of_unread_in_run
 
 logger = logging.getLogger(__name__)
 
@@ -42,27 +44,35 @@ def run(
       KeyboardInterrupt: on Ctrl-C or SIGTERM, once a checkpoint is saved.
       MemoryError: with advice, if the host or a device runs out of memory.
     """
+    return run_with_flags(config, workdir, {}, callback)
+
+
+def run_with_flags(
+    config: ConfigDict,
+    workdir: str | os.PathLike[str],
+    replaced: Mapping[str, Any],
+    callback: Callback | None = None,
+) -> dict[str, Any]:
+    """`replaced` has the config's own value of each field that a flag has changed."""
     with launched() as launch:
         given = hosts.on_all(lambda: to_settings(config))
         hosts.on_all(lambda: require_wandb(given))
         folder = hosts.on_all(lambda: Workdir(workdir).of_job(given.sweep))
-        protocol, stored_precision = PROTOCOLS[given.protocol], folder.stored_precision()
-        plan = hosts.on_all(lambda: make_plan(given, protocol.read_data, stored_precision))
+        protocol, stored = PROTOCOLS[given.protocol], folder.stored_settings()
+        plan = hosts.on_all(lambda: make_plan(given, protocol.read_data, stored))
         experiment = hosts.on_all(lambda: protocol.experiment(plan, launch.devices))
         _require_equal_hosts(plan)
         with folder.locked():
+            found = experiment.describe()
             data = {"class_names": plan.data.class_names, "input_shape": plan.data.input_shape}
-            folder.claim(
-                dataclasses.asdict(plan.settings), plan.identity, data | plan.data.describe()
-            )
+            folder.claim(dataclasses.asdict(plan.settings), plan.identity, data | found)
             if hosts.is_leader():
-                logger.info(understood(plan.data))
-            if plan.frozen is not None:
-                checkpoints.save_frozen(folder.path, frozen_learner(plan.frozen))
+                logger.info(understood(plan.data, found=found))
+                warn_of_unread_in_run(plan, given, replaced)
             with listening(plan.settings, folder.path, callback) as tell:
                 diverged = _train_missing(plan, experiment, folder, launch, tell)
             if hosts.is_leader():
-                logger.info(scored_on(plan.data.describe()))
+                logger.info(scored_on(found))
             if (results := folder.results())["runs"]:
                 hosts.from_leader(lambda: _write_report(folder))
             if diverged:
@@ -90,37 +100,45 @@ def _require_equal_hosts(plan: Plan) -> None:
     hosts.on_all(compare)
 
 
+def _missing(plan: Plan, experiment: Any, folder: Workdir) -> dict[int, list[str]]:
+    """The methods to train, by seed. With all finished, they are those whose model is lost."""
+    finished = set(map(run_key, folder.results()["runs"]))
+    runs = [(seed, name) for seed, names in plan.runs.items() for name in names]
+    wanted = [run for run in runs if run not in finished]
+    # A workdir with no checkpoints at all was cleared on purpose.
+    if not wanted and checkpoints.exists(folder.path / "checkpoints"):
+        wanted = [run for run in runs if not experiment.has_models(folder.path, *run)]
+        for seed, name in wanted * hosts.is_leader():
+            logger.warning(f"seed {seed}, {name}: its model is damaged or missing, and is rebuilt")
+    missing: dict[int, list[str]] = {}
+    for seed, name in wanted:
+        missing.setdefault(seed, []).append(name)
+    return missing
+
+
 def _train_missing(
     plan: Plan, experiment: Any, folder: Workdir, launch: Launch, tell: Callback
 ) -> list[str]:
     """Returns the rows of a sweep that diverged. Outside a sweep, the first ends the launch."""
-    settings, results = plan.settings, folder.results()["runs"]
-    finished = {(run["seed"], join_variant(run["method"], run["variant"])) for run in results}
-    missing = {
-        seed: methods
-        for seed, names in plan.runs.items()
-        if (methods := [name for name in names if (seed, name) not in finished])
-    }
+    settings, missing = plan.settings, _missing(plan, experiment, folder)
     steps = sum(experiment.steps(seed, methods) for seed, methods in missing.items())
+    finished, left = len(folder.results()["runs"]), sum(map(len, missing.values()))
+    if hosts.is_leader():
+        work = f"{left:,} to train, in {steps:,} steps" if left else "nothing to train"
+        logger.info(f"Runs in {folder.path}: {finished} finished, {work}")
+    if plan.frozen is not None and (left or checkpoints.exists(folder.path / "checkpoints")):
+        checkpoints.save_frozen(folder.path, frozen_learner(plan.frozen))
+    if missing:
+        experiment.prepare(name for methods in missing.values() for name in methods)
+    setup, diverged = {"devices": launch.devices.size, "precision": settings.precision}, []
     with launch.trainer(folder, settings, steps, tell) as trainer:
-        if finished and hosts.is_leader():
-            left = sum(map(len, missing.values())) or "nothing"
-            logger.info(f"{folder.path}: {len(finished)} finished, {left} to train")
-        setup = {"devices": launch.devices.size, "precision": settings.precision}
-        diverged = []
         for seed, methods in missing.items():
             while methods:
                 try:
                     for entry in experiment.run(trainer, seed, tuple(methods)):
                         _add_run(folder, seed, methods[0], setup | entry)
-                        tell(
-                            dict(
-                                kind="run",
-                                method=methods.pop(0),
-                                seed=seed,
-                                metrics=entry["metrics"],
-                            )
-                        )
+                        name, metrics = methods.pop(0), entry["metrics"]
+                        tell(dict(kind="run", method=name, seed=seed, metrics=metrics))
                 except DivergedError as error:
                     if not (settings.sweep.grid or settings.sweep.variants):
                         raise

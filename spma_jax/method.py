@@ -37,6 +37,7 @@ class Method:
     settings: Any = _DefaultSettings()  # an instance of `Settings`, with the config's values
     # Methods with an equal key train equal networks, and so train them only once.
     _training_key = ""
+    _holds_settings = True
 
     def init_memory(self, setup: "Setup") -> Arrays:
         """Returns the arrays to carry from task to task. Their shapes are final."""

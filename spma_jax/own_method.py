@@ -38,6 +38,8 @@ class OwnMethod(Method):
     digest: str
     is_class: bool
 
+    _holds_settings = False  # The user's code gets its settings as plain values.
+
     @classmethod
     def load(cls, entry: str) -> "OwnMethod":
         code = UsersCode.parse(entry, "a method of your own")
@@ -178,7 +180,7 @@ def load_own_methods(entries: Sequence[str]) -> tuple[tuple[str, ...], dict[str,
     return tuple(names), own
 
 
-@functools.cache
+@functools.lru_cache(256)
 def with_settings(kind: type[Method], settings: MethodSettings) -> Method:
     """One of our own methods. Equal settings give the same object, and so share compiled steps."""
     method = settings._implementation(kind)()

@@ -8,14 +8,16 @@ from typing import Any
 import jax
 import numpy as np
 
+from spma_jax.config import limits
 from spma_jax.config.defaults import joined, registry
 from spma_jax.config.fields import checked, field_types, flatten, freeze, nested
 from spma_jax.config.identity import Identity, content_key, method_identity, shared_identity
 from spma_jax.config.settings import OWN, Settings, changes_for, preset_field, split_variant
 from spma_jax.config.sweeps import report_idle_axes, rows_of, share_of_job
+from spma_jax.data.row_scale import warn_if_lopsided, with_row_scale
 from spma_jax.errors import UsageError, unknown
 from spma_jax.method import Method
-from spma_jax.models.backbones import viewed_shape
+from spma_jax.models.backbones import standardizes, viewed_shape
 from spma_jax.models.factory import factory_digest, users_backbone
 from spma_jax.models.pretrained import load_pretrained
 from spma_jax.models.pretrained.checkpoint import digest_of
@@ -36,6 +38,7 @@ class MethodPlan:
     changes: Mapping[str, Any]  # the protocol's fields that its variant or its own demands change
     method: Method | None  # None for the papers' own methods, which the preset defines
     digest: str  # of the file of a user's own method
+    asked: frozenset[str] = frozenset()  # the protocol's fields that the user has set for it
 
     def folder_suffix(self, unread: tuple[str, ...]) -> str:
         """Ends the name of a shared phase, if the variant changes a field that the phase reads."""
@@ -77,12 +80,18 @@ class Plan:
 def make_plan(
     given: Settings,
     read_data: Callable[[Any], tuple[Any, dict[str, str]]],
-    stored_precision: str | None,
+    stored: dict[str, Any] | None,
 ) -> Plan:
-    """Here the sweep, the backbone's demands, the data and the precision meet."""
+    """Here the sweep, the backbone's demands, the data and the precision meet.
+
+    `stored` are the shared settings of the workdir, unless it is new.
+    """
     report_idle_axes(given := given.resolved())
     entries, files = load_own_methods(given.methods)
-    own = {row: files.get(entry) for entry in entries for row in rows_of(given, entry)}
+    own: dict[str, OwnMethod | None] = {}
+    for entry in entries:
+        own |= dict.fromkeys(rows_of(given, entry), files.get(entry))
+        limits.require_within(len(own) * len(given.seeds), limits.RUNS, "there are {} or more runs")
     model, data, weights, digests = given.model, given.data, None, {}
     if model.factory and model.pretrained:
         raise UsageError("set only one of model.factory and model.pretrained")
@@ -108,9 +117,13 @@ def make_plan(
     if model.backbone == "mlp" or model.factory or len(loaded.input_shape) == 1:
         precision = "float32"  # None of our convolutions runs.
     elif precision == "auto":  # A resumed run keeps its precision, whatever the hardware.
-        precision = stored_precision or fastest_safe_precision()
-    settings = replace(draft, precision=precision)
+        precision = (stored or {}).get("precision") or fastest_safe_precision()
+    if not model.factory:  # A user's backbone gets the rows that it was made for.
+        data = with_row_scale(data, loaded.first_inputs, stored)
+    settings = replace(draft, precision=precision, data=data)
     methods = {name: plan_method(settings, name, file) for name, file in own.items()}
+    if raw := [name for name, plan in methods.items() if not standardizes(plan.settings)]:
+        warn_if_lopsided(data, raw[0])
     shape, each = loaded.input_shape, [method.settings for method in methods.values()]
     frozen = weights
     if model.factory:
@@ -170,9 +183,11 @@ def plan_method(
     changed = freeze(changed, nested(demands))
     changes = {path: now for path, (now, _) in flatten(changed).items() if now != before[path][0]}
     if own:
-        return MethodPlan(name, changed, preset, changes, own.with_settings(preset), own.digest)
+        return MethodPlan(
+            name, changed, preset, changes, own.with_settings(preset), own.digest, frozenset(asked)
+        )
     method = with_settings(methods[base], preset) if isinstance(methods[base], type) else None
-    return MethodPlan(name, changed, preset, changes, method, "")
+    return MethodPlan(name, changed, preset, changes, method, "", frozenset(asked))
 
 
 def identity_of(

@@ -17,10 +17,18 @@ class Protocol(NamedTuple):
     model_folder: Callable[[Path, int, str], Path]  # of a workdir, a seed and a method
     predictor: Callable[..., Predictor]
     update: Callable[..., ClassUpdate | DomainUpdate]
+    training: Callable[..., Any]  # all that a method's plan decides, as a value to compare
 
 
 def _of(files: Any, update: Any) -> Protocol:
-    return Protocol(files.read_data, files.Experiment, files.model_folder, files.predictor, update)
+    return Protocol(
+        files.read_data,
+        files.Experiment,
+        files.model_folder,
+        files.predictor,
+        update,
+        files.training,
+    )
 
 
 PROTOCOLS = {"shift": _of(shift, DomainUpdate), "incremental": _of(incremental, ClassUpdate)}

@@ -5,9 +5,11 @@ import jax
 import numpy as np
 import pytest
 
+from spma_jax import locks
 from spma_jax.models import backbones
 from spma_jax.training.progress import Progress
 from tests import tiny
+from tests.bucket import Bucket
 from tests.one_block import no_block
 
 
@@ -97,3 +99,19 @@ def trained_phases(monkeypatch):
 
     monkeypatch.setattr(Progress, "advance", record)
     return phases
+
+
+@pytest.fixture
+def quick_leases(monkeypatch):
+    monkeypatch.setattr(locks, "_SECONDS_BETWEEN_BEATS", 0.05)
+
+
+@pytest.fixture
+def bucket(monkeypatch, quick_leases):
+    """Every gs:// path leads to this stand-in, and so to no other host."""
+    from etils.epath import backend, gpath
+
+    stand_in = Bucket()
+    monkeypatch.setattr(gpath, "_is_tf_installed", lambda: False)
+    monkeypatch.setattr(type(backend.fsspec_backend), "fs", lambda *_: stand_in)
+    return stand_in

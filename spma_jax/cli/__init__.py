@@ -5,6 +5,9 @@ import logging
 import os
 import sys
 from collections.abc import Sequence
+from typing import Any
+
+from PIL import Image
 
 import spma_jax
 from spma_jax import messages
@@ -25,9 +28,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     if arguments.overrides and not can_resume:
         parser.error(f"unrecognized arguments: {' '.join(arguments.overrides)}")
     keep_freed_memory()
-    _keep_compiled_code()
-    # Orbax warns, through this logger, of things that are routine here.
-    logging.getLogger("absl").setLevel(logging.ERROR)
+    # Only process 0 writes that cache. Hosts that miss it would wait for its share of autotuning.
+    if not (arguments.command == "train" and (arguments.coordinator or arguments.cluster)):
+        _keep_compiled_code()
+    _quieten_libraries()
+    Image.MAX_IMAGE_PIXELS = None  # `data.photos` has a limit of its own, a higher one.
     try:
         with messages.shown():
             arguments.execute(arguments)
@@ -48,6 +53,19 @@ def _parser() -> argparse.ArgumentParser:
     for module in (check, train, report, models, model_tools):
         module.add_commands(commands)
     return parser
+
+
+def _quieten_libraries() -> None:
+    """Orbax logs routine things, and a traceback for each array of a save or a read that fails."""
+    for name in ("absl", "asyncio"):
+        logging.getLogger(name).setLevel(logging.CRITICAL)
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+
+    def report(ignored: Any) -> None:
+        if str(ignored.exc_value) != "Event loop is closed":
+            sys.__unraisablehook__(ignored)
+
+    sys.unraisablehook = report
 
 
 def _keep_compiled_code() -> None:

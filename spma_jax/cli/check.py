@@ -4,8 +4,8 @@ import argparse
 from typing import Any
 
 from spma_jax.cli.models import as_path, say
-from spma_jax.cli.shared import add_command, loading_jax
-from spma_jax.training.storage import write_whole
+from spma_jax.cli.shared import add_command, loading_jax, show
+from spma_jax.files import write_whole
 
 
 def add_commands(commands: Any) -> None:
@@ -28,7 +28,7 @@ def check(arguments: argparse.Namespace) -> None:
     groups = overview.duplicates(domain)
     lines = [overview.understood(domain, None), f"Equal across classes or splits: {len(groups)}"]
     lines += [f"  {' = '.join(group)}" for group in groups]
-    print("\n".join(lines).encode(errors="backslashreplace").decode())
+    show("\n".join(lines))
     if len(domain.input_shape) == 3:
         write_whole(arguments.output, overview.contact_sheet(domain))
         say(f"wrote {arguments.output}")

@@ -6,7 +6,7 @@ import json
 from typing import Any
 
 from spma_jax.cli.models import add_model_command, as_path, describe, load, say
-from spma_jax.cli.shared import add_command, loading_jax
+from spma_jax.cli.shared import add_command, loading_jax, show
 from spma_jax.report.formats import markdown_text
 
 
@@ -48,7 +48,7 @@ def evaluate(arguments: argparse.Namespace) -> None:
     figures = found.figures
     for name in ("accuracy", "balanced_accuracy", "calibration_error"):
         if figures[name] is not None:
-            print(f"{name}: {figures[name]:.3f}, of {figures['images']} images")
+            show(f"{name}: {figures[name]:.3f}, of {figures['images']} images")
     classes = [
         (n, c["images"], _share(c["recall"]), _share(c["precision"]))
         for n, c in figures["classes"].items()
@@ -68,11 +68,11 @@ def inspect(arguments: argparse.Namespace) -> None:
 
     found = header.inspect(arguments.model)
     if arguments.json:
-        return print(json.dumps(found, indent=2))
+        return show(json.dumps(found, indent=2))
     columns = [found.pop(name) for name in ("class_names", "image_counts", "added_in_update")]
     found["versions"] = ", ".join(f"{name} {value}" for name, value in found["versions"].items())
     for name, value in found.items():
-        print(f"{name}: {_recorded(value)}")
+        show(f"{name}: {_recorded(value)}")
     rows = [[*map(_recorded, row)] for row in zip(*columns, strict=True)]
     _table(("class_names", "Images", "Added in update"), rows)
 
@@ -116,7 +116,7 @@ def convert(arguments: argparse.Namespace) -> None:
 
 def _table(heading: tuple[str, ...], rows: list[Any]) -> None:
     if rows:
-        print(f"\n{markdown_text([heading, *rows])}".encode(errors="backslashreplace").decode())
+        show(f"\n{markdown_text([heading, *rows])}")
 
 
 def _share(value: float | None) -> str:

@@ -6,10 +6,10 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from spma_jax.cli.shared import add_command, loading_jax, overrides
+from spma_jax.cli.shared import add_command, loading_jax, overrides, show
 from spma_jax.errors import UsageError
+from spma_jax.files import write_whole
 from spma_jax.report.formats import csv_text, markdown_text
-from spma_jax.training.storage import write_whole
 
 
 def add_commands(commands: Any) -> None:
@@ -84,7 +84,7 @@ def predict(arguments: argparse.Namespace) -> None:
     if output and found.rows:
         write_whole(output, text)
     elif found.rows:
-        print(text.encode(errors="backslashreplace").decode(), end="")
+        show(text.removesuffix("\n"))
     if found.failures:
         count = sum(not top or row[-1] == 1 for row in found.rows)
         summary = f"{count} classified, and {len(found.failures)} not:"
@@ -104,7 +104,7 @@ def update(arguments: argparse.Namespace) -> None:
     describe(model.file, output)
     say(f"Its logs in {output}.work may now be deleted.")
     rows = [(s.source, s.images, *("" if a is None else f"{a:.3f}" for a in s[2:])) for s in scores]
-    print(markdown_text([("Data", "Test images", "Accuracy before", "Accuracy after"), *rows]))
+    show(markdown_text([("Data", "Test images", "Accuracy before", "Accuracy after"), *rows]))
 
 
 def load(arguments: argparse.Namespace) -> Any:
@@ -126,4 +126,6 @@ def say(message: str) -> None:
 
 
 def as_path(text: str) -> Path:
+    if "://" in text:
+        raise argparse.ArgumentTypeError(f"{text} must be a local path")
     return Path(os.path.expanduser(text))

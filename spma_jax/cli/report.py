@@ -1,14 +1,13 @@
 """`spma-jax report`."""
 
 import argparse
-import os
 import sys
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
-from spma_jax.cli.shared import add_command, loading_jax
+from spma_jax.cli.shared import add_command, loading_jax, show
 from spma_jax.errors import unknown
+from spma_jax.files import location
 from spma_jax.report.formats import markdown_text
 
 
@@ -26,7 +25,7 @@ def report(arguments: argparse.Namespace) -> None:
         from spma_jax.report.tables import results_table, splits_table
         from spma_jax.training.pool import pools_by_split
     first, *others = arguments.workdirs
-    folder = Path(os.path.expanduser(arguments.output or ("report" if others else first)))
+    folder = location(arguments.output or ("report" if others else first))
     pools, against = pools_by_split(arguments.workdirs), arguments.against
     for name, pooled in pools.items():
         if against and against not in pooled.methods:
@@ -34,9 +33,9 @@ def report(arguments: argparse.Namespace) -> None:
         pools[name] = replace(pooled, against=against)
     if len(pools) > 1:
         write_reports(pools, folder)
-        print(markdown_text(splits_table(pools).rows))
+        show(markdown_text(splits_table(pools).rows))
         return print(f"wrote {folder / 'tables'}, and a report of each split", file=sys.stderr)
     (pooled,) = pools.values()
     write_report(pooled, folder, with_files=True)
-    print(results_table(pooled.runs))
+    show(results_table(pooled.runs))
     print(f"wrote {folder / 'report.html'}, with tables/ and figures/ beside it", file=sys.stderr)

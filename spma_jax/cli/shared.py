@@ -2,10 +2,13 @@
 
 import argparse
 import contextlib
+import os
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from spma_jax.errors import UsageError
+from spma_jax.files import writing
 from spma_jax.training.interrupts import Interrupts
 
 EXIT_DIVERGED = 1
@@ -22,6 +25,18 @@ def add_command(
     parser = commands.add_parser(name, allow_abbrev=False, **texts)
     parser.set_defaults(execute=execute)
     return parser
+
+
+def show(text: str) -> None:
+    """Prints a result, and fails if not all of it arrives, as on a full disk."""
+    try:
+        with writing("the standard output"):
+            # Unbuffered, Python ignores a short write, and only the line end's then fails.
+            print(text.encode(errors="backslashreplace").decode(), flush=True)
+    except OSError:
+        # Python would try the rest again as it exits, and change the exit code.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        raise
 
 
 @contextlib.contextmanager

@@ -4,7 +4,8 @@ import argparse
 import os
 from typing import Any
 
-from spma_jax.cli.shared import EXIT_USAGE, add_command, loading_jax, overrides
+from spma_jax.cli.shared import EXIT_USAGE, add_command, loading_jax, overrides, show
+from spma_jax.config.fields import leaves
 from spma_jax.config.loading import get_config, override
 from spma_jax.errors import UsageError
 
@@ -19,7 +20,7 @@ def add_commands(commands: Any) -> None:
         required=True,
         help="a built-in name such as cifar10_shift or a .py file, with any variant, as in :small",
     )
-    parser.add_argument("--workdir", required=True, help="the folder for checkpoints and results")
+    parser.add_argument("--workdir", required=True, help="a folder or gs://BUCKET/FOLDER")
     parser.add_argument(
         "--deterministic", action="store_true", help="use only repeatable GPU kernels"
     )
@@ -41,18 +42,20 @@ def train(arguments: argparse.Namespace) -> None:
     if arguments.deterministic:
         os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} {_DETERMINISTIC}".strip()
     with loading_jax():
-        from spma_jax.experiment import run
+        from spma_jax.experiment import run_with_flags
         from spma_jax.report.tables import results_table
         from spma_jax.training import hosts
     config = get_config(arguments.config)
+    own, replaced = leaves(config.to_dict()), dict[str, Any]()
     for path, text in overrides(arguments.overrides):
         override(config, path, text)
+        replaced |= {path: own[path]} if path in own else {}
     if several_hosts:
         hosts.join(*place, arguments.cluster)
     with hosts.leaving_after_a_lone_fault(EXIT_USAGE):
-        results = run(config, arguments.workdir)
+        results = run_with_flags(config, arguments.workdir, replaced)
     if hosts.is_leader():
-        print(results_table(results["runs"]))
+        show(results_table(results["runs"]))
 
 
 def _wants_several_hosts(arguments: argparse.Namespace, place: tuple[Any, ...]) -> bool:

@@ -11,13 +11,16 @@ import typing
 from collections.abc import Callable, Mapping
 from typing import Annotated, Any, NamedTuple, TypeVar, dataclass_transform
 
-from spma_jax.errors import UsageError, unknown
+from spma_jax.config import limits
+from spma_jax.errors import UsageError, brief, unknown
 
 
 @dataclass_transform(frozen_default=True, field_specifiers=(dataclasses.field,))
 @dataclasses.dataclass(frozen=True)
 class Section:
     """A group of config fields. Each subclass becomes a frozen dataclass."""
+
+    _holds_settings = True  # so that `training.programs` looks inside
 
     def __init_subclass__(cls) -> None:
         # A new default for an inherited field counts without its annotation too.
@@ -49,7 +52,13 @@ Count = Annotated[int, Rule(lambda value: value >= 1, "at least 1")]
 CountOrZero = Annotated[int, Rule(lambda value: value >= 0, "at least 0")]
 Positive = Annotated[float, Rule(lambda value: value > 0, "above 0")]
 NonNegative = Annotated[float, Rule(lambda value: value >= 0, "at least 0")]
+# A compiled step gets these as arguments. Its code asks `is_on(weight)`, and never `if weight`.
+_TRACED = "traced"
+Weight = Annotated[NonNegative, _TRACED]
+Rate = Annotated[Positive, _TRACED]
+NamedRates = Annotated[tuple[tuple[str, float], ...], _TRACED]
 Fraction = Annotated[float, Rule(lambda value: 0 <= value < 1, "at least 0 and below 1")]
+AT_MOST_EPOCHS = Rule(lambda value: value <= limits.EPOCHS, f"at most {limits.EPOCHS:,}")
 Seed = Annotated[int, Rule(lambda value: 0 <= value < 2**31, "between 0 and 2147483647")]
 
 # For each field type: the types that it accepts, and its name in messages.
@@ -61,12 +70,18 @@ _SCALARS: dict[type, tuple[Any, str]] = {
 }
 
 
-_type_hints: Callable[..., dict[str, Any]] = functools.cache(typing.get_type_hints)
+_type_hints: Callable[..., dict[str, Any]] = functools.lru_cache(256)(typing.get_type_hints)
 
 
 def field_types(section: Section) -> dict[str, Any]:
     hints = _type_hints(type(section), include_extras=True)
     return {field.name: hints[field.name] for field in dataclasses.fields(section)}
+
+
+@functools.lru_cache(256)
+def traced_fields(kind: type) -> frozenset[str]:
+    hints = typing.get_type_hints(kind, include_extras=True)
+    return frozenset(n for n, hint in hints.items() if _TRACED in getattr(hint, "__metadata__", ()))
 
 
 def freeze(defaults: AnySection, values: Any, prefix: str = "") -> AnySection:
@@ -92,8 +107,9 @@ def checked(path: str, value: Any, kind: Any, *, from_text: bool = False) -> Any
     origin, arguments = typing.get_origin(kind), typing.get_args(kind)
     if origin is Annotated:
         value = checked(path, value, arguments[0], from_text=from_text)
-        if not arguments[1].holds(value):
-            raise UsageError(f"{path} must be {arguments[1].wording}, got {value!r}")
+        for rule in arguments[1:]:
+            if isinstance(rule, Rule) and not rule.holds(value):
+                raise UsageError(f"{path} must be {rule.wording}, got {brief(value)}")
         return value
     if origin is dict:
         if not isinstance(value, Mapping):

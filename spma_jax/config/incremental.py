@@ -4,7 +4,17 @@ from dataclasses import replace
 from typing import Annotated
 
 from spma_jax.config import fields
-from spma_jax.config.fields import Count, CountOrZero, Fraction, NonNegative, Positive, Rule, one_of
+from spma_jax.config.fields import (
+    Count,
+    CountOrZero,
+    Fraction,
+    NonNegative,
+    Positive,
+    Rate,
+    Rule,
+    Weight,
+    one_of,
+)
 from spma_jax.config.settings import DataSettings, Settings
 
 _Order = Annotated[
@@ -23,15 +33,15 @@ class IncrementalData(DataSettings):
 
 
 class TransportSettings(fields.Section):
-    rho: NonNegative = 0.01  # The penalty on the anchor's matrix.
+    rho: Weight = 0.01  # The penalty on the anchor's matrix.
     momentum: Fraction = 0.9  # Of the anchor's moving average.
     refreshes: Count = 20  # Solves of the anchor in a task, evenly spread, at most one an epoch.
     max_batches: Count = 50  # The most batches that one solve sees.
     expansion: Count = 32  # Hidden units of the distiller and the residual, for each feature.
     pairwise_rows: Count = 128  # Rows that a pairwise term draws from the batch.
-    rate_factor: Positive = 1.0  # The distiller's and the residual's rate, over the network's.
+    rate_factor: Rate = 1.0  # The distiller's and the residual's rate, over the network's.
     num_samples: _SampleCount = 10_000  # Drawn to move each class's Gaussian.
-    finetune_learning_rate: Positive = 0.01  # Of adapter fine-tuning.
+    finetune_learning_rate: Rate = 0.01  # Of adapter fine-tuning.
     finetune_milestones: tuple[CountOrZero, ...] = (30, 60, 90)  # Epochs at which that rate falls.
 
 
@@ -47,18 +57,18 @@ class IncrementalSettings(Settings):
     num_tasks: Count = 10  # Where the classes do not divide evenly, earlier tasks get one more.
     first_task_classes: CountOrZero = 0  # Classes in the first task; 0 gives it an even share.
     task_sizes: tuple[Count, ...] = ()  # Each task's classes, in place of those two fields.
-    first_learning_rate: Positive = 0.1  # SGD's rate in the first task.
-    learning_rate: Positive = 0.01  # Its rate in the others.
-    head_rate_factor: Positive = 1.0  # The head's rate, over the network's.
+    first_learning_rate: Rate = 0.1  # SGD's rate in the first task.
+    learning_rate: Rate = 0.01  # Its rate in the others.
+    head_rate_factor: Rate = 1.0  # The head's rate, over the network's.
     momentum: Fraction = 0.9  # Of SGD.
-    weight_decay: NonNegative = 5e-4  # On all parameters.
+    weight_decay: Weight = 5e-4  # On all parameters.
     clip_norm: NonNegative = 1.0  # The greatest length of the whole gradient; 0 for no limit.
     warmup: Fraction = 0.01  # The share of `epochs`, rounded down, that leaves the network still.
     milestones: tuple[Fraction, ...] = (0.3, 0.6, 0.9)  # Shares of `epochs` where the rate falls.
     cosine_decay: bool = False  # Lowers the rate along a cosine to 0, in place of `milestones`.
     rotation: bool = True  # In the first task, each quarter turn of an image is another class.
     frozen_statistics: bool = False  # Trains under BatchNorm's running statistics, with no dropout.
-    anti_collapse: NonNegative = 1.0  # The weight of the anti-collapse term.
+    anti_collapse: Weight = 1.0  # The weight of the anti-collapse term.
     anti_collapse_beta: Positive = 1.0  # The spread that this term asks for.
     diagnostics: bool = True  # Records drift and margins. A run's drift needs them for all tasks.
     transport: TransportSettings = TransportSettings()

@@ -9,7 +9,9 @@ import keyword
 from collections.abc import Mapping
 from typing import Annotated, Any
 
+from spma_jax.config import limits
 from spma_jax.config.fields import (
+    AT_MOST_EPOCHS,
     DISTINCT,
     Count,
     CountOrZero,
@@ -34,6 +36,9 @@ _SAME_FOR_ALL = (
 _FREE_FOR_EACH = ("model.feature_dim", "model.trainable", "model.lora_rank", "model.adapter_width")
 _BACKBONES = ("resnet18", "resnet34", "resnet50", "vit", "dinov2", "mlp")
 _RANGE = Rule(lambda ends: not ends or (len(ends) == 2 and ends[0] < ends[1]), "LOW,HIGH")
+_FEW = Rule(lambda seeds: len(seeds) <= limits.SEEDS, f"at most {limits.SEEDS:,} values")
+_Seeds = Annotated[tuple[Seed, ...], _FEW, DISTINCT]
+_Standardize = Annotated[str, one_of("auto", "always", "never")]
 _IMAGE_SIZE = Rule(lambda side: side == 0 or 4 <= side <= 1024, "0, or between 4 and 1024")
 
 
@@ -56,6 +61,9 @@ class DataSettings(Section):
     pixel_range: Annotated[tuple[float, ...], _RANGE] = ()  # Black and white, in deep image files.
     central_crop: bool = False  # Shows the network the central 7/8 of each image's side.
     paper_classes: tuple[str, ...] = ()  # If the source has all these classes, keeps only them.
+    standardize: _Standardize = "auto"  # Feature rows; auto spares the heads that train nothing.
+    row_mean: tuple[float, ...] = ()  # Subtracted from each feature; by default its training mean.
+    row_std: tuple[Positive, ...] = ()  # Divides it after that.
 
     @property
     def stored_side(self) -> int:
@@ -79,7 +87,7 @@ class ModelSettings(Section):
     stem: Annotated[str, one_of("cifar", "imagenet")] = "cifar"  # 3x3, or 7x7 and two strides.
     width: Count = 64  # The channels of a ResNet's first stage, or the width of the others.
     feature_dim: Count = 128  # The width of the features that SPMA's and GATF's losses see.
-    pretrained: str = ""  # A hub name, folder or file. It sets the fields of the architecture.
+    pretrained: str = ""  # A hub NAME[@REVISION], folder or file. It sets the architecture.
     factory: str = ""  # Your own backbone, as FILE.py:FUNCTION.
     trainable: Annotated[str, one_of("all", "lora", "adapter", "none")] = "all"  # Of the backbone.
     lora_rank: Count = 10  # Of the updates to each block's query and value.
@@ -128,6 +136,11 @@ class MethodSettings(Section):
         """The protocol's fields that the method sets for itself, by their dotted paths."""
         return {}
 
+    def _unread(self, settings: "Settings") -> tuple[str, ...]:
+        """How the paths start of fields that the method's training holds, and yet ignores."""
+        additions = {"lora": "model.lora_rank", "adapter": "model.adapter_width"}
+        return tuple(path for kind, path in additions.items() if settings.model.trainable != kind)
+
     def _implementation(self, named: type) -> type:
         """The `Method` that runs with these settings, given the one that the registry names."""
         return named
@@ -136,8 +149,10 @@ class MethodSettings(Section):
 class Settings(Section):
     protocol: str  # shift or incremental.
     methods: Annotated[tuple[str, ...], DISTINCT]  # Each a name or FILE.py:NAME, and any @changes.
-    seeds: Annotated[tuple[Seed, ...], DISTINCT]  # Each draws its own weights, batches and noise.
-    epochs: CountOrZero  # Of each task, or of each fine-tuning. Only an update can have 0.
+    seeds: _Seeds  # Each draws its own weights, batches and noise.
+    epochs: Annotated[
+        CountOrZero, AT_MOST_EPOCHS
+    ]  # Of each task, or of each fine-tuning. Only an update can have 0.
     batch_size: Count = 256  # Over all devices together.
     precision: Annotated[str, one_of("auto", "float32", "bfloat16")] = "auto"  # Of convolutions.
     checkpoint_seconds: NonNegative = 300.0  # The time between saves; 0 saves as often as it can.

@@ -1,6 +1,17 @@
 """The settings of the shift protocol. The defaults are the SPMA paper's, for CIFAR-10."""
 
-from spma_jax.config.fields import Count, Fraction, NonNegative, Positive, Section
+from typing import Annotated
+
+from spma_jax.config.fields import (
+    AT_MOST_EPOCHS,
+    Count,
+    Fraction,
+    NonNegative,
+    Positive,
+    Rate,
+    Section,
+    Weight,
+)
 from spma_jax.config.settings import DataSettings, Settings
 
 
@@ -34,10 +45,10 @@ class LossSettings(Section):
 
 class ShiftSettings(Settings):
     data: ShiftDataSettings = ShiftDataSettings()
-    learning_rate: Positive = 5e-4  # The students' AdamW rate.
-    weight_decay: NonNegative = 1e-4  # On all parameters, of teacher and students.
-    teacher_epochs: Count = 10  # On the old data.
-    teacher_learning_rate: Positive = 1e-3  # The teacher's AdamW rate.
+    learning_rate: Rate = 5e-4  # The students' AdamW rate.
+    weight_decay: Weight = 1e-4  # On all parameters, of teacher and students.
+    teacher_epochs: Annotated[Count, AT_MOST_EPOCHS] = 10  # On the old data.
+    teacher_learning_rate: Rate = 1e-3  # The teacher's AdamW rate.
     teacher_holdout: Fraction = 0.0  # Keeps its best epoch on this share; 0 keeps the last.
     shift: ImageShift = ImageShift()
     anchors: AnchorSettings = AnchorSettings()

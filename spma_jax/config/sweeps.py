@@ -2,11 +2,13 @@
 
 import itertools
 import logging
+import math
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
+from spma_jax.config import limits
 from spma_jax.config.defaults import field_type
 from spma_jax.config.fields import checked, leaves, nested
 from spma_jax.config.settings import Settings, changes_for, preset_field
@@ -21,6 +23,8 @@ def with_checked_sweep(settings: Settings) -> Settings:
     if sweep.index >= sweep.jobs:
         raise UsageError(f"sweep.index counts from 0, so it must be below sweep.jobs={sweep.jobs}")
     grid = {path: _axis(settings, path, values) for path, values in leaves(sweep.grid).items()}
+    points = math.prod(map(len, grid.values()))
+    limits.require_within(points, limits.GRID_POINTS, "sweep.grid has {} or more points")
     variants = {}
     for name, changes in sweep.variants.items():
         if not re.fullmatch(r"[\w+.-]+", name) or not isinstance(changes, Mapping) or not changes:
@@ -99,6 +103,7 @@ def _axis(settings: Settings, path: str, values: Any) -> tuple[Any, ...]:
     kind, name = swept_type(settings, path), f"sweep.grid.{path}"
     if isinstance(values, str) or not isinstance(values, Iterable):
         raise UsageError(f"{name} must be a tuple of the values to try, got {values!r}")
-    if not (axis := tuple(checked(name, value, kind) for value in values)):
+    first = itertools.islice(values, limits.GRID_POINTS + 1)  # A range can be endless, in effect.
+    if not (axis := tuple(checked(name, value, kind) for value in first)):
         raise UsageError(f"{name} has no value")
     return axis

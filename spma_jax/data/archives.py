@@ -1,13 +1,15 @@
 """Unpacks a .zip or .tar of photos into the user's cache, once."""
 
 import hashlib
+import itertools
 import lzma
 import tarfile
-import tempfile
 import zipfile
 import zlib
+from collections.abc import Iterable
 from pathlib import Path
 
+from spma_jax import files, locks
 from spma_jax.config.caches import cache_folder
 from spma_jax.errors import UsageError
 
@@ -24,25 +26,29 @@ def unpacked(archive: Path) -> Path:
     parent = cache_folder("archives") / hashlib.sha256(repr(state).encode()).hexdigest()[:32]
     if (folder := parent / Path(archive.stem).stem).is_dir():
         return folder
-    parent.mkdir(parents=True, exist_ok=True)
-    try:
-        with tempfile.TemporaryDirectory(dir=parent) as drafts:
-            (draft := Path(drafts, "content")).mkdir()
-            _extract(archive, draft)
-            draft.replace(folder)
-    except (*_DAMAGE, OSError, RuntimeError) as error:
-        if not folder.is_dir():  # Another job may have been first.
-            raise UsageError(f"cannot unpack {archive}: {error}") from error
+    with locks.in_turn(parent / ".lock", f"unpack {archive}"):
+        files.remove(draft := parent / ".draft")  # A killed process may have left one.
+        try:
+            if not folder.is_dir():
+                draft.mkdir()
+                _extract(archive, draft)
+                draft.replace(folder)
+        except (*_DAMAGE, OSError, RuntimeError) as error:
+            raise UsageError(f"cannot unpack {archive} into {parent}: {error}") from error
+        finally:
+            files.remove(draft)
     return folder
 
 
 def _extract(archive: Path, folder: Path) -> None:
-    def require_small(sizes: list[int]) -> None:
-        if sum(sizes) > MAX_BYTES or len(sizes) > MAX_FILES:
-            raise UsageError(
-                f"{archive} unpacks to {sum(sizes) / 1e9:.0f} GB in {len(sizes):,} files, and the "
-                f"limits are {MAX_BYTES / 1e9:.0f} and {MAX_FILES:,}. Unpack it yourself."
-            )
+    def require_small(sizes: Iterable[int]) -> None:
+        # It stops at the limit, since listing a compressed tar means reading all of it.
+        for count, size in enumerate(itertools.accumulate(sizes), 1):
+            if size > MAX_BYTES or count > MAX_FILES:
+                raise UsageError(
+                    f"{archive} unpacks to at least {size / 1e9:.0f} GB in {count:,} files, and "
+                    f"the limits are {MAX_BYTES / 1e9:.0f} and {MAX_FILES:,}. Unpack it yourself."
+                )
 
     if archive.suffix.lower() == ".zip":
         # Many tools write UTF-8 names without marking them so.
@@ -51,9 +57,9 @@ def _extract(archive: Path, folder: Path) -> None:
         except UnicodeDecodeError:
             zipped = zipfile.ZipFile(archive)
         with zipped:
-            require_small([member.file_size for member in zipped.infolist()])
+            require_small(member.file_size for member in zipped.infolist())
             zipped.extractall(folder)
     else:
         with tarfile.open(archive) as tarred:
-            require_small([member.size for member in tarred])
+            require_small(member.size for member in tarred)
             tarred.extractall(folder, filter="data")

@@ -83,6 +83,10 @@ class Domain:
     def input_shape(self) -> tuple[int, ...]:
         return self.train.inputs.shape[1:]
 
+    @property
+    def first_inputs(self) -> Any:
+        return self.train.inputs
+
     def matched_to(self, names: tuple[str, ...], origin: str, owner: str) -> "Domain":
         """Relabels the data with indices into `names`. Errors say that `owner` has those names."""
         if strangers := [name for name in self.class_names if name not in names]:

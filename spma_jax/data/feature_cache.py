@@ -5,7 +5,8 @@ is complete or absent, and jobs can add files at the same time with no lock.
 """
 
 import hashlib
-import tempfile
+import io
+import logging
 import zipfile
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,6 +14,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from spma_jax.config.caches import cache_folder
+from spma_jax.files import write_whole
+
+logger = logging.getLogger(__name__)
 
 # Raise it when a backbone's arithmetic changes. A file is an .npz of `keys` and `features`.
 _FORMAT_VERSION = 1
@@ -49,10 +53,11 @@ class FeatureCache(NamedTuple):
         return features, found
 
     def add(self, keys: np.ndarray, features: np.ndarray) -> None:
-        self.folder.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=self.folder) as drafts:
-            np.savez(draft := Path(drafts, "draft.npz"), keys=keys, features=features)
-            draft.replace(self.folder / f"{_digest(keys.tobytes())}.npz")
+        np.savez(content := io.BytesIO(), keys=keys, features=features)
+        try:
+            write_whole(self.folder / f"{_digest(keys.tobytes())}.npz", content.getvalue())
+        except OSError as error:
+            logger.warning(f"{error}. Those features are not cached.")
 
 
 def _digest(content: bytes | memoryview) -> str:

@@ -20,15 +20,20 @@ def listed(items: Sequence[str], most: int | None = 12) -> str:
     return ", ".join(shown) + (f" and {rest} more" if rest else "") or "none"
 
 
-def understood(data: Any, most_classes: int | None = 12) -> str:
-    """Of a `Domain`, or of a protocol's data with the same three members."""
-    found = data.describe()
+def understood(data: Any, most_classes: int | None = 12, found: Any = None) -> str:
+    """Of a `Domain`, or of a protocol's data. `found` replaces what its `describe` gives."""
+    found, classes = found or data.describe(), len(data.class_names)
+    share = (
+        f" A run learns {found['learned']} classes."
+        if found.get("learned", classes) < classes
+        else ""
+    )
     counts = zip(data.class_names, found["image_counts"], strict=True)
     tests = " and ".join(f"{count} ({_ORIGINS[origin]})" for count, origin in found["scored_on"])
     return (
         f"{len(data.class_names)} classes, with their training images: "
         f"{listed([f'{name} {count}' for name, count in counts], most_classes)}\n"
-        f"Inputs of {'x'.join(map(str, data.input_shape))}. Scored on {tests}."
+        f"Inputs of {'x'.join(map(str, data.input_shape))}. Scored on {tests}.{share}"
     )
 
 

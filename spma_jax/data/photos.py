@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable, Iterator
 
 import numpy as np
-from PIL import ExifTags, Image, ImageOps
+from PIL import ExifTags, Image, ImageOps, JpegImagePlugin
 
 from spma_jax.errors import UsageError
 
@@ -26,12 +26,10 @@ SUFFIXES = frozenset(
 )
 # Pillow would hand some other formats to outside programs.
 _FORMATS = ("JPEG", "PNG", "GIF", "BMP", "DIB", "TIFF", "WEBP", "AVIF", "JPEG2000", "PPM", "TGA")
+_JPEG_START = b"\xff\xd8\xff"
 # What turns an image upright, for the EXIF orientations from 2 on.
 _TURNS = "FLIP_LEFT_RIGHT ROTATE_180 FLIP_TOP_BOTTOM TRANSPOSE ROTATE_270 TRANSVERSE ROTATE_90"
 _UPRIGHT = {tag: Image.Transpose[name] for tag, name in enumerate(_TURNS.split(), 2)}
-
-if Image.MAX_IMAGE_PIXELS is not None:
-    Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, MAX_PIXELS)
 
 
 def read_photo(
@@ -101,6 +99,11 @@ def resized(pixels: np.ndarray, shape: Shape, interpolation: str = "bilinear") -
 
 def _open(path: str | os.PathLike[str]) -> Image.Image:
     if not os.fspath(path).lower().endswith((".heic", ".heif")):
+        with open(path, "rb") as file:
+            start = file.read(len(_JPEG_START))
+        # The largest phone cameras pass the limit of `Image.open`, which is the whole process's.
+        if start == _JPEG_START:
+            return JpegImagePlugin.JpegImageFile(path)
         return Image.open(path, formats=_FORMATS)
     import pillow_heif
 

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from spma_jax.config import limits
 from spma_jax.config.settings import DataSettings
 from spma_jax.data.arrays import Domain, Split, first_per_class
 from spma_jax.errors import UsageError
@@ -24,6 +25,7 @@ def labelled_domain(
     nearly the same hold-out.
     """
     values, labels = np.unique(train.labels, return_inverse=True)
+    limits.require_within(len(values), limits.CLASSES, f"{origin} has {{}} classes")
     names = tuple(map(str, values.tolist()))
     train = Split(train.inputs, labels.astype(np.int32))
     if test is None:

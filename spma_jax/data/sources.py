@@ -10,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
+from spma_jax.config import limits
 from spma_jax.config.settings import DataSettings
 from spma_jax.data import archives
 from spma_jax.data.arrays import Domain, Split, StoredImages, fingerprint
@@ -38,6 +39,8 @@ def read_images(settings: DataSettings, stem: str = "cifar") -> Domain:
         _check_normalisation(settings)
         if side := settings.stored_side:
             shape = (side, side, shape[-1])
+        too_large = "without a data.image_size, the images have a side of {} pixels"
+        limits.require_within(max(shape[:2]), limits.ARRAY_SIDE, too_large)
     return _held(domain, shape, settings).scorable()
 
 
@@ -58,8 +61,8 @@ def read_more(source: str, settings: DataSettings, shape: Shape) -> Domain:
 def _read(settings: DataSettings, choose_shape: ChooseShape) -> Domain:
     source, path = settings.source, Path(os.path.expanduser(settings.source))
     if source.startswith("tfds:"):
-        domain = read_tfds(source.removeprefix("tfds:"), settings, choose_shape)
-    elif source == "digits":
+        return read_tfds(source.removeprefix("tfds:"), settings, choose_shape)
+    if source == "digits":
         domain = read_digits()
     elif source and path.is_dir():
         if not is_npy_folder(path):

@@ -1,22 +1,25 @@
 """Reads images through TensorFlow Datasets, which is imported only here and only when used."""
 
 import contextlib
-import os
+import hashlib
+import sys
 from collections.abc import Iterator
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from spma_jax import files, locks
 from spma_jax.config.settings import DataSettings
-from spma_jax.data.arrays import Domain, Split
+from spma_jax.data.arrays import Domain, Split, StoredImages
 from spma_jax.data.image_cache import cached
-from spma_jax.data.photos import LARGEST_KEPT_SIDE, ChooseShape, Shape, resized
-from spma_jax.data.selection import labelled_domain
+from spma_jax.data.listing import composed
+from spma_jax.data.photos import LARGEST_KEPT_SIDE, ChooseShape, resized
+from spma_jax.data.selection import labelled_domain, selected
 from spma_jax.errors import UsageError, unknown
 
 _TEST_SPLITS = ("test", "validation", "val")
+_ROWS_OF_A_SPLIT = 2**40  # more than any has
 _LOCAL_DATA_ADVICE = (
     "To use local data, set TFDS_DATA_DIR to a folder where TFDS has prepared it, or pass "
     "--config.data.source=FILE.npz with the arrays x_train, y_train, x_test and y_test."
@@ -24,27 +27,32 @@ _LOCAL_DATA_ADVICE = (
 
 
 def read_tfds(name: str, settings: DataSettings, choose_shape: ChooseShape) -> Domain:
-    """Downloads and prepares the data set if need be, then reads its training and test images."""
-    tfds = _import_tfds()
-    family = name.split(":")[0].split("/")[0]
-    if family not in (known := tfds.list_builders(with_community_datasets=False)):
-        raise unknown("TFDS data set", family, known)
-    try:
-        builder = tfds.builder(name)
-        reader = _Reader(tfds, builder, choose_shape, settings.interpolation)
+    """Downloads and prepares the data set if need be, then decodes the images that are kept."""
+    with _tfds() as tfds:
+        family = name.split(":")[0].split("/")[0]
+        if family not in (known := tfds.list_builders(with_community_datasets=False)):
+            raise unknown("TFDS data set", family, known)
+        try:
+            reader = _Reader(tfds, _prepared(tfds, name), choose_shape, settings.interpolation)
+            return reader.domain(settings)
+        except (UsageError, MemoryError):
+            raise
+        except Exception as error:  # TFDS passes on whatever its downloader or TensorFlow raised.
+            raise UsageError(
+                f"cannot download or read tfds:{name} ({type(error).__name__}: {error}). "
+                + _LOCAL_DATA_ADVICE
+            ) from error
+
+
+def _prepared(tfds: Any, name: str) -> Any:
+    if (builder := tfds.builder(name)).is_prepared():
+        return builder
+    lock = files.location(builder.data_dir_root) / f".{builder.name}.lock"
+    with locks.in_turn(lock, f"prepare tfds:{name}"):
+        builder = tfds.builder(name)  # A new one sees what another process has prepared.
         download = tfds.download.DownloadConfig(try_download_gcs=False)
         builder.download_and_prepare(download_config=download)
-        train, test = reader.splits(reads_test=not settings.validation)
-    except (UsageError, MemoryError):
-        raise
-    except Exception as error:  # TFDS passes on whatever its downloader or TensorFlow raised.
-        raise UsageError(
-            f"cannot download or read tfds:{name} ({type(error).__name__}: {error}). "
-            + _LOCAL_DATA_ADVICE
-        ) from error
-    domain = labelled_domain(train, test, settings, f"tfds:{name}")
-    names = builder.info.features[reader.label_key].names
-    return replace(domain, class_names=tuple(names[int(value)] for value in domain.class_names))
+    return builder
 
 
 class _Reader:
@@ -62,43 +70,75 @@ class _Reader:
             raise UsageError(f"tfds:{builder.name} does not hold images with one class each")
 
         self._image_key = key(tfds.features.Image, supervised[0], "image")
-        self._undecoded = {self._image_key: tfds.decode.SkipDecoding()}
-        self.label_key = key(tfds.features.ClassLabel, supervised[1], "label")
+        # Other images, such as CUB's masks, are not needed at all.
+        images = (name for name in features if isinstance(features[name], tfds.features.Image))
+        self._undecoded = {name: tfds.decode.SkipDecoding() for name in images}
+        self._label_key = key(tfds.features.ClassLabel, supervised[1], "label")
 
-    def splits(self, *, reads_test: bool) -> tuple[Split, Split | None]:
-        """Returns (train, test). `test` is None if there is none, and empty if it is not read."""
-        present = self._builder.info.splits
+    def domain(self, settings: DataSettings) -> Domain:
+        present, source = self._builder.info.splits, f"tfds:{self._builder.name}"
         if "train" not in present:
-            raise UsageError(f"tfds:{self._builder.name} has no train split")
+            raise UsageError(f"{source} has no train split")
         tests = (name for name in _TEST_SPLITS if name in present)
         test = next((name for name in tests if self._is_labelled(name)), None)
-        names = ["train", test] if test and reads_test else ["train"]
-        shape = self._builder.info.features[self._image_key].shape
-        if None in shape or shape[-1] not in (1, 3) or max(shape) > LARGEST_KEPT_SIDE:
-            records = (r for name in names for r in self._records(name))
-            shape = self._choose_shape((*r[self._image_key].shape[:2], 3) for r in records)
-        train, *others = (self._split(name, shape) for name in names)
-        return train, next(iter(others), train.take(np.arange(0))) if test else None
+        names = ["train", test] if test and not settings.validation else ["train"]
+        # Rows are chosen by their numbers, so that only the chosen ones are decoded.
+        splits = [self._numbered(name, number) for number, name in enumerate(names)]
+        whole = labelled_domain(splits[0], splits[-1] if test else None, settings, source)
+        classes = self._builder.info.features[self._label_key].names
+        class_names = tuple(composed(classes[int(value)]) for value in whole.class_names)
+        kept = selected(replace(whole, class_names=class_names), settings)
+        rows = np.unique(np.concatenate([kept.train.inputs, kept.test.inputs]))
+        images = self._images(names, rows)
+        train, held = (
+            Split(images[np.searchsorted(rows, split.inputs)], split.labels)
+            for split in (kept.train, kept.test)
+        )
+        return replace(kept, train=train, test=held)
 
     def _is_labelled(self, split: str) -> bool:
         """Whether a split has real labels. In a competition's test split they are all -1."""
-        return next(self._records(split, self._undecoded))[self.label_key] >= 0
+        return next(self._records(split).as_numpy_iterator())[self._label_key] >= 0
 
-    def _split(self, name: str, shape: Shape) -> Split:
-        keys = [(r[self.label_key], r.get("id", 0)) for r in self._records(name, self._undecoded)]
+    def _numbered(self, name: str, number: int) -> Split:
+        """The split with each record's number in place of its image."""
+        records = self._records(name).as_numpy_iterator()
+        keys = [(record[self._label_key], record.get("id", 0)) for record in records]
         labels, ids = map(np.array, zip(*keys, strict=True))
-        own = (_eight_bit(record[self._image_key]) for record in self._records(name))
-        images = (resized(image, shape, self._interpolation) for image in own)
-        folder = Path(self._builder.data_dir)
-        state = (folder / "dataset_info.json").stat().st_mtime_ns
-        what = folder, name, self._interpolation
-        split = Split(cached(what, state, (len(labels), *shape), images), labels)
         # TFDS shuffles as it prepares; the ids give the original order back.
         order = np.argsort(ids, kind="stable")
-        return split.take(order[labels[order] >= 0])
+        order = order[labels[order] >= 0]
+        return Split(order + number * _ROWS_OF_A_SPLIT, labels[order])
 
-    def _records(self, split: str, decoders: Any = None) -> Iterator[dict[str, Any]]:
-        yield from self._builder.as_dataset(split=split, decoders=decoders).as_numpy_iterator()
+    def _images(self, names: list[str], rows: np.ndarray) -> StoredImages:
+        shape = self._builder.info.features[self._image_key].shape
+        if None in shape or shape[-1] not in (1, 3) or max(shape) > LARGEST_KEPT_SIDE:
+            # Of all records, so that the selection does not decide the size.
+            every = (self._builder.as_dataset(split=name).as_numpy_iterator() for name in names)
+            shapes = ((*r[self._image_key].shape[:2], 3) for records in every for r in records)
+            shape = self._choose_shape(shapes)
+        folder = files.location(self._builder.data_dir)
+        what = str(folder), names, self._interpolation, hashlib.sha256(rows.data).hexdigest()
+        info = folder / "dataset_info.json"
+        state = info.read_bytes(), getattr(info.stat(), "st_mtime_ns", 0)
+        images = (
+            resized(_eight_bit(i), shape, self._interpolation) for i in self._decoded(names, rows)
+        )
+        return cached(what, state, (len(rows), *shape), images)
+
+    def _decoded(self, names: list[str], rows: np.ndarray) -> Iterator[np.ndarray]:
+        import tensorflow as tf
+
+        decode = self._builder.info.features[self._image_key].decode_example
+        for number, name in enumerate(names):
+            if not len(own := rows[rows // _ROWS_OF_A_SPLIT == number] % _ROWS_OF_A_SPLIT):
+                continue
+            is_kept = tf.data.Dataset.from_tensor_slices(np.bincount(own) > 0)
+            pairs = tf.data.Dataset.zip((self._records(name), is_kept)).filter(lambda _, on: on)
+            yield from pairs.map(lambda r, _: decode(r[self._image_key])).as_numpy_iterator()
+
+    def _records(self, split: str) -> Any:
+        return self._builder.as_dataset(split=split, decoders=self._undecoded)
 
 
 def _eight_bit(pixels: np.ndarray) -> np.ndarray:
@@ -107,8 +147,9 @@ def _eight_bit(pixels: np.ndarray) -> np.ndarray:
     return np.round(pixels / 257 if pixels.dtype == np.uint16 else pixels * 255).astype(np.uint8)
 
 
-def _import_tfds() -> Any:
-    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+@contextlib.contextmanager
+def _tfds() -> Iterator[Any]:
+    is_ours = "tensorflow" not in sys.modules
     try:
         import tensorflow as tf
         import tensorflow_datasets as tfds
@@ -117,10 +158,12 @@ def _import_tfds() -> Any:
             f"TFDS sources need the tfds extra ({error}). In a clone, run: "
             f'pip install ".[tfds]". {_LOCAL_DATA_ADVICE}'
         ) from error
-    # TensorFlow would otherwise reserve the GPU's memory. It refuses only if the caller's own
-    # program has already started it.
-    with contextlib.suppress(RuntimeError):
+    if is_ours:  # It would reserve the GPU's memory. A program that uses it decides that itself.
         tf.config.set_visible_devices([], "GPU")
     # Otherwise each builder first asks a cloud bucket for metadata, and stalls a host offline.
-    tfds.core.utils.gcs_utils._is_gcs_disabled = True
-    return tfds
+    bucket = tfds.core.utils.gcs_utils
+    was_disabled, bucket._is_gcs_disabled = bucket._is_gcs_disabled, True
+    try:
+        yield tfds
+    finally:
+        bucket._is_gcs_disabled = was_disabled

@@ -1,7 +1,9 @@
 """Makes a model file of one finished run in a workdir."""
 
+import contextlib
 import copy
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +14,7 @@ from spma_jax.config.fields import freeze, nested
 from spma_jax.config.identity import PATH_FIELDS, config_values, content_key
 from spma_jax.config.settings import Settings, split_variant
 from spma_jax.deploy.model_file import ModelFile
-from spma_jax.errors import UsageError, unknown
+from spma_jax.errors import DamagedError, UsageError, unknown
 from spma_jax.protocols import PROTOCOLS
 from spma_jax.training import checkpoints
 from spma_jax.training.environment import versions
@@ -48,10 +50,15 @@ def export(
                 raise UsageError(
                     f"no model of task {task} was kept; the last is {last}. {advice}".strip()
                 )
-        if saved := checkpoints.latest(source):
+        with _rebuildable():
+            saved = checkpoints.latest(source)
+        # Beside the last task's model lies the one before it, which must not pass for it.
+        if saved and saved.step in (0, len(run["accuracy_matrix"])):
             break
     else:
-        advice = "Only the config's own teacher is kept." if method == "teacher" else _TRAIN_AGAIN
+        advice = checkpoints.REBUILD if (run["workdir"] / "checkpoints").exists() else _TRAIN_AGAIN
+        if method == "teacher" and not source.exists():
+            advice = "Only the config's own teacher is kept."
         raise UsageError(f"{source} holds no network. {advice}")
     if not all(np.isfinite(array).all() for array in saved.arrays.values()):
         raise UsageError(f"{source} holds weights that are not finite. {_TRAIN_AGAIN}")
@@ -69,7 +76,9 @@ def export(
         notes["image_counts"] = np.sum([counts, *added], 0)[list(order)].tolist()
     # An exported teacher is updated with SPMA-OG by default.
     settings = _settings(record, "spma_og" if method == "teacher" else method, seed)
-    frozen = checkpoints.frozen_arrays(run["workdir"]) if settings.model.has_frozen_weights else {}
+    with _rebuildable():
+        has_frozen = settings.model.has_frozen_weights
+        frozen = checkpoints.frozen_arrays(run["workdir"]) if has_frozen else {}
     return ModelFile(
         settings,
         tuple(names[index] for index in order),
@@ -79,6 +88,14 @@ def export(
         record["identity"].get(method, {}).get(content_key(method), ""),
         notes=notes,
     )
+
+
+@contextlib.contextmanager
+def _rebuildable() -> Iterator[None]:
+    try:
+        yield
+    except DamagedError as error:
+        raise DamagedError(f"{error}. {checkpoints.REBUILD}") from error
 
 
 def _last_task(run: dict[str, Any], protocol: str, method: str) -> int:

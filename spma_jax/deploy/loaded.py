@@ -34,10 +34,11 @@ from spma_jax.training.inference import (
     Predictor,
     RowFunction,
     TrainedModel,
-    fresh_variables,
     map_rows,
+    variable_shapes,
 )
 from spma_jax.training.procedure import Learner
+from spma_jax.training.programs import jitted
 
 logger = logging.getLogger(__name__)
 
@@ -54,9 +55,7 @@ class Loaded:
         self.view = view and view.unaugmented()
         self.extractor, row_view = None, self.view
         if settings.stores_features:  # The predictor then takes the extractor's rows.
-            blank = jax.eval_shape(
-                fresh_variables, frozen_network(settings, shape), _row(shape, view), 0
-            )
+            blank = variable_shapes(frozen_network(settings, shape), _row(shape, view))
             stored = jax.tree.map_with_path(self._stored_array, Learner({}, blank["batch_stats"]))
             self.extractor = Extractor(settings, shape, frozen_in(stored))
             shape, row_view = self.extractor.row_shape, None
@@ -164,9 +163,9 @@ class Loaded:
             )
         batch = Dataset(images, None, np.uint32(0), view, is_window=True)
         if frozen := self.extractor:
-            rows = _apply(frozen_features, frozen.network, frozen.learner, batch)
+            rows = jitted(_apply, frozen_features, frozen.network)(frozen.learner, batch)
             batch = batch.replace(inputs=rows, view=None)
-        return _apply(function, self.predictor, self.on_device, batch)
+        return jitted(_apply, function, self.predictor)(self.on_device, batch)
 
     def rows(self, inputs: Any, cached: bool = True) -> Any:
         """Stored inputs as the predictor takes them, which with an extractor is as features."""
@@ -227,6 +226,5 @@ def _own_method(file: ModelFile, entry: str | None) -> OwnMethod | None:
     return method
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
 def _apply(function: RowFunction, owner: Hashable, learner: Learner, batch: Dataset) -> jax.Array:
     return function(owner, learner, batch.load(jnp.arange(len(batch.inputs))))

@@ -18,8 +18,8 @@ from spma_jax.config.fields import freeze
 from spma_jax.config.settings import Settings
 from spma_jax.deploy import header
 from spma_jax.errors import UsageError
+from spma_jax.files import write_whole
 from spma_jax.training.calibration import Calibration
-from spma_jax.training.storage import write_whole
 
 # For each protocol, the name prefix of the arrays that hold training examples.
 _EXAMPLES = {"shift": "memory.", "incremental": "memory.replay."}

@@ -31,6 +31,7 @@ from spma_jax.training.inference import accuracy
 from spma_jax.training.launch import launched
 from spma_jax.training.storage import read_json, write_json
 from spma_jax.training.workdir import Workdir
+from spma_jax.unread import warn_of_unread_in_update
 
 logger = logging.getLogger(__name__)
 
@@ -38,7 +39,7 @@ _FINISHED = "output.json"
 # Config fields that an update cannot change, since the network was built for them.
 _FIXED = (
     *("protocol", "model.", "data.image_size", "data.min_crop_area", "data.mean", "data.std"),
-    *("data.central_crop", "data.interpolation"),
+    *("data.central_crop", "data.interpolation", "data.standardize", "data.row_"),
     *("classifier.covariance", "classifier.rank", "sweep.", *PATH_FIELDS),
 )
 # Config fields that an update does not read: they only define a run's tasks and first network.
@@ -77,6 +78,8 @@ def update(
         known = [name for name in given.class_names if name in old.class_names]
         added = job.class_names[len(old.class_names) :]
         logger.info(f"{understood(given)}\nKnown: {listed(known)}. New: {listed(added)}.")
+        shapes = old.input_shape, model.trained.input_shape
+        warn_of_unread_in_update(plan, model.settings, shapes, given.test_origin)
         tests = {source: job.domain.test}
         tests |= {name: _checked(model, name, settings, job.class_names) for name in checks}
         digest = (factory := settings.model.factory) and factory_digest(factory)
@@ -205,4 +208,4 @@ def _plan_of_update(model: Loaded, overrides: list[tuple[str, str]]) -> MethodPl
         raise UsageError(f"an update cannot change the model, as {name} does")
     if variant.settings.stores_features != settings.stores_features:
         raise UsageError("on a frozen backbone, an update cannot switch augmentation on or off")
-    return model.plan(variant.as_settings(), split_variant(name)[0])
+    return replace(model.plan(variant.as_settings(), split_variant(name)[0]), asked=variant.asked)

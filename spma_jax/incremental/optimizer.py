@@ -9,24 +9,26 @@ import jax.numpy as jnp
 import optax
 from flax.traverse_util import flatten_dict, path_aware_map
 
-from spma_jax.config.fields import share_of
+from spma_jax.config.fields import NamedRates, Rate, Weight, share_of
 
 
 @dataclass(frozen=True)
 class Optimizer:
     """Clips, decays, adds momentum and steps, with a rate that falls tenfold at each milestone."""
 
-    learning_rate: float
+    learning_rate: Rate
     milestones: tuple[int, ...]  # epochs, from 0
     momentum: float
-    weight_decay: float
+    weight_decay: Weight
     clip_norm: float  # 0 for none
-    rate_factors: tuple[tuple[str, float], ...] = ()  # for entries of the params, by name
+    rate_factors: NamedRates = ()  # for entries of the params, by name
     adam: bool = False  # in place of the momentum
     frozen_norms: bool = False  # holds BatchNorm's scales and offsets still
     # Columns of the head with no gradient get no decay, as if each task had a head of its own.
     spares_idle_heads: bool = False
     cosine_epochs: int = 0  # over which the rate falls along a cosine instead
+
+    _holds_settings = True
 
     @classmethod
     def of(cls, given: Any, epochs: int, momentum: float) -> "Optimizer":
@@ -66,7 +68,9 @@ class Optimizer:
             drops = sum(epoch >= milestone for milestone in self.milestones)
             rate, factors = self.learning_rate * 0.1**drops, dict(self.rate_factors)
             if self.cosine_epochs:
-                rate = optax.cosine_decay_schedule(self.learning_rate, self.cosine_epochs)(epoch)
+                rate = self.learning_rate * optax.cosine_decay_schedule(1.0, self.cosine_epochs)(
+                    epoch
+                )
             return {
                 name: optax.tree.scale(-rate * factors.get(name, 1), part)
                 for name, part in updates.items()

@@ -1,7 +1,7 @@
 """The class-incremental protocol: each method learns one seed's tasks in turn."""
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from spma_jax.config.incremental import IncrementalSettings
-from spma_jax.data.arrays import Domain, fingerprint
+from spma_jax.data.arrays import Domain, Split, fingerprint
 from spma_jax.data.dataset import Dataset
 from spma_jax.data.sources import read_images
 from spma_jax.errors import DivergedError, UsageError
@@ -53,19 +53,31 @@ def predictor(_: Any, plan: Callable[[], MethodPlan], shape: Any, classes: int) 
     return build_strategy(plan(), shape, classes)
 
 
+def training(plan: MethodPlan, shape: tuple[int, ...], is_update: bool) -> Any:
+    strategy, settings = build_strategy(plan, shape, 2), plan.settings
+    phases = [strategy.first] * (not is_update)
+    phases += strategy.later * (is_update or settings.num_tasks > 1)
+    trained = [
+        phase if phase.anti_collapse else replace(phase, anti_collapse_beta=1.0)
+        for phase in phases
+        if phase.epochs
+    ]
+    return trained, strategy.network, getattr(strategy, "classifier", None)
+
+
 def model_folder(workdir: Path, seed: int, method: str) -> Path:
     return workdir / "checkpoints" / f"seed{seed}" / method / "kept"
 
 
-def first_task_folder(plan: MethodPlan, training: TaskTraining) -> str:
+def first_task_folder(plan: MethodPlan, first: TaskTraining) -> str:
     """Methods share a first task if they agree on all that it reads, which this name spells out."""
     parts = {
         f"holdout{plan.preset.holdout}": True,
-        "untrained": not training.epochs,
+        "untrained": not first.epochs,
         "fresh_norm": plan.preset.resets_last_norm,
-        "rotation": training.rotation,
-        "anti_collapse": training.anti_collapse,
-        f"{training.head.kind}{training.head.temperature}": not training.network.projects,
+        "rotation": first.rotation,
+        "anti_collapse": first.anti_collapse,
+        f"{first.head.kind}{first.head.temperature}": not first.network.projects,
     }
     name = "-".join(part for part, applies in parts.items() if applies)
     return f"first/{name}{plan.folder_suffix(_UNREAD_BY_THE_FIRST_TASK)}"
@@ -87,10 +99,41 @@ class Experiment:
             require_test_images(plan.settings, plan.data, seed)
 
     def steps(self, seed: int, methods: Sequence[str]) -> int:
-        runs = [run for run in self._runs(seed, methods) if not run.sharing.follows]
+        # Counting needs only the labels, and so neither copies images nor computes features.
+        data = self._plan.data
+        train, test = (
+            Split(np.empty((len(s.labels), 0)), s.labels) for s in (data.train, data.test)
+        )
+        every = self._runs(seed, methods, replace(data, train=train, test=test))
+        runs = [run for run in every if not run.sharing.follows]
         tasks = range(self._plan.settings.num_tasks)
         phases = {p.folder: p.task.steps for run in runs for t in tasks for p in run.phases(t)}
         return sum(phases.values())
+
+    def prepare(self, methods: Iterable[str]) -> None:
+        """Computes any features that the methods need, before the time of a step is estimated."""
+        if any(self._plan.methods[name].settings.stores_features for name in methods):
+            _ = self._features
+
+    def describe(self) -> dict[str, Any]:
+        """As `Domain.describe`, with only the test images of the classes that a run learns."""
+        settings, data = self._plan.settings, self._plan.data
+        orders = (class_order(settings, data.class_names, seed) for seed in settings.seeds)
+        counts = [int(np.isin(data.test.labels, order[: self._classes]).sum()) for order in orders]
+        count = counts[0] if len({*counts}) == 1 else f"{min(counts)} to {max(counts)}"
+        return data.describe() | {
+            "scored_on": [[count, data.test_origin]],
+            "learned": self._classes,
+        }
+
+    def has_models(self, workdir: Path, seed: int, method: str) -> bool:
+        """Whether a finished run can be exported. If not, `run` then rebuilds what is lost."""
+        folder, last = model_folder(workdir, seed, method), self._plan.settings.num_tasks
+        if any(checkpoints.is_lost(checkpoints.task_folder(folder, n)) for n in range(1, last)):
+            checkpoints.delete(folder)  # Only learning the tasks again passes through that model.
+            return False
+        saved = checkpoints.latest_intact(folder)
+        return saved is not None and saved.step == last
 
     def run(self, trainer: Trainer, seed: int, methods: Sequence[str]) -> Iterator[dict[str, Any]]:
         """Yields each method's entry for results.json as it finishes."""
@@ -108,12 +151,13 @@ class Experiment:
             yield evaluation.summarise(history) | order | cost
         checkpoints.delete(run.sharing.folder(trainer))
 
-    def _runs(self, seed: int, methods: Sequence[str]) -> Iterator["_Run"]:
+    def _runs(
+        self, seed: int, methods: Sequence[str], given: Domain | None = None
+    ) -> Iterator["_Run"]:
         plans = [self._plan.methods[name] for name in methods]
-        for plan in plans:
-            data = self._features if plan.settings.stores_features else self._plan.data
+        for plan, sharing in zip(plans, SharedNetworks.among(plans, seed), strict=True):
+            data = given or (self._features if plan.settings.stores_features else self._plan.data)
             sequence = TaskSequence(plan, data, seed, _starting_weights(self._plan, plan))
-            sharing = SharedNetworks.of(plan, plans, seed)
             yield _Run(plan, seed, self._strategies[plan.name], sequence, sharing)
 
     @functools.cached_property
@@ -162,7 +206,7 @@ class _Run:
         model: Any = None
         history: list[dict[str, Any]] = []
         earlier: Calibration | None = None
-        if saved := checkpoints.latest(folder):
+        if saved := checkpoints.latest_intact(folder):
             earlier = Calibration.from_json(saved.notes.get("cross_validated"))
             model = saved.as_tree(network_only(first.learner, self.strategy.blank_memory()))
             history = saved.notes["history"]
@@ -213,7 +257,6 @@ class _Run:
         memory = jax.tree.map(
             lambda a, like: a[(*map(slice, like.shape), ...)], model.memory, blank
         )
-        checkpoints.delete(folder)  # A stopped launch may have left one.
         checkpoints.save(
             folder, 0, model.replace(memory=memory), notes=notes | {"classes": classes}
         )

@@ -1,11 +1,11 @@
 """Lets the methods that train alike, and differ only in how they classify, train once."""
 
 import hashlib
-import shutil
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from spma_jax import files
 from spma_jax.plan import MethodPlan
 from spma_jax.training import checkpoints, hosts
 from spma_jax.training.loop import Trained, Trainer
@@ -19,13 +19,17 @@ class SharedNetworks(NamedTuple):
     leads: bool  # A later one needs them.
 
     @classmethod
-    def of(cls, plan: MethodPlan, launched: Sequence[MethodPlan], seed: int) -> "SharedNetworks":
-        def key(plan: MethodPlan) -> str:
+    def among(cls, launched: Sequence[MethodPlan], seed: int) -> Iterator["SharedNetworks"]:
+        """Yields each method's part in the sharing."""
+
+        def key_of(plan: MethodPlan) -> str:
             own = plan.method._training_key if plan.method else ""
             return own and own + plan.folder_suffix(("transport.", "classifier."))
 
-        alike = [other.name for other in launched if key(plan) and key(other) == key(plan)]
-        return cls(seed, key(plan), plan.name in alike[1:], plan.name in alike[:-1])
+        keys = list(map(key_of, launched))
+        for index, key in enumerate(keys):
+            others = [keys[:index], keys[index + 1 :]] if key else [[], []]
+            yield cls(seed, key, *(key in side for side in others))
 
     def folder(self, trainer: Trainer) -> Path:
         return trainer.checkpoint_folder(f"seed{self.seed}/shared-networks")
@@ -43,13 +47,13 @@ class SharedNetworks(NamedTuple):
 
     def load(self, trainer: Trainer, place: Path, phase: str, like: Learner) -> Trained | None:
         """What another method has trained, if any has. `phase` gets a copy of its logs."""
-        if (saved := checkpoints.latest(place)) is None:
+        if (saved := checkpoints.latest_intact(place)) is None:
             return None
         source, target = map(trainer.log_folder, (saved.notes["phase"], phase))
 
         def copy_logs() -> None:
             if source != target and source.exists():
-                shutil.copytree(source, target, dirs_exist_ok=True)
+                files.copy(source, target)
 
         hosts.from_leader(copy_logs)
         return Trained(saved.as_tree(like), saved.seconds)

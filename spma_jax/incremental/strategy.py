@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import jax
 import numpy as np
 
-from spma_jax.config.fields import Fraction, NonNegative, Positive, one_of, share_of
+from spma_jax.config.fields import Fraction, NonNegative, Positive, Rate, Weight, one_of, share_of
 from spma_jax.config.settings import MethodSettings, Settings, preset_field
 from spma_jax.data.dataset import Dataset
 from spma_jax.errors import UsageError
@@ -16,7 +16,7 @@ from spma_jax.incremental.optimizer import Optimizer
 from spma_jax.incremental.task_training import TaskTraining, embed, network_only
 from spma_jax.models.networks import Embedding, Head
 from spma_jax.training.devices import Devices
-from spma_jax.training.inference import Predictor, fresh_variables, map_rows
+from spma_jax.training.inference import Predictor, map_rows, variable_shapes
 from spma_jax.training.loop import Phase, Trained, Trainer
 from spma_jax.training.procedure import Learner, Task
 
@@ -72,9 +72,9 @@ class OptimizerSettings(IncrementalMethodSettings):
     """For a method that trains its later tasks by an optimizer of its own, with no warm-up."""
 
     optimizer: Annotated[str, one_of("sgd", "adam")] = "sgd"  # For all tasks but the first.
-    learning_rate: Positive = 0.05  # In those tasks.
-    head_rate_factor: Positive = 1.0  # The head's rate, over the network's.
-    weight_decay: NonNegative = 2e-4  # On all parameters that get a gradient.
+    learning_rate: Rate = 0.05  # In those tasks.
+    head_rate_factor: Rate = 1.0  # The head's rate, over the network's.
+    weight_decay: Weight = 2e-4  # On all parameters that get a gradient.
     clip_norm: NonNegative = 0.0  # The greatest length of the gradient; 0 for no limit.
     epoch_share: Positive = 0.5  # Those tasks' epochs, as a share of `epochs`.
     batch_share: Positive = 0.5  # Their batch with any turns, as a share of `batch_size`.
@@ -140,7 +140,7 @@ class Strategy(Predictor):
         return embed(self.network, model, inputs)
 
     def blank_model(self, row: Dataset, stored_examples: int) -> Learner:
-        variables = jax.eval_shape(fresh_variables, self.first.network, row, 0)
+        variables = variable_shapes(self.first.network, row)
         params, batch_stats = (
             {"network": variables.get("params", {})},
             variables.get("batch_stats", {}),

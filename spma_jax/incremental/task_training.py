@@ -1,6 +1,5 @@
 """Trains the network on one task's classes. Every incremental method builds on this."""
 
-import functools
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, NamedTuple, Self, cast
 
@@ -11,7 +10,7 @@ import optax
 
 from spma_jax import gaussians, losses
 from spma_jax._maths.rows import cross_entropy
-from spma_jax.config.fields import share_of
+from spma_jax.config.fields import Weight, share_of
 from spma_jax.config.incremental import IncrementalSettings
 from spma_jax.incremental.optimizer import Optimizer
 from spma_jax.models.backbones import ResNet
@@ -19,10 +18,9 @@ from spma_jax.models.layers import Training, folded
 from spma_jax.models.networks import Embedding, Head
 from spma_jax.training.inference import fresh_variables, map_rows
 from spma_jax.training.procedure import Learner, Procedure, Report, Step, Task, derive_seed
+from spma_jax.training.programs import is_on, jitted
 
 TURNS = 4
-
-_fit = jax.jit(gaussians.fit_gaussians, static_argnames=("num_classes", "covariance", "rank"))
 
 
 class TaskMemory(NamedTuple):
@@ -45,7 +43,7 @@ class TaskTraining(Procedure):
     epochs: int
     batch_size: int  # rows, of which each image gives one for each turn
     warmup_epochs: int
-    anti_collapse: float
+    anti_collapse: Weight
     anti_collapse_beta: float
     frozen_statistics: bool
     rotation: bool = False  # each quarter turn of an image counts as another class
@@ -99,7 +97,7 @@ class TaskTraining(Procedure):
         logits = self.head.logits(learner.params["head"], features)
         total = cross_entropy(jnp.where(in_task, logits, -jnp.inf), labels, mask)
         terms = {"cross_entropy": total}
-        if self.anti_collapse:
+        if is_on(self.anti_collapse):
             terms["anti_collapse"] = self.collapse(features, mask)
             total += self.anti_collapse * terms["anti_collapse"]
         return total, Report(terms, batch_stats), features
@@ -159,7 +157,11 @@ def task_gaussians(network: Embedding, learner: Learner, task: Task, **form: Any
     labels = np.full(features.shape[:2], -1, np.int32)
     features[:, task.rows] = views
     labels[:, task.rows] = task.labels
-    return _fit(np.concatenate(features), labels.ravel(), **form)
+    return jitted(_fit, tuple(sorted(form.items())))(np.concatenate(features), labels.ravel())
+
+
+def _fit(form: Any, features: jax.Array, labels: jax.Array) -> Any:
+    return gaussians.fit_gaussians(features, labels, **dict(form))
 
 
 def plain_features(network: Embedding, learner: Learner, task: Task) -> list[np.ndarray]:
@@ -170,7 +172,6 @@ def plain_features(network: Embedding, learner: Learner, task: Task) -> list[np.
     return [map_rows(embed, network, learner, data, task.rows, mirrored=view) for view in views]
 
 
-@functools.partial(jax.jit, static_argnums=0)
 def for_prediction(network: Embedding, learner: Learner) -> Learner:
     """A frozen network in the form that `embed` runs fastest."""
     if not isinstance(backbone := network.backbone, ResNet):
@@ -184,8 +185,11 @@ def network_only(learner: Learner, memory: Any = None) -> Learner:
     return Learner({"network": learner.params["network"]}, learner.batch_stats, memory)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def fresh_params(module: Any, input_dim: int, seed: jax.Array) -> Any:
+def fresh_params(module: Any, input_dim: int, seed: Any) -> Any:
+    return jitted(_initialised, module, input_dim)(seed)
+
+
+def _initialised(module: Any, input_dim: int, seed: jax.Array) -> Any:
     return module.init(jax.random.key(seed), jnp.zeros((1, input_dim)))["params"]
 
 

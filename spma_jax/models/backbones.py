@@ -1,7 +1,10 @@
 """The ResNets and the MLP, and the choice among all backbones."""
 
+from typing import NamedTuple
+
 import flax.linen as nn
 import jax
+import numpy as np
 from flax.typing import Initializer
 
 from spma_jax.config.settings import DataSettings, Settings
@@ -66,22 +69,49 @@ class ResNet(nn.Module):
         return maps.mean((1, 2), dtype="float32")
 
 
+class RowScale(NamedTuple):
+    """Standardises feature rows. It leaves all as it is if it has no values."""
+
+    mean: tuple[float, ...] = ()
+    std: tuple[float, ...] = ()
+
+    @classmethod
+    def of(cls, settings: Settings) -> "RowScale":
+        return (
+            cls(settings.data.row_mean, settings.data.row_std) if standardizes(settings) else cls()
+        )
+
+    def __call__(self, rows: jax.Array) -> jax.Array:
+        mean, std = np.array(self, np.float32)
+        return (rows - mean) / std if self.mean else rows
+
+
+def standardizes(settings: Settings) -> bool:
+    """By default not for a head of sums alone, which an update must leave as one run would."""
+    trains = settings.model.trainable != "none" or settings.protocol == "shift"
+    return trains or settings.data.standardize == "always"
+
+
 class MLP(nn.Module):
     """Two ReLU layers on the flattened input."""
 
     width: int
+    scale: RowScale = RowScale()
 
     @nn.compact
     def __call__(self, inputs: jax.Array, training: Training | None = None) -> jax.Array:
-        hidden = nn.relu(Dense(self.width, name="first")(inputs.reshape(inputs.shape[0], -1)))
+        rows = self.scale(inputs.reshape(inputs.shape[0], -1))
+        hidden = nn.relu(Dense(self.width, name="first")(rows))
         return nn.relu(Dense(self.width, name="second")(hidden))
 
 
 class Identity(nn.Module):
     """For inputs that are features already."""
 
+    scale: RowScale = RowScale()
+
     def __call__(self, rows: jax.Array, training: Training | None = None) -> jax.Array:
-        return rows
+        return self.scale(rows)
 
 
 def build_backbone(
@@ -103,7 +133,7 @@ def build_backbone(
             "a backbone that never trains needs model.pretrained or model.factory. Without them, "
             "leave model.trainable at all, and give a closed-form method @adapt=True."
         )
-    return Identity()
+    return Identity(RowScale.of(settings))
 
 
 def named_backbone(
@@ -116,7 +146,7 @@ def named_backbone(
     if len(input_shape) == 1 and model.pretrained:
         raise UsageError("model.pretrained needs images, but the data is feature rows")
     if len(input_shape) == 1 or model.backbone == "mlp":
-        return MLP(model.width)
+        return MLP(model.width, RowScale.of(settings))
     if not model.is_transformer:
         return ResNet(model.width, model.stem, cifar_stem_init, settings.precision, model.backbone)
     if model.width % model.heads or min(viewed[:2]) < model.patch_size:

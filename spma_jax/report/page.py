@@ -6,6 +6,7 @@ from typing import Any
 
 import jinja2
 
+from spma_jax.files import write_together
 from spma_jax.report import incremental_figures, shift_figures
 from spma_jax.report.drawing import Plot, loss_terms, styled
 from spma_jax.report.for_papers import tidy_seeds, tidy_tasks
@@ -13,7 +14,8 @@ from spma_jax.report.formats import csv_text
 from spma_jax.report.metrics import METRICS
 from spma_jax.report.tables import TABLES, shown_metrics, splits_table, tables
 from spma_jax.training.pool import Pool, best_of, scored_on
-from spma_jax.training.storage import write_whole
+
+_Files = dict[Path, bytes | str]
 
 _MOST_DRAWN = 16
 _FIGURES: dict[str, tuple[Any, ...]] = {
@@ -23,9 +25,21 @@ _FIGURES: dict[str, tuple[Any, ...]] = {
 
 
 def write_report(pool: Pool, folder: Path, *, with_files: bool) -> None:
+    _replace_reports(_report(pool, folder, with_files), [folder] * with_files)
+
+
+def write_reports(pools: dict[str, Pool], folder: Path) -> None:
+    """For several splits: a report of each in a folder of its own, and their joint table."""
+    folders = [folder / name.replace(" ", "_") for name in pools]
+    joint = splits_table(pools).as_files().items()
+    contents: _Files = {folder / "tables" / f"splits.{suffix}": text for suffix, text in joint}
+    for pool, own in zip(pools.values(), folders, strict=True):
+        contents |= _report(pool, own, with_files=True)
+    _replace_reports(contents, folders)
+
+
+def _report(pool: Pool, folder: Path, with_files: bool) -> _Files:
     drawn = best_of(pool, _MOST_DRAWN)
-    if with_files:
-        _remove_earlier_files(folder)
     with styled():
         plots: dict[str, Plot] = {
             draw.__name__: plot
@@ -33,34 +47,28 @@ def write_report(pool: Pool, folder: Path, *, with_files: bool) -> None:
             if (plot := draw(drawn))
         }
         images = {name: plot.render("svg") for name, plot in plots.items()}
-        write_whole(folder / "report.html", _page(pool, plots, images))
+        contents: _Files = {folder / "report.html": _page(pool, plots, images)}
         if not with_files:
-            return
+            return contents
         for name, plot in plots.items():
-            write_whole(folder / "figures" / f"{name}.svg", images[name])
-            write_whole(folder / "figures" / f"{name}.pdf", plot.render("pdf"))
+            contents[folder / "figures" / f"{name}.svg"] = images[name]
+            contents[folder / "figures" / f"{name}.pdf"] = plot.render("pdf")
     for name, table in tables(pool).items():
         for suffix, text in table.as_files().items():
-            write_whole(folder / "tables" / f"{name}.{suffix}", text)
-    write_whole(folder / "tables" / "seeds.csv", csv_text(tidy_seeds(pool.runs)))
-    write_whole(folder / "tables" / "tasks.csv", csv_text(tidy_tasks(pool.runs)))
+            contents[folder / "tables" / f"{name}.{suffix}"] = text
+    contents[folder / "tables" / "seeds.csv"] = csv_text(tidy_seeds(pool.runs))
+    contents[folder / "tables" / "tasks.csv"] = csv_text(tidy_tasks(pool.runs))
+    return contents
 
 
-def write_reports(pools: dict[str, Pool], folder: Path) -> None:
-    """For several splits: a report of each in a folder of its own, and their joint table."""
-    for name, pool in pools.items():
-        write_report(pool, folder / name.replace(" ", "_"), with_files=True)
-    for suffix, text in splits_table(pools).as_files().items():
-        write_whole(folder / "tables" / f"splits.{suffix}", text)
-
-
-def _remove_earlier_files(folder: Path) -> None:
-    """Deletes an earlier report's tables and figures, which could be mistaken for this one's."""
+def _replace_reports(contents: _Files, folders: list[Path]) -> None:
+    """Writes the files, and only then deletes earlier ones that could be mistaken for them."""
+    write_together(contents)
     figures = [draw.__name__ for draws in _FIGURES.values() for draw in (*draws, loss_terms)]
-    paths = [f"figures/{name}.{suffix}" for name in figures for suffix in ("svg", "pdf")]
-    paths += [f"tables/{name}.{suffix}" for name in TABLES for suffix in ("csv", "md", "tex")]
-    for path in paths:
-        (folder / path).unlink(missing_ok=True)
+    names = [f"figures/{name}.{suffix}" for name in figures for suffix in ("svg", "pdf")]
+    names += [f"tables/{name}.{suffix}" for name in TABLES for suffix in ("csv", "md", "tex")]
+    for path in {folder / name for folder in folders for name in names} - contents.keys():
+        path.unlink(missing_ok=True)
 
 
 def _page(pool: Pool, plots: dict[str, Plot], images: dict[str, bytes]) -> str:
@@ -80,7 +88,7 @@ def _page(pool: Pool, plots: dict[str, Plot], images: dict[str, bytes]) -> str:
         most_drawn=_MOST_DRAWN,
         images={name: base64.b64encode(image).decode() for name, image in images.items()},
         metrics=[METRICS[name] for name in shown_metrics(pool.runs)],
-        settings=sorted(settings.items()),
+        settings=sorted(item for item in settings.items() if not item[0].startswith("data.row_")),
         environments=dict.fromkeys(map(_summary, environments)),
     )
 

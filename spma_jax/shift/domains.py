@@ -50,6 +50,10 @@ class ShiftData:
     def input_shape(self) -> tuple[int, ...]:
         return self.old.train.inputs.shape[1:]
 
+    @property
+    def first_inputs(self) -> Any:
+        return self.old.train.inputs
+
     def seeded(self, seed: int) -> "ShiftData":
         """The same arrays, with this run seed's draw of the synthetic shift's noise."""
         train_seed, test_seed = (derive_seed(seed, f"new {split}") for split in Splits._fields)

@@ -2,14 +2,14 @@
 
 import functools
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
 
 from spma_jax.errors import UsageError
 from spma_jax.method import Batch, Method, Network, Setup, own_params
-from spma_jax.models.networks import Outputs
+from spma_jax.models.networks import Classifier, Outputs
 from spma_jax.plan import MethodPlan
 from spma_jax.shift.methods.spma import Spma, SpmaMemory, StudentStart
 from spma_jax.training.procedure import Learner, Step, Task, zeros_like
@@ -27,6 +27,17 @@ def check_hooks(plan: MethodPlan) -> None:
         raise UsageError(f"{plan.name} has a replay_size, but in a shift it is presets.own.replay")
 
 
+class _Architecture(NamedTuple):
+    model: Classifier
+
+    def features(self, learner: Learner, inputs: jax.Array) -> jax.Array:
+        return cast(Outputs, self.model.apply(learner.variables, inputs)).features
+
+    def logits(self, learner: Learner, features: jax.Array) -> jax.Array:
+        head = learner.params["head"]
+        return features @ head["kernel"] + head["bias"]
+
+
 @dataclass(frozen=True)
 class HookedStudent(Spma):
     method: Method
@@ -40,14 +51,16 @@ class HookedStudent(Spma):
 
     def new_terms(self, learner: Learner, step: Step, new: Outputs, replayed: Any) -> Terms:
         # The statistics are frozen, and so are still the teacher's.
-        teacher = Network(learner.memory.teacher_params, learner.batch_stats, self)
+        teacher = Network(
+            learner.memory.teacher_params, learner.batch_stats, _Architecture(self.model)
+        )
         every = jnp.ones(new.logits.shape[1], bool)
         make_batch: Any = functools.partial(
             Batch,
             _classes=every,
             old_classes=every,
             new_classes=every,
-            network=Network._of(learner, self),
+            network=Network._of(learner, teacher.architecture),
             old_network=teacher,
             memory={},
             params=learner.params.get("method", {}),
@@ -61,7 +74,3 @@ class HookedStudent(Spma):
             replay = make_batch(*student, labels, mask, lambda: stored.features)
         embed_old = lambda: step.gather(teacher.features(step.inputs))  # noqa: E731
         return self.method.loss(make_batch(*new, step.labels, step.mask, embed_old, replay=replay))
-
-    def logits(self, learner: Learner, features: jax.Array) -> jax.Array:
-        head = learner.params["head"]
-        return features @ head["kernel"] + head["bias"]

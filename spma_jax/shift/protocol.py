@@ -1,7 +1,7 @@
 """The shift protocol: one teacher for each seed on the old data, then each method on the new."""
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +10,7 @@ import numpy as np
 from spma_jax.config.shift import ShiftSettings
 from spma_jax.data.arrays import share_per_class
 from spma_jax.errors import UsageError
-from spma_jax.plan import Plan
+from spma_jax.plan import MethodPlan, Plan
 from spma_jax.shift.anchors import Buffer
 from spma_jax.shift.domains import ShiftData, read_data
 from spma_jax.shift.evaluation import Outcome, domain_accuracies, feature_view, score_student
@@ -23,7 +23,7 @@ from spma_jax.training.loop import Phase, Trained, Trainer
 from spma_jax.training.procedure import Learner, Task, derive_rng, derive_seed
 from spma_jax.training.storage import write_json
 
-__all__ = ["Experiment", "model_folder", "predictor", "read_data"]
+__all__ = ["Experiment", "model_folder", "predictor", "read_data", "training"]
 
 _UNREAD_BY_THE_ANCHORS = ("epochs", "learning_rate", "losses.", "anchors.batch_size")
 _UNREAD_BY_THE_TEACHER = (*_UNREAD_BY_THE_ANCHORS, "anchors.")
@@ -32,6 +32,14 @@ _UNREAD_BY_THE_TEACHER = (*_UNREAD_BY_THE_ANCHORS, "anchors.")
 def predictor(settings: ShiftSettings, _: Any, shape: tuple[int, ...], classes: int) -> Teacher:
     """Every method predicts as the teacher does, and so needs no code of a user's for that."""
     return Teacher.of(settings, shape, classes)
+
+
+def training(plan: MethodPlan, shape: tuple[int, ...], is_update: bool) -> Any:
+    settings, teacher = plan.settings, Teacher.of(plan.settings, shape, 2)
+    first = None if is_update else (teacher, settings.teacher_epochs, settings.teacher_holdout)
+    rates = settings.learning_rate, settings.weight_decay
+    schedule = settings.epochs, settings.batch_size
+    return first, teacher.model, rates, schedule, settings.anchors, settings.losses
 
 
 def model_folder(workdir: Path, seed: int, method: str) -> Path:
@@ -53,9 +61,27 @@ class Experiment:
 
     def steps(self, seed: int, methods: Sequence[str]) -> int:
         students = [self._students[name] for name in methods]
-        phases = [self._teacher_phase(each, seed, self._data(each)) for each in students]
-        tasks = [task for student in students for task in self._shifts(student, seed)]
+        data = self._plan.data  # Counting computes no features.
+        phases = [self._teacher_phase(each, seed, data) for each in students]
+        tasks = [task for student in students for task in _shifts(student, data, seed)]
         return sum(task.steps for task in (*{p.folder: p.task for p in phases}.values(), *tasks))
+
+    def prepare(self, methods: Iterable[str]) -> None:
+        """Computes any features that the methods need, before the time of a step is estimated."""
+        if any(self._plan.methods[name].settings.stores_features for name in methods):
+            _ = self._features
+
+    def describe(self) -> dict[str, Any]:
+        return self._plan.data.describe()
+
+    def has_models(self, workdir: Path, seed: int, method: str) -> bool:
+        """Whether a finished run can be exported. If not, `run` then rebuilds what is lost."""
+        last, teacher = (model_folder(workdir, seed, name) for name in (method, "teacher"))
+        others = [checkpoints.task_folder(last, n) for n in range(1, len(self._plan.data.new))]
+        others += [teacher] * (
+            not self._students[method].plan.folder_suffix(_UNREAD_BY_THE_TEACHER)
+        )
+        return bool(checkpoints.latest_intact(last)) and not any(map(checkpoints.is_lost, others))
 
     def run(self, trainer: Trainer, seed: int, methods: Sequence[str]) -> Iterator[dict[str, Any]]:
         """Yields each method's entry for results.json as it finishes."""
@@ -71,7 +97,7 @@ class Experiment:
             folder = f"seed{seed}/anchors{plan.folder_suffix(_UNREAD_BY_THE_ANCHORS)}"
             anchors = first_anchors = student.anchors(trainer, folder, model, seed)
             seconds, outcomes = 0.0, [before]
-            for number, task in enumerate(self._shifts(student, seed), 1):
+            for number, task in enumerate(_shifts(student, data, seed), 1):
                 folder, title = f"seed{seed}/{name}", f"seed {seed}, {name}"
                 title += f", shift {number} of {len(data.new)}" if data.new[1:] else ""
                 if number > 1:
@@ -129,10 +155,6 @@ class Experiment:
         folder = f"seed{seed}/teacher{plan.folder_suffix(_UNREAD_BY_THE_TEACHER)}"
         return Phase(folder, f"seed {seed}, teacher", student.teacher, task)
 
-    def _shifts(self, student: Student, seed: int) -> list[Task]:
-        domains = enumerate(self._data(student).seeded(seed).new, 1)
-        return [student.task(domain.train, number, seed) for number, domain in domains]
-
     def _data(self, student: Student) -> ShiftData:
         return self._features if student.plan.settings.stores_features else self._plan.data
 
@@ -140,6 +162,10 @@ class Experiment:
     def _features(self) -> ShiftData:
         assert self._plan.extractor is not None
         return self._plan.data.as_features(self._plan.extractor)
+
+
+def _shifts(student: Student, data: ShiftData, seed: int) -> list[Task]:
+    return [student.task(domain.train, number, seed) for number, domain in enumerate(data.new, 1)]
 
 
 def _notes(

@@ -38,13 +38,14 @@ class Student:
         buffer, settings = model.memory, self.plan.settings
         view = View.for_training(settings.data, buffer.inputs.shape[1:])
         data = Dataset(buffer.inputs, buffer.labels, np.uint32(0), view).unaugmented()
-        if saved := checkpoints.latest(trainer.checkpoint_folder(folder)):
+        origin = checkpoints.origin_of(model.params)
+        if saved := checkpoints.latest_intact(trainer.checkpoint_folder(folder), origin):
             return saved.as_tree(Anchors.structure(data.view))
         outputs = self.teacher.outputs(model, data)
         if not np.isfinite(outputs.features).all():
             raise DivergedError(f"the teacher of {folder} has non-finite features")
         anchors = Anchors.build(data, outputs, settings.anchors, seed)
-        checkpoints.save(trainer.checkpoint_folder(folder), 0, anchors)
+        checkpoints.save(trainer.checkpoint_folder(folder), 0, anchors, notes={"origin": origin})
         return anchors
 
     def task(self, train: Dataset, number: int, seed: int) -> Task:

@@ -8,13 +8,20 @@ import numpy as np
 import optax
 
 from spma_jax._maths.rows import cross_entropy
+from spma_jax.config.fields import Rate, Weight
 from spma_jax.config.shift import ShiftSettings
 from spma_jax.data.dataset import Dataset
 from spma_jax.models.backbones import build_backbone
 from spma_jax.models.layers import Training
 from spma_jax.models.networks import Classifier, Outputs
 from spma_jax.shift.anchors import Buffer
-from spma_jax.training.inference import Predictor, accuracy, fresh_variables, map_rows
+from spma_jax.training.inference import (
+    Predictor,
+    accuracy,
+    fresh_variables,
+    map_rows,
+    variable_shapes,
+)
 from spma_jax.training.procedure import Learner, Procedure, Report, Step, Task
 
 
@@ -23,8 +30,8 @@ class ClassifierTraining(Procedure):
     """What the teacher and the students have in common."""
 
     model: Classifier
-    learning_rate: float
-    weight_decay: float
+    learning_rate: Rate
+    weight_decay: Weight
 
     def predict(self, learner: Learner, inputs: jax.Array) -> Outputs:
         return cast(Outputs, self.model.apply(learner.variables, inputs))
@@ -88,7 +95,7 @@ class Teacher(ClassifierTraining, Predictor):
         return self.predict(model, inputs).logits
 
     def blank_model(self, row: Dataset, stored_examples: int) -> Learner:
-        variables = jax.eval_shape(fresh_variables, self.model, row, 0)
+        variables = variable_shapes(self.model, row)
         rows = np.zeros(stored_examples, np.int32)
         buffer = Buffer(row.inputs[rows], rows, rows) if stored_examples else None
         return Learner(variables["params"], variables.get("batch_stats", {}), buffer)

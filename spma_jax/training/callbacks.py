@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+from spma_jax import files
 from spma_jax.config.settings import Settings
 from spma_jax.errors import UsageError
 from spma_jax.training import hosts
@@ -45,7 +46,9 @@ def _wandb(settings: Settings, workdir: Path, stack: contextlib.ExitStack) -> li
         return []
     import wandb
 
-    options: Any = {"name": workdir.absolute().name, "dir": os.environ.get("WANDB_DIR", workdir)}
+    local = Path() if files.is_remote(workdir) else workdir
+    name = workdir.name or workdir.absolute().name
+    options: Any = {"name": name, "dir": os.environ.get("WANDB_DIR", local)}
     try:
         run = wandb.init(
             project=settings.wandb_project, config=dataclasses.asdict(settings), **options

@@ -1,7 +1,8 @@
-"""Orbax checkpoints of one phase. They hold NumPy arrays, and so are tied to no device."""
+"""The checkpoints of one phase: a folder for each step. They are tied to no device."""
 
 import hashlib
-import shutil
+import json
+import logging
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
@@ -9,12 +10,17 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 
-from spma_jax.errors import UsageError
+from spma_jax import files
+from spma_jax.errors import DamagedError, UsageError
 from spma_jax.models.frozen import frozen_in, with_frozen, without_frozen
-from spma_jax.training import hosts
+from spma_jax.training import hosts, orbax_files
 from spma_jax.training.storage import FORMAT_VERSION, require_known_format
 
+logger = logging.getLogger(__name__)
+
 Tree = TypeVar("Tree")
+
+REBUILD = "Repeat the train command, which rebuilds it."
 
 _FROZEN = "checkpoints/frozen-backbone"
 
@@ -39,16 +45,50 @@ class Checkpoint:
 def save(
     folder: Path, step: int, tree: Any, seconds: float = 0.0, notes: dict[str, Any] | None = None
 ) -> None:
-    """Writes a checkpoint atomically, and only then deletes the one before it."""
+    """Writes a checkpoint, and only then deletes all but the one before it."""
     arrays = named_arrays(without_frozen(tree))
     position = dict(format_version=FORMAT_VERSION, step=step, seconds=seconds, notes=notes or {})
-    hosts.from_leader(lambda: _write(folder, arrays, position | {"checksum": _checksum(arrays)}))
+
+    def write() -> None:
+        orbax_files.write(folder, step, arrays, position | {"digest": checksum(arrays, position)})
+        for old in _steps(folder)[2:]:
+            files.remove(folder / str(old))
+
+    hosts.from_leader(write)
 
 
 def latest(folder: Path) -> Checkpoint | None:
-    """Returns the newest complete checkpoint, or None."""
-    found = hosts.from_leader(lambda: _read(folder))
+    """Returns the newest checkpoint, or None. It changes nothing, and refuses a damaged one."""
+    found = hosts.from_leader(lambda: next((_read(folder, step) for step in _steps(folder)), None))
     return found and Checkpoint(**found)
+
+
+def latest_intact(folder: Path, origin: str | None = None) -> Checkpoint | None:
+    """For the holder of the workdir's lock: sets damaged checkpoints aside, and falls back.
+
+    `origin` names the weights that the phase started from. If an earlier phase was rebuilt with
+    other rounding, the checkpoints that noted another origin are of no use, and are deleted.
+    """
+
+    def read() -> dict[str, Any] | None:
+        for step in _steps(folder):
+            try:
+                found = _read(folder, step)
+            except DamagedError as error:
+                logger.warning(f"{error}. It is set aside, and its work is done again.")
+                files.move(folder / str(step), folder / f"{step}.damaged")
+                continue
+            if origin is None or found["notes"].get("origin", origin) == origin:
+                return found
+            files.remove(folder / str(step))
+        return None
+
+    found = hosts.from_leader(read)
+    return found and Checkpoint(**found)
+
+
+def exists(folder: Path) -> bool:
+    return hosts.from_leader(folder.exists)
 
 
 def task_folder(last: Path, number: int) -> Path:
@@ -56,86 +96,58 @@ def task_folder(last: Path, number: int) -> Path:
     return last.with_name(f"{last.name}-after{number}")
 
 
+def is_lost(folder: Path) -> bool:
+    """Whether a checkpoint was saved there, and none is intact now."""
+    return exists(folder) and not latest_intact(folder)
+
+
 def save_frozen(workdir: Path, tree: Any) -> None:
     """Writes the workdir's one copy of a frozen backbone, for exporting, unless it is there."""
-    if not hosts.from_leader(lambda: (workdir / _FROZEN / "0").is_dir()):
+    if not latest_intact(workdir / _FROZEN):
         # Orbax saves no empty tree, and a user's backbone may have no weights.
         save(workdir / _FROZEN, 0, named_arrays(tree) | {"placeholder": np.zeros(1)})
 
 
 def frozen_arrays(workdir: Path) -> dict[str, Any]:
     if not (saved := latest(workdir / _FROZEN)):
-        raise UsageError(f"{workdir / _FROZEN} is missing. Repeat the train command to restore it.")
+        raise UsageError(f"{workdir / _FROZEN} is missing. {REBUILD}")
     return {name: array for name, array in saved.arrays.items() if name != "placeholder"}
 
 
 def delete(folder: Path) -> None:
     if hosts.is_leader() and folder.exists():
-        shutil.rmtree(folder)
+        files.remove(folder)
 
 
-def _write(folder: Path, arrays: dict[str, Any], position: dict[str, Any]) -> None:
-    import orbax.checkpoint as ocp  # It is slow to load, and no first step needs it.
-
-    items = {"arrays": ocp.args.StandardSave(arrays), "position": ocp.args.JsonSave(position)}
-    try:
-        with _manager(folder) as manager:
-            manager.save(position["step"], args=ocp.args.Composite(**items))
-    except (OSError, ValueError) as error:  # TensorStore reports a full disk as a ValueError.
-        raise OSError(f"cannot save a checkpoint in {folder}: {str(error)[:200]}") from error
+def _steps(folder: Path) -> list[int]:
+    """Newest first."""
+    names = (path.name for path in files.children(folder))
+    return sorted((int(name) for name in names if name.isdecimal()), reverse=True)
 
 
-def _read(folder: Path) -> dict[str, Any] | None:
-    if not folder.exists():
-        return None
-    import orbax.checkpoint as ocp
-
-    try:
-        with _manager(folder) as manager:
-            if (step := manager.latest_step()) is None:
-                return None
-            items = {"arrays": ocp.args.StandardRestore(), "position": ocp.args.JsonRestore()}
-            restored = manager.restore(step, args=ocp.args.Composite(**items))
-        # Older checkpoints have none.
-        if restored["position"].get("checksum") not in (None, _checksum(restored["arrays"])):
-            raise ValueError("its checksum is wrong")
-    except MemoryError:
-        raise
-    except Exception as error:  # Orbax and TensorStore raise many kinds for a damaged file.
-        raise UsageError(
-            f"the checkpoint in {folder} is damaged ({type(error).__name__}: {str(error)[:200]}). "
-            "Put back a copy, or delete its seed's whole folder, since later phases build on it."
-        ) from error
-    position = restored["position"]
-    require_known_format(position, folder)
-    notes = position["notes"]
-    return dict(step=step, seconds=position["seconds"], arrays=restored["arrays"], notes=notes)
+def _read(folder: Path, step: int) -> dict[str, Any]:
+    arrays, position = orbax_files.read(folder, step)
+    if isinstance(position.get("format_version"), int):
+        require_known_format(position, folder)
+    digest = position.pop("digest", None)  # Older checkpoints have none.
+    has_all_fields = position.keys() == {"format_version", "step", "seconds", "notes"}
+    if not has_all_fields or digest not in (None, checksum(arrays, position)):
+        raise DamagedError(f"the checkpoint {folder / str(step)} is damaged: its checksum is wrong")
+    return dict(step=step, seconds=position["seconds"], arrays=arrays, notes=position["notes"])
 
 
-def _checksum(arrays: dict[str, Any]) -> str:
-    digest = hashlib.sha256()
+def checksum(arrays: dict[str, Any], record: Any = None) -> str:
+    digest = hashlib.sha256(json.dumps(json.loads(json.dumps(record)), sort_keys=True).encode())
     for name, array in sorted(arrays.items()):
         # Orbax may give a scalar back in another type.
         values = np.ascontiguousarray(array, None if np.ndim(array) else np.float64)
-        digest.update(name.encode())
+        digest.update(f"{name} {values.shape} {values.dtype}".encode())
         digest.update(values.view(np.uint8).data)
     return digest.hexdigest()
 
 
-def _manager(folder: Path) -> Any:
-    import orbax.checkpoint as ocp
-
-    # Only the leader saves, so Orbax must not wait for other hosts. It then creates no folder.
-    alone = ocp.options.MultiprocessingOptions(active_processes={0})
-    folder.mkdir(parents=True, exist_ok=True)
-    options = ocp.CheckpointManagerOptions(
-        max_to_keep=1,
-        create=False,
-        cleanup_tmp_directories=True,
-        enable_async_checkpointing=False,
-        multiprocessing_options=alone,
-    )
-    return ocp.CheckpointManager(folder.absolute(), options=options)
+def origin_of(params: Any) -> str:
+    return hosts.from_leader(lambda: checksum(named_arrays(params)))
 
 
 def named_arrays(tree: Any) -> dict[str, Any]:

@@ -1,7 +1,5 @@
 """The devices of a run, and how arrays are laid out on them."""
 
-import functools
-from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple, TypeVar
 
 import jax
@@ -14,9 +12,6 @@ Tree = TypeVar("Tree")
 
 AXIS_NAME = "devices"
 
-# XLA otherwise leaves half of an AVX-512 register unused.
-_CPU_OPTIONS = {"xla_cpu_prefer_vector_width": 512}
-
 
 def fastest_safe_precision(device: Any = None) -> str:
     """Returns "bfloat16" where it is native, and otherwise "float32", which is then faster."""
@@ -24,23 +19,6 @@ def fastest_safe_precision(device: Any = None) -> str:
     capability = str(getattr(device, "compute_capability", "0")).split(".")[0]
     is_ampere_or_later = capability.isdigit() and int(capability) >= 8
     return "bfloat16" if device.platform == "tpu" or is_ampere_or_later else "float32"
-
-
-@functools.cache
-def compiled(
-    function: Callable[..., Any], device_count: int, *static: Hashable, donates: bool = False
-) -> Any:
-    """Compiles `function(*static, axis_name, ...)` by jit for one device, or pmap for several.
-
-    `Devices` must place the other arguments. With `donates`, the first of them may be overwritten.
-    """
-    donated = (0,) if donates else ()
-    if device_count == 1:
-        bound = functools.partial(function, *static, None)
-        options = _CPU_OPTIONS if jax.default_backend() == "cpu" else None
-        return jax.jit(bound, donate_argnums=donated, compiler_options=options)
-    bound = functools.partial(function, *static, AXIS_NAME)
-    return jax.pmap(bound, AXIS_NAME, donate_argnums=donated)
 
 
 class Devices(NamedTuple):

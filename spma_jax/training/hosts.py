@@ -38,10 +38,14 @@ def join(
         return
     # JAX's own handler would take SIGTERM from `Interrupts`.
     jax.config.update("jax_enable_preemption_service", False)
+    # JAX picks the GPU by the task's number on its node, but with --gpus-per-task a task sees only
+    # its own, numbered from 0.
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
+    is_bound = os.environ.get("SLURM_GPUS_PER_TASK") or (visible[0] and len(visible) == 1)
+    picks = cluster == "slurm" and is_bound and "JAX_LOCAL_DEVICE_IDS" not in os.environ
+    place = coordinator, num_processes, process_id, list(range(len(visible))) if picks else None
     try:
-        jax.distributed.initialize(
-            coordinator, num_processes, process_id, cluster_detection_method=cluster or "deactivate"
-        )
+        jax.distributed.initialize(*place, cluster_detection_method=cluster or "deactivate")
     except KeyError as error:
         raise UsageError(
             f"--cluster={cluster} needs the variable {error}. Under Slurm, start it with srun."

@@ -11,9 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from spma_jax.data.dataset import Dataset
-from spma_jax.training.devices import Devices, compiled
+from spma_jax.training.devices import Devices
 from spma_jax.training.feed import Feed
 from spma_jax.training.procedure import Learner, all_rows, device_share
+from spma_jax.training.programs import compiled, jitted
 
 # The most rows, and pixels, in one device's share of a chunk. A CPU's should fit its cache.
 _CPU_SHARE, _ACCELERATOR_SHARE = (64, 2**18), (512, 2**23)
@@ -31,6 +32,8 @@ def chunk_size(shape: tuple[int, ...]) -> int:
 
 class Predictor(abc.ABC):
     """The interface through which `deploy` loads and runs a method's models. Must be hashable."""
+
+    _holds_settings = True
 
     @abc.abstractmethod
     def features(self, model: Learner, inputs: jax.Array) -> jax.Array:
@@ -81,8 +84,8 @@ def map_rows(
     devices, size = Devices.all(), chunk_size(data.inputs.shape[1:])
     chunks = np.pad(rows, (0, -len(rows) % size), mode="edge").astype(np.int32).reshape(-1, size)
     # Compiled apart, so that data of another length or view does not compile the network again.
-    load = compiled(_load, devices.size, mirrored)
-    apply = compiled(_apply, devices.size, function, owner)
+    load = compiled(_load, devices, mirrored)
+    apply = compiled(_apply, devices, function, owner)
     learner, seed = devices.place((learner, seed))
     outputs: list[Any] = []
     windows = Feed(data, devices, read_once=True).batches(chunks)
@@ -112,7 +115,14 @@ def _apply(
     return jax.tree.map(lambda share: all_rows(share, axis_name), function(owner, learner, inputs))
 
 
-@functools.partial(jax.jit, static_argnums=0)
 def fresh_variables(network: Any, data: Dataset, seed: Any) -> Any:
     """Initialises a Flax module on the first row."""
+    return jitted(_initialised, network)(data, seed)
+
+
+def variable_shapes(network: Any, data: Dataset) -> Any:
+    return jax.eval_shape(functools.partial(_initialised, network), data, 0)
+
+
+def _initialised(network: Any, data: Dataset, seed: Any) -> Any:
     return network.init(jax.random.key(seed), data.load(jnp.arange(1)))

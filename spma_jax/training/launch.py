@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import re
+import socket
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -39,8 +40,17 @@ class Launch:
     ) -> Iterator[Trainer]:
         with contextlib.closing(Progress(steps, silent=not hosts.is_leader())) as progress:
             progress.say(f"Running on {describe_devices()}, in {settings.precision}")
+            if self.devices.hosts > 1:
+                progress.say(f"Process 0 is on {socket.gethostname()}, and writes {folder.path}")
             intervals = settings.checkpoint_seconds, settings.log_every, settings.steps_per_dispatch
-            yield Trainer(folder.path, self.devices, progress, self.interrupts, *intervals, tell)
+            trainer = Trainer(
+                folder.path, self.devices, progress, self.interrupts, *intervals, tell
+            )
+            try:
+                yield trainer
+            finally:  # At the end, where they are read together with the results.
+                for message in trainer.blow_ups * hosts.is_leader():
+                    logger.warning(message)
 
 
 @contextlib.contextmanager

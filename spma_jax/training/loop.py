@@ -4,7 +4,7 @@ import contextlib
 import functools
 import itertools
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -23,6 +23,7 @@ from spma_jax.training.feed import Feed
 from spma_jax.training.interrupts import Interrupts
 from spma_jax.training.logs import TermLog
 from spma_jax.training.procedure import Learner, Procedure, Task
+from spma_jax.training.programs import jitted
 from spma_jax.training.progress import Progress
 from spma_jax.training.step import Carry, compiled_steps
 
@@ -63,6 +64,7 @@ class Trainer:
     log_every: int
     steps_per_dispatch: int = 0  # 0 chooses by the device
     tell: Callback | None = None  # of each logged step
+    blow_ups: list[str] = field(default_factory=list)  # of phases whose loss stayed finite
 
     def checkpoint_folder(self, phase: str) -> Path:
         return self.workdir / "checkpoints" / phase
@@ -74,9 +76,10 @@ class Trainer:
         """Trains a phase, resuming from its checkpoint. A finished phase is only loaded."""
         _, title, method, task = phase
         learner = method.start_task(previous, task)
-        state = State(learner, _fresh_optimizer(method, learner.params))
+        state = State(learner, jitted(_fresh_optimizer, method)(learner.params))
         step, seconds = 0, 0.0
-        if saved := checkpoints.latest(self.checkpoint_folder(phase.folder)):
+        origin = checkpoints.origin_of(_params_in(previous))
+        if saved := checkpoints.latest_intact(self.checkpoint_folder(phase.folder), origin):
             state, step, seconds = saved.as_tree(state), saved.step, saved.seconds
             position = f"resuming after step {step} of {task.steps}"
             self.progress.say(f"{title}: {position if step < task.steps else 'trained already'}")
@@ -88,16 +91,19 @@ class Trainer:
         folder = self.log_folder(phase.folder) if hosts.is_leader() else None
         tell = self.tell and functools.partial(_tell_step, self.tell, phase.folder)
         log = hosts.on_all(lambda: TermLog(folder, step, task, self.log_every, tell))
-        fitting = _Fitting(self, phase.folder, method, task, log, step, seconds)
+        fitting = _Fitting(self, phase.folder, method, task, log, step, seconds, origin)
         with self.interrupts.deferred(), contextlib.closing(log), one_blas_thread():
             fitting.place(state)
             del learner, state, saved  # They would stay alive beside the step's own copy.
             try:
-                return fitting.run()
+                trained = fitting.run()
             except DivergedError as error:
                 last = fitting.saved_step
                 outcome = f"Its checkpoint of step {last} is kept." if last else "It saved nothing."
                 raise DivergedError(f"{title} diverged: {error}. {outcome}") from None
+        if log.blow_up:
+            self.blow_ups.append(f"{title} has diverged: {log.blow_up}. Try a lower learning rate.")
+        return trained
 
 
 @dataclass
@@ -111,6 +117,7 @@ class _Fitting:
     log: TermLog
     step: int
     earlier_seconds: float
+    origin: str
 
     def __post_init__(self) -> None:
         self.first_step = self.step
@@ -155,7 +162,7 @@ class _Fitting:
 
     def _train_until(self, stop: int, feed: Feed) -> None:
         trainer, task = self.trainer, self.task
-        train_steps = compiled_steps(self.method, trainer.devices.size)
+        train_steps = compiled_steps(self.method, trainer.devices)
         length = dispatch_length(task, trainer.steps_per_dispatch)
         for_steps, for_feed = itertools.tee(dispatches(task, self.step, stop, length))
         batches = feed.batches(positions.batch[0] for positions in for_feed)
@@ -186,14 +193,15 @@ class _Fitting:
         return hosts.any_of(overdue or trainer.interrupts.requested)
 
     def _save(self, state: State) -> None:
-        self.log.flush()
+        self.log.save()
         state = jax.device_get(without_frozen(state))
         for path, array in jax.tree.leaves_with_path(state.learner.variables):
             if not np.isfinite(array).all():
                 name = checkpoints.array_name(path)
                 raise DivergedError(f"{name} is not finite after step {self.step}")
         folder = self.trainer.checkpoint_folder(self.folder)
-        checkpoints.save(folder, self.step, state, time.monotonic() - self.began_at)
+        seconds, notes = time.monotonic() - self.began_at, {"origin": self.origin}
+        checkpoints.save(folder, self.step, state, seconds, notes)
         self.saved_step, self.saved_at = self.step, time.monotonic()
 
 
@@ -201,6 +209,10 @@ def _tell_step(tell: Callback, phase: str, step: int, terms: dict[str, float]) -
     tell({"kind": "step", "phase": phase, "step": step, "metrics": terms})
 
 
-@functools.partial(jax.jit, static_argnums=0)
+def _params_in(previous: Any) -> list[Any]:
+    parts = jax.tree.leaves(previous, is_leaf=lambda part: isinstance(part, Learner))
+    return [part.params for part in parts if isinstance(part, Learner)]
+
+
 def _fresh_optimizer(method: Procedure, params: Any) -> optax.OptState:
     return method.optimizer().init(params)

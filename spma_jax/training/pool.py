@@ -1,6 +1,7 @@
 """Joins the runs of workdirs that hold the same experiment, and ranks their methods."""
 
-import json
+import itertools
+import logging
 import os
 import statistics
 from collections.abc import Iterable, Sequence
@@ -8,11 +9,16 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from spma_jax.config.identity import Identity, differences
 from spma_jax.config.settings import join_variant
-from spma_jax.errors import UsageError
+from spma_jax.errors import UsageError, brief
+from spma_jax.training.logs import parsed_line
 from spma_jax.training.storage import read_json
 from spma_jax.training.workdir import Workdir
+
+logger = logging.getLogger(__name__)
 
 Run = dict[str, Any]  # an entry of results.json
 
@@ -59,7 +65,7 @@ def pool(workdirs: Sequence[str | os.PathLike[str]], may_differ: Sequence[str] =
         for path, identity, others in earlier:
             found = differences(identity, record["identity"], others & methods.keys())
             if found := [entry for entry in found if entry[0] not in may_differ]:
-                causes = "; ".join(f"{name} is {a!r} and {b!r}" for name, a, b in found)
+                causes = "; ".join(f"{name} is {brief(a)} and {brief(b)}" for name, a, b in found)
                 raise UsageError(f"{path} and {folder.path} hold different experiments: {causes}")
         earlier.append((folder.path, record["identity"], set(methods)))
         records.append(record)
@@ -111,18 +117,22 @@ def logged_terms(run: Run) -> list[dict[str, float]]:
     lines: list[dict[str, float]] = []
     for path in (folder / "terms.jsonl" for folder in folders):
         start = lines[-1]["step"] if lines else 0
-        for text in path.read_bytes().splitlines() if path.is_file() else ():
-            try:
-                line = json.loads(text)
-                lines.append(line | {"step": start + line["step"]})
-            except (ValueError, KeyError, TypeError):
-                continue  # skips a damaged line, as resuming does
+        found = map(parsed_line, path.read_bytes().splitlines() if path.is_file() else ())
+        lines += [line | {"step": start + line["step"]} for line in found if line]
     return lines
 
 
 def feature_view(run: Run) -> dict[str, Any] | None:
-    path = run["logs"] / "features.json"
-    return read_json(path, ("labels", "teacher", "student")) if path.is_file() else None
+    if not (path := run["logs"] / "features.json").is_file():
+        return None
+    try:
+        view = read_json(path, ("labels", "teacher", "student"))
+        for network, domain in itertools.product(("teacher", "student"), ("old", "new")):
+            np.array(view[network][domain], float).reshape(len(view["labels"][domain]), -1)
+    except (ValueError, TypeError, LookupError):
+        logger.warning(f"{path} is damaged, so the report does without it")
+        return None
+    return view
 
 
 def ranked_metric(runs: Sequence[Run]) -> str:

@@ -141,6 +141,8 @@ class Procedure(abc.ABC):
     compiled step. The hooks run on the host and must keep the learner's structure and shapes.
     """
 
+    _holds_settings = True
+
     @abc.abstractmethod
     def start_task(self, previous: Any, task: Task) -> Learner:
         """Returns the learner to train, built from `previous`, such as the last task's learner."""

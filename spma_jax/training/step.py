@@ -1,7 +1,6 @@
 """The training step, compiled by jit for one device and by pmap for several."""
 
 import functools
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -11,8 +10,9 @@ import optax
 
 from spma_jax.data.dataset import Dataset
 from spma_jax.models.frozen import with_frozen, without_frozen
-from spma_jax.training.devices import compiled
+from spma_jax.training.devices import Devices
 from spma_jax.training.procedure import Learner, Procedure, Report, Step, device_share
+from spma_jax.training.programs import Program, compiled
 
 Terms = dict[str, jax.Array]
 
@@ -101,8 +101,8 @@ def train_steps(
     return unpack(packed, carry), terms
 
 
-def compiled_steps(method: Procedure, device_count: int) -> Callable[..., Any]:
-    return compiled(train_steps, device_count, method, donates=True)
+def compiled_steps(method: Procedure, devices: Devices) -> Program:
+    return compiled(train_steps, devices, method, donates=True)
 
 
 # cuDNN takes kernels with the output channels first.

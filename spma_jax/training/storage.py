@@ -1,11 +1,11 @@
-"""Versioned JSON, and files that a crash cannot leave half written."""
+"""Versioned JSON."""
 
 import json
-import os
 from pathlib import Path
 from typing import Any
 
-from spma_jax.errors import UsageError
+from spma_jax.errors import DamagedError, UsageError
+from spma_jax.files import write_whole
 
 # Shared by config.json, results.json, the logs and the checkpoints.
 FORMAT_VERSION = 1
@@ -25,26 +25,15 @@ def require_known_format(record: Any, origin: Path, newest: int = FORMAT_VERSION
 def read_json(path: Path, keys: tuple[str, ...]) -> dict[str, Any]:
     try:
         record = json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
-        raise UsageError(f"cannot read {path}: {error}") from error
+    except (OSError, ValueError, RecursionError) as error:
+        kind = UsageError if isinstance(error, OSError) else DamagedError
+        raise kind(f"cannot read {path}: {error}") from error
     require_known_format(record, path)
     if missing := [key for key in keys if key not in record]:
-        raise UsageError(f"cannot read {path}: it has no {missing[0]!r}")
+        raise DamagedError(f"cannot read {path}: it has no {missing[0]!r}")
     return record
 
 
 def write_json(path: Path, record: dict[str, Any], indent: int | None = 2) -> None:
     text = json.dumps({"format_version": FORMAT_VERSION, **record}, indent=indent, allow_nan=False)
     write_whole(path, f"{text}\n")
-
-
-def write_whole(path: Path, content: bytes | str) -> None:
-    """Writes a file atomically. Text is UTF-8, with escapes for invalid Unicode in file names."""
-    content = content.encode(errors="backslashreplace") if isinstance(content, str) else content
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{path.name}.tmp")
-    with draft.open("wb") as file:
-        file.write(content)
-        file.flush()
-        os.fsync(file.fileno())
-    draft.replace(path)

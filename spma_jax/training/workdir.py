@@ -1,19 +1,24 @@
 """A workdir: its lock, the identity of the experiment that it holds, and its results."""
 
 import contextlib
+import logging
 import os
+import re
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
-import filelock
-
+from spma_jax import files, locks
 from spma_jax.config.identity import Identity, differences
 from spma_jax.config.settings import Sweep, join_variant
-from spma_jax.errors import UsageError
+from spma_jax.errors import DamagedError, UsageError, brief
 from spma_jax.training import hosts
+from spma_jax.training.checkpoints import REBUILD
 from spma_jax.training.environment import describe_environment
 from spma_jax.training.storage import FORMAT_VERSION, read_json, write_json
+
+logger = logging.getLogger(__name__)
+
+_RUN_FIELDS = {"method": str, "variant": str, "seed": int, "metrics": dict}
 
 
 class Workdir:
@@ -22,12 +27,7 @@ class Workdir:
     def __init__(self, location: str | os.PathLike[str], flag: str = "--workdir") -> None:
         """`flag` is the command-line option that error messages tell the user to change."""
         self._flag = flag
-        if "://" in str(location):
-            raise UsageError(f"workdir {location} must be a local or mounted folder")
-        self.path = path = Path(os.path.expanduser(location))
-        # Orbax reads its path as a pattern, and would silently save what it cannot restore.
-        if set(path.absolute().as_posix()) & set("[\\"):
-            raise UsageError(f"the path of workdir {path.absolute()} must hold no [ or backslash")
+        self.path = path = files.location(location)
         self._config_path = path / "config.json"
         self._results_path = path / "results.json"
 
@@ -36,36 +36,38 @@ class Workdir:
 
     def with_jobs(self) -> list["Workdir"]:
         """Returns this workdir and its cluster jobs' workdirs, or only theirs if it has no run."""
-        found = self.path.glob("job[0-9]*/config.json")
-        jobs = sorted((path.parent for path in found), key=lambda job: (len(job.name), job.name))
-        return [*[self] * (self._config_path.exists() or not jobs), *map(Workdir, jobs)]
+        has_run = self._has_record()
+        found = (job for job in files.children(self.path) if re.match(r"job\d", job.name))
+        jobs = [Workdir(job) for job in sorted(found, key=lambda job: (len(job.name), job.name))]
+        jobs = [job for job in jobs if job._has_record()]
+        return [*[self] * (has_run or not jobs), *jobs]
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
-        """Keeps other processes out. The system frees the lock even if this one is killed."""
-        lock = filelock.FileLock(self.path / ".lock")
-        hosts.from_leader(lambda: self._acquire(lock))
-        try:
+        """Keeps other processes out."""
+        with contextlib.ExitStack() as stack:
+            hosts.from_leader(lambda: self._acquire(stack))
             yield
-        finally:
-            lock.release()
 
-    def _acquire(self, lock: filelock.BaseFileLock) -> None:
+    def _acquire(self, stack: contextlib.ExitStack) -> None:
         try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            lock.acquire(blocking=False)
-        except filelock.Timeout:
+            stack.enter_context(locks.held(self.path / ".lock"))
+        except locks.InUseError:
             raise UsageError(f"workdir {self.path} is in use by another process") from None
-        except OSError as error:
+        except Exception as error:  # A bucket's client has errors of its own.
             raise UsageError(f"cannot use {self.path} as a workdir: {error}") from error
 
-    def stored_precision(self) -> str | None:
-        """Returns the precision that this workdir's experiment uses, or None if there is none."""
+    def _has_record(self) -> bool:
+        try:
+            return self._config_path.exists()
+        except Exception as error:
+            raise UsageError(f"cannot use {self.path} as a workdir: {error}") from error
 
-        def read() -> str | None:
-            if not os.path.exists(self._config_path):
-                return None
-            return self.record()["identity"].get("shared", {}).get("precision")
+    def stored_settings(self) -> dict[str, Any] | None:
+        """Returns the shared settings that this workdir began with, or None if it is new."""
+
+        def read() -> dict[str, Any] | None:
+            return self.record()["identity"].get("shared", {}) if self._has_record() else None
 
         return hosts.from_leader(read)
 
@@ -90,8 +92,11 @@ class Workdir:
         return hosts.from_leader(self.read_results)
 
     def add_run(self, run: dict[str, Any]) -> None:
+        """Adds the run, or replaces an earlier one of its method and seed."""
+
         def write() -> None:
-            write_json(self._results_path, {"runs": [*self.read_results()["runs"], run]})
+            runs = {run_key(each): each for each in (*self.read_results()["runs"], run)}
+            write_json(self._results_path, {"runs": list(runs.values())})
 
         hosts.from_leader(write)
 
@@ -100,6 +105,7 @@ class Workdir:
         if self._config_path.exists():
             stored = self.record()
             self._require_same(stored["identity"], identity)
+            self._set_damaged_results_aside()
         else:
             for name in ("results.json", "checkpoints"):
                 if (self.path / name).exists():
@@ -107,7 +113,6 @@ class Workdir:
                         f"workdir {self.path} has {name} but no config.json to say what made "
                         f"it. Choose another {self._flag}."
                     )
-        self.read_results()  # A damaged file is better found before training than after.
         environments = stored["environments"]
         if (environment := describe_environment()) not in environments:
             environments.append(environment)
@@ -118,14 +123,32 @@ class Workdir:
         """Reads results.json on this host, without a broadcast to the others."""
         if not self._results_path.exists():
             return {"format_version": FORMAT_VERSION, "runs": []}
-        return read_json(self._results_path, keys=("runs",))
+        try:
+            results = read_json(self._results_path, keys=("runs",))
+            if not (isinstance(results["runs"], list) and all(map(_is_run, results["runs"]))):
+                raise DamagedError(f"cannot read {self._results_path}: a run is incomplete")
+        except DamagedError as error:
+            raise DamagedError(f"{error}. {REBUILD}") from error
+        return results
+
+    def _set_damaged_results_aside(self) -> None:
+        try:
+            self.read_results()
+        except DamagedError:
+            files.copy(self._results_path, aside := self.path / "results.damaged.json")
+            files.remove(self._results_path)
+            logger.warning(
+                f"results.json was damaged, and is now {aside}. The results of this launch's "
+                "methods and seeds are rebuilt from their checkpoints."
+            )
 
     def _require_same(self, stored: Identity, identity: Identity) -> None:
-        runs = self.read_results()["runs"]
-        started = {join_variant(run["method"], run["variant"]) for run in runs}
-        started |= {folder.name for folder in self.path.glob("checkpoints/*/*")}
+        seeds = files.children(self.path / "checkpoints")
+        started = {folder.name for seed in seeds for folder in files.children(seed)}
+        with contextlib.suppress(DamagedError):
+            started |= {run_key(run)[1] for run in self.read_results()["runs"]}
         changes = [
-            f"{name} was {before!r} and is now {now!r}"
+            f"{name} was {brief(before)} and is now {brief(now)}"
             for name, before, now in differences(stored, identity, started)
         ]
         if changes:
@@ -133,3 +156,15 @@ class Workdir:
                 f"workdir {self.path} holds another experiment: {'; '.join(changes)}. "
                 f"Undo the change, or choose another {self._flag}."
             )
+
+
+def run_key(run: dict[str, Any]) -> tuple[int, str]:
+    return run["seed"], join_variant(run["method"], run["variant"])
+
+
+def _is_run(run: Any) -> bool:
+    return (
+        isinstance(run, dict)
+        and all(isinstance(run.get(name), kind) for name, kind in _RUN_FIELDS.items())
+        and all(isinstance(value, int | float) for value in run["metrics"].values())
+    )

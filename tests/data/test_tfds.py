@@ -7,6 +7,8 @@ import subprocess
 import sys
 import tarfile
 import threading
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -61,9 +63,9 @@ def archive(tmp_path, monkeypatch):
         server.shutdown()
 
 
-def splitting_only_train(reader, name, shape, split=tfds_source._Reader._split):
+def numbering_only_train(reader, name, number, numbered=tfds_source._Reader._numbered):
     assert name == "train"
-    return split(reader, name, shape)
+    return numbered(reader, name, number)
 
 
 def test_downloads_once_and_keeps_the_original_order(archive, monkeypatch):
@@ -76,7 +78,7 @@ def test_downloads_once_and_keeps_the_original_order(archive, monkeypatch):
         archive.unlink(missing_ok=True)
     assert (archive.parent / "tfds/cifar10").is_dir()
 
-    monkeypatch.setattr(tfds_source._Reader, "_split", splitting_only_train)
+    monkeypatch.setattr(tfds_source._Reader, "_numbered", numbering_only_train)
     domain = read_images(DataSettings(source="tfds:cifar10", validation=True))
     assert (len(domain.train.labels), len(domain.test.labels)) == (40, 10)
 
@@ -118,12 +120,53 @@ def test_a_failed_download_says_how_to_use_local_data(archive):
         read_images(DataSettings(source="tfds:cifar10"))
 
 
-def test_a_mistyped_name_is_refused_and_tensorflow_gets_no_gpu(archive, monkeypatch):
+def test_only_the_chosen_images_are_decoded(archive, monkeypatch):
+    decoded, eight_bit = [], tfds_source._eight_bit
+    monkeypatch.setattr(tfds_source, "_eight_bit", lambda a: decoded.append(a) or eight_bit(a))
+    settings = DataSettings("tfds:cifar10", train_per_class=2, paper_classes=NAMES[3:5])
+    domain = read_images(settings)
+    np.testing.assert_array_equal(domain.train.inputs, IMAGES[[3, 4, 13, 14]])
+    np.testing.assert_array_equal(domain.test.inputs, IMAGES[[53, 54]])
+    assert len(decoded) == 6
+
+
+def test_jobs_that_start_together_prepare_the_set_once(archive, monkeypatch):
+    from tensorflow_datasets.image_classification.cifar import Cifar10
+
+    calls, generators = [], Cifar10._split_generators
+
+    def counted(builder, dl_manager):
+        calls.append(builder)
+        return generators(builder, dl_manager)
+
+    monkeypatch.setattr(Cifar10, "_split_generators", counted)
+    with ThreadPoolExecutor(3) as pool:
+        domains = list(pool.map(read_images, [DataSettings("tfds:cifar10")] * 3))
+    assert len(calls) == 1
+    for domain in domains:
+        np.testing.assert_array_equal(domain.train.inputs, IMAGES[:50])
+
+
+def test_the_data_folder_may_be_a_bucket(archive, bucket, monkeypatch):
+    """TensorFlow reads the records itself, so a local builder stands in for that part."""
+    import tensorflow_datasets as tfds
+
+    read_images(DataSettings("tfds:cifar10"))
+    local = tfds.builder("cifar10")
+    bucket.objects["ours/cifar10/dataset_info.json"] = b"{}"
+    remote = mock.Mock(wraps=local, data_dir="gs://ours/cifar10", info=local.info)
+    monkeypatch.setattr(tfds, "builder", lambda name: remote)
+    np.testing.assert_array_equal(
+        read_images(DataSettings("tfds:cifar10")).test.inputs, IMAGES[50:]
+    )
+
+
+def test_a_mistyped_name_is_refused_and_the_users_tensorflow_is_left_alone(archive, monkeypatch):
     calls = []
     monkeypatch.setattr("tensorflow.config.set_visible_devices", lambda *call: calls.append(call))
     with pytest.raises(ValueError, match="Did you mean 'cifar10'"):
         read_images(DataSettings(source="tfds:cifar-10"))
-    assert calls == [([], "GPU")]
+    assert not calls
 
 
 def test_the_cloud_bucket_is_switched_off_before_a_builder_exists(archive, monkeypatch):
@@ -136,6 +179,7 @@ def test_the_cloud_bucket_is_switched_off_before_a_builder_exists(archive, monke
     monkeypatch.setattr(gcs_utils, "_is_gcs_disabled", False)
     with pytest.raises(ValueError, match="bucket off: True"):
         read_images(DataSettings(source="tfds:cifar10"))
+    assert not gcs_utils._is_gcs_disabled
 
 
 def test_a_missing_extra_is_named(monkeypatch):

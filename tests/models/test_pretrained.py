@@ -124,7 +124,7 @@ def test_another_network_is_refused(reference, changes, message, tmp_path):
 
 def test_a_hub_name_is_downloaded_or_its_failure_explained(reference, tmp_path, monkeypatch):
     local, files = load(reference[0], tmp_path), {"a/b": tmp_path / "net.safetensors"}
-    monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda name, file: files[name])
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda name, *_, **__: files[name])
     assert by_name("a/b").digest == local.digest
     with pytest.raises(ValueError, match=r"cannot download model\.pretrained 'a/c'.*no network"):
         by_name("a/c")

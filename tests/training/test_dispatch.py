@@ -114,8 +114,10 @@ def costs(workdir, monkeypatch, caplog, **changes):
     compile_steps, array = loop.compiled_steps, type(jax.numpy.zeros(()))
 
     def counted_steps(*key):
+        steps = compile_steps(*key)
+
         def dispatch(*arguments):
-            carry, terms = compile_steps(*key)(*arguments)
+            carry, terms = steps(*arguments)
             counts["dispatches"] += 1
             queue.append(terms)
             return carry, terms

@@ -1,6 +1,5 @@
 """However a run is stopped, repeating it ends exactly as an unbroken run does."""
 
-import json
 import os
 import signal
 import subprocess
@@ -12,7 +11,6 @@ import pytest
 
 import spma_jax
 from spma_jax import cli
-from spma_jax.training import checkpoints
 from tests import tiny
 from tests.tiny import signal_after
 
@@ -138,14 +136,3 @@ def test_divergence_in_a_phases_last_update_is_named(prefix, tmp_path, capsys):
     assert train(tmp_path, changes | {"methods": "plain_ft"}) == 1
     culprit = "the teacher of seed7/anchors" if prefix else "plain_ft"
     assert f"{culprit} has non-finite" in capsys.readouterr().err
-
-
-def test_a_damaged_or_newer_checkpoint_is_named(tmp_path):
-    checkpoints.save(tmp_path, 4, {"weights": jax.numpy.ones(3)})
-    position = tmp_path / "4/position/metadata"
-    position.write_text(json.dumps(json.loads(position.read_text()) | {"format_version": 99}))
-    with pytest.raises(ValueError, match="format version 99"):
-        checkpoints.latest(tmp_path)
-    position.write_text("{")
-    with pytest.raises(ValueError, match="is damaged"):
-        checkpoints.latest(tmp_path)

@@ -5,8 +5,7 @@ import jax
 import pytest
 
 import spma_jax
-from spma_jax.training import loop, step
-from spma_jax.training.devices import compiled
+from spma_jax.training import loop, programs, step
 from tests import tiny
 
 
@@ -19,7 +18,7 @@ def test_a_new_epoch_a_last_batch_or_a_new_seed_adds_no_trace(tmp_path, monkeypa
         return train_step(method, axis_name, *arguments, **named)
 
     monkeypatch.setattr(step, "train_step", counting_step)
-    compiled.cache_clear()
+    programs._compiled.cache_clear()
     for devices in (2, 1):
         monkeypatch.setattr(jax, "local_device_count", lambda devices=devices: devices)
         spma_jax.run(tiny.config({"seeds": "7,8"}), tmp_path / str(devices))
@@ -49,9 +48,11 @@ def test_steps_take_nothing_from_the_host_and_donate_their_state(devices, tmp_pa
     compile_step, donated = step.compiled_steps, []
 
     def guarded(method, size):
+        steps = compile_step(method, size)
+
         def call(carry, *arguments):
             with jax.transfer_guard("disallow"):
-                result = compile_step(method, size)(carry, *arguments)
+                result = steps(carry, *arguments)
             donated.append(all(leaf.is_deleted() for leaf in jax.tree.leaves(carry.params)))
             return result
 

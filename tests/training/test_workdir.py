@@ -108,8 +108,8 @@ def test_a_newer_or_damaged_file_is_named(workdir, name):
     with pytest.raises(ValueError, match=f"{name} has format version 2"):
         spma_jax.run(tiny.config(), workdir)
     for text in ('{"format_ver', '{"format_version": 1}'):
-        (workdir / name).write_text(text)
-        with pytest.raises(ValueError, match=f"cannot read .*{name}"):
+        (workdir / "config.json").write_text(text)
+        with pytest.raises(ValueError, match=r"cannot read .*config\.json"):
             spma_jax.run(tiny.config(), workdir)
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import scipy
 
 from spma_jax._maths.rows import HIGHEST, product
-from spma_jax.config.fields import Fraction, NonNegative, Positive, one_of
+from spma_jax.config.fields import Fraction, Positive, Rate, Weight, one_of
 from spma_jax.incremental.methods import prototypes
 from spma_jax.incremental.methods.prototypes import draw_old_classes, replay_loss
 from spma_jax.incremental.strategy import OptimizerSettings
@@ -20,11 +20,11 @@ _JITTER = 1e-5
 class Efc(Method):
     class Settings(OptimizerSettings):
         optimizer: Annotated[str, one_of("sgd", "adam")] = "adam"
-        learning_rate: Positive = 1e-4
+        learning_rate: Rate = 1e-4
         batch_share: Positive = 0.25
         milestones: tuple[Fraction, ...] = ()
-        penalty: NonNegative = 10.0  # The weight of the drift that changes old predictions.
-        damping: NonNegative = 0.1  # The weight of any drift.
+        penalty: Weight = 10.0  # The weight of the drift that changes old predictions.
+        damping: Weight = 0.1  # The weight of any drift.
         sigma: Positive = 0.2  # The width of the kernel that moves the old means.
 
         rotates_first_task = frozen_norms = True

@@ -7,19 +7,20 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from spma_jax.config.fields import Fraction, NonNegative, Positive
+from spma_jax.config.fields import Fraction, Positive, Rate, Weight
 from spma_jax.incremental.strategy import OptimizerSettings
 from spma_jax.method import Batch, CurrentTask, Method, Network, Setup
+from spma_jax.training.programs import jitted
 
 _ROWS_A_GRADIENT = 32
 
 
 class Ewc(Method):
     class Settings(OptimizerSettings):
-        learning_rate: Positive = 0.1
+        learning_rate: Rate = 0.1
         epoch_share: Positive = 0.9
         milestones: tuple[Fraction, ...] = (0.39, 0.67, 0.84)
-        penalty: NonNegative = 1000 / 128  # Its weight. PyCIL's is for a 128th of the information.
+        penalty: Weight = 1000 / 128  # Its weight. PyCIL's is for a 128th of the information.
         fisher_cap: Positive = 1e-4 * 128  # The most that one weight's information can be.
 
     def init_memory(self, setup: Setup) -> dict[str, Any]:
@@ -43,15 +44,14 @@ def fisher_information(task: CurrentTask) -> Any:
     """The diagonal for one image, over the backbone's weights."""
     count, seen = len(task.labels), task.old_classes | task.new_classes
     total = jax.tree.map(lambda array: np.zeros_like(array), task.network.params["network"])
-    network = jax.device_put(task.network)
+    network, add = jax.device_put(task.network), jitted(_add_squared_score)
     for start in range(0, count, _ROWS_A_GRADIENT):
         rows = np.arange(start, start + _ROWS_A_GRADIENT)
         inputs, seed = task.inputs(rows % count, augmented=True), task.rng.randint(2**31)
-        total = _add_squared_score(total, network, inputs, rows < count, seen, np.uint32(seed))
+        total = add(total, network, inputs, rows < count, seen, np.uint32(seed))
     return jax.tree.map(lambda array: np.asarray(array) / count, total)
 
 
-@jax.jit
 def _add_squared_score(
     total: Any, network: Network, inputs: Any, mask: Any, seen: Any, seed: Any
 ) -> Any:

@@ -17,7 +17,7 @@ import numpy as np
 import optax
 
 from spma_jax import gaussians, losses, transport
-from spma_jax.config.fields import Fraction, NonNegative, one_of
+from spma_jax.config.fields import Fraction, Weight, one_of
 from spma_jax.config.incremental import ClassifierSettings, TransportSettings
 from spma_jax.errors import UsageError
 from spma_jax.incremental import task_training
@@ -29,20 +29,21 @@ from spma_jax.models.networks import Embedding, FeatureMap, Head
 from spma_jax.plan import MethodPlan
 from spma_jax.training.inference import map_rows
 from spma_jax.training.procedure import Learner, Report, Step, Task, zeros_like
+from spma_jax.training.programs import is_on, jitted
 
 _MAPS = ("distiller", "residual")
 _ZEROED_LAYERS = {"none": (), "last": ("last",), "both": ("first", "last")}
-_fit_anchor = jax.jit(transport.fit_anchor, static_argnames="solver")
+_ANCHOR_FIELDS = ("transport.rho", "transport.momentum", "transport.refreshes", "transport.max_")
 
 
 class GatfSettings(IncrementalMethodSettings):
     holdout: Fraction = 0.1
     solver: Annotated[str, one_of("sylvester", "ridge", "none")] = "sylvester"  # Of the anchor.
     zero_init: Annotated[str, one_of(*_ZEROED_LAYERS)] = "last"  # The residual's zeroed layers.
-    anchoring: NonNegative = 5.0  # The weight of the distiller's error.
-    calibration: NonNegative = 5.0  # The weight of the adapter's error.
-    cycle: NonNegative = 0.0  # The weight of the two round trips through both maps.
-    pairwise: NonNegative = 0.0  # The weight of the two terms on cosine similarities.
+    anchoring: Weight = 5.0  # The weight of the distiller's error.
+    calibration: Weight = 5.0  # The weight of the adapter's error.
+    cycle: Weight = 0.0  # The weight of the two round trips through both maps.
+    pairwise: Weight = 0.0  # The weight of the two terms on cosine similarities.
     finetune_adapter: bool = False  # Trains the residual alone, after each task.
 
     counters_drift = True
@@ -50,7 +51,7 @@ class GatfSettings(IncrementalMethodSettings):
     @property
     def trains_residual(self) -> bool:
         """Whether the residual trains together with the network."""
-        return bool(self.calibration or self.cycle or self.pairwise)
+        return any(map(is_on, (self.calibration, self.cycle, self.pairwise)))
 
     def _variants(self, presets: Any) -> dict[str, "GatfSettings"]:
         """The rows of the paper's ablation."""
@@ -60,6 +61,15 @@ class GatfSettings(IncrementalMethodSettings):
             "finetuned": replace(self, finetune_adapter=True),
             "full": self,
         }
+
+    def _unread(self, settings: Any) -> tuple[str, ...]:
+        return (
+            *super()._unread(settings),
+            *_ANCHOR_FIELDS * (self.solver == "none"),
+            *("transport.pairwise_rows",) * (not self.pairwise),
+            *("transport.finetune_",) * (not self.finetune_adapter),
+            *("classifier.rank",) * (settings.classifier.covariance != "low_rank"),
+        )
 
     def strategy(self, plan: MethodPlan, shape: tuple[int, ...], num_classes: int) -> "Gatf":
         # Old classes must not be moved through a constant or a random map.
@@ -147,16 +157,19 @@ class GatfTraining(TaskTraining):
         # Padding gives tasks of any size one compiled solve.
         padded = np.arange(min(limit, len(task.train.labels)))
         old, new = (features[padded % len(rows)] for features in pairs)
-        options = dict(rho=self.settings.rho, solver=self.preset.solver, where=padded < len(rows))
+        fit, options = (
+            jitted(_fit_anchor, self.preset.solver),
+            (self.settings.rho, padded < len(rows)),
+        )
         if len(rows) > self.network.feature_dim:
-            return _fit_anchor(old, new, **options)
+            return fit(old, new, *options)
         # So few rows span only some directions. The smallest map would flatten the old classes
         # in the others, where the smallest drift leaves them be.
-        drift = _fit_anchor(old, new - old, **options)
+        drift = fit(old, new - old, *options)
         return drift._replace(matrix=drift.matrix + jnp.eye(self.network.feature_dim))
 
     def memory_for_steps(self, memory: GatfMemory) -> GatfMemory:
-        return memory._replace(old=task_training.for_prediction(self.network, memory.old))
+        return memory._replace(old=jitted(task_training.for_prediction, self.network)(memory.old))
 
     def is_frozen(self, name: str, epoch: jax.Array) -> Any:
         if name == "residual":
@@ -199,7 +212,7 @@ class GatfTraining(TaskTraining):
             "pairwise_new": lambda: pairwise(adapted, new, 0),
             "pairwise_old": lambda: pairwise(restored, old, 1),
         }
-        return {name: term() for name, term in terms.items() if self.weight(name)}
+        return {name: term() for name, term in terms.items() if is_on(self.weight(name))}
 
     def weight(self, term: str) -> float:
         return getattr(self.preset, term.split("_")[0])
@@ -251,7 +264,7 @@ class Gatf(Strategy):
         if before is not None:
             moved, seed = before.memory, task.seed_for("push")
             if trained is not before:  # An update with no epochs moves nothing.
-                moved = _transport(self.later[-1], trained, moved, seed)
+                moved = jitted(_transport, self.later[-1])(trained, moved, seed)
             classes = gaussians.merge_gaussians(moved, classes)
         return network_only(trained, classes)
 
@@ -272,7 +285,10 @@ class Gatf(Strategy):
         return {"num_classes": self.first.num_classes, "covariance": covariance, "rank": rank}
 
 
-@functools.partial(jax.jit, static_argnums=0)
+def _fit_anchor(solver: Any, old: Any, new: Any, rho: Any, where: Any) -> transport.AffineMap:
+    return transport.fit_anchor(old, new, rho=rho, solver=solver, where=where)
+
+
 def _transport(
     training: GatfTraining, trained: Learner, classes: gaussians.ClassGaussians, seed: jax.Array
 ) -> gaussians.ClassGaussians:

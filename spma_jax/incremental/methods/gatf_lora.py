@@ -10,19 +10,20 @@ import jax
 import jax.numpy as jnp
 
 from spma_jax import losses
-from spma_jax.config.fields import Fraction, NonNegative
+from spma_jax.config.fields import Fraction, Weight
 from spma_jax.config.settings import Settings as RunSettings
 from spma_jax.incremental.methods.lda import Lda
 from spma_jax.incremental.methods.pooled import Pooled, moved, with_rows
 from spma_jax.incremental.strategy import HeadKind, IncrementalMethodSettings
 from spma_jax.method import Batch, CurrentTask
+from spma_jax.training.programs import is_on
 
 
 class GatfLora(Lda):
     class Settings(IncrementalMethodSettings):
         shrinkage: Fraction = 0.0  # The identity's share of the covariance; 0 estimates the best.
-        anchoring: NonNegative = 1.0  # The weight of the features' drift, over their mean square.
-        map_ridge: NonNegative = 1.0  # Pulls the map to the identity; relative to the mean square.
+        anchoring: Weight = 1.0  # The weight of the features' drift, over their mean square.
+        map_ridge: Weight = 1.0  # Pulls the map to the identity; relative to the mean square.
         head: HeadKind = "cosine"  # Trains each task, and is not used to classify.
 
         keeps_sums = True
@@ -31,7 +32,7 @@ class GatfLora(Lda):
             return {} if settings.model.trainable == "adapter" else {"model.trainable": "lora"}
 
     def loss(self, batch: Batch) -> dict[str, jax.Array]:
-        if not self.settings.anchoring:
+        if not is_on(self.settings.anchoring):
             return super().loss(batch)
         old = batch.old_features
         drift = losses.manifold_anchoring_loss(batch.features, old, where=batch.mask)

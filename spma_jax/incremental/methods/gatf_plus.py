@@ -5,6 +5,7 @@ covariance in the backbone's own features, and moves them by an affine map fitte
 """
 
 from dataclasses import dataclass
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +13,7 @@ import numpy as np
 
 from spma_jax._maths.covariances import shrunk_covariance
 from spma_jax._maths.rows import product
-from spma_jax.config.fields import Fraction, NonNegative
+from spma_jax.config.fields import Fraction, NonNegative, Weight
 from spma_jax.incremental.methods.gatf import GatfSettings
 from spma_jax.incremental.methods.pooled import Pooled, moved, with_rows
 from spma_jax.incremental.strategy import IncrementalMethodSettings, Strategy
@@ -25,15 +26,21 @@ from spma_jax.training.procedure import Learner, Task
 
 class GatfPlusSettings(IncrementalMethodSettings):
     holdout: Fraction = 0.1
-    anchoring: NonNegative = 5.0  # The weight of the distiller's error.
-    map_ridge: NonNegative = 0.01  # Pulls the map to the identity; relative to the mean square.
+    anchoring: Weight = 5.0  # The weight of the distiller's error.
+    map_ridge: Weight = 0.01  # Pulls the map to the identity; relative to the mean square.
     shrinkage: NonNegative = 0.03  # Adds so many times the mean variance to each variance.
 
     counters_drift = True
 
+    @property
+    def _no_adapter(self) -> GatfSettings:
+        return GatfSettings(solver="none", anchoring=self.anchoring, calibration=0.0)
+
+    def _unread(self, settings: Any) -> tuple[str, ...]:
+        return *self._no_adapter._unread(settings), "transport.num_samples"
+
     def strategy(self, plan: MethodPlan, shape: tuple[int, ...], num_classes: int) -> "GatfPlus":
-        no_adapter = GatfSettings(solver="none", anchoring=self.anchoring, calibration=0.0)
-        first, later = no_adapter.trainings(plan.settings, shape, num_classes)
+        first, later = self._no_adapter.trainings(plan.settings, shape, num_classes)
         viewed = viewed_shape(plan.settings.data, shape)
         return GatfPlus(first, later, Embedding.unprojected(first.network.backbone, viewed), self)
 

@@ -5,7 +5,7 @@ from dataclasses import fields
 import jax
 import jax.numpy as jnp
 
-from spma_jax.config.fields import NonNegative, Positive
+from spma_jax.config.fields import Positive, Weight
 from spma_jax.incremental.strategy import HeadKind, OptimizerSettings
 from spma_jax.method import Batch, Method
 
@@ -13,7 +13,7 @@ from spma_jax.method import Batch, Method
 class Lwf(Method):
     class Settings(OptimizerSettings):
         head: HeadKind = "cosine"  # How features become logits.
-        distillation: NonNegative = 10.0  # The weight of the distillation.
+        distillation: Weight = 10.0  # The weight of the distillation.
         temperature: Positive = 2.0  # Softens its logits.
 
     @property

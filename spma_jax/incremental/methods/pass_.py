@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from spma_jax._maths.rows import safe_sqrt
-from spma_jax.config.fields import NonNegative, Positive, one_of
+from spma_jax.config.fields import Positive, Rate, Weight, one_of
 from spma_jax.incremental.methods.prototypes import (
     blank_means,
     covariance,
@@ -22,11 +22,11 @@ from spma_jax.models.networks import Head
 class Pass(Method):
     class Settings(OptimizerSettings):
         optimizer: Annotated[str, one_of("sgd", "adam")] = "adam"
-        learning_rate: Positive = 1e-3
+        learning_rate: Rate = 1e-3
         batch_share: Positive = 1.0
         temperature: Positive = 0.1  # Divides the logits.
-        distillation: NonNegative = 10.0  # The weight of the features' drift.
-        prototypes: NonNegative = 10.0  # The weight of the replayed means.
+        distillation: Weight = 10.0  # The weight of the features' drift.
+        prototypes: Weight = 10.0  # The weight of the replayed means.
 
         rotates_first_task = rotates_later_tasks = True
 

@@ -8,12 +8,13 @@ import numpy as np
 import optax
 
 from spma_jax._maths.rows import cross_entropy, product, safe_sqrt
-from spma_jax.config.fields import CountOrZero, Fraction, Positive
+from spma_jax.config.fields import CountOrZero, Fraction, Rate
 from spma_jax.config.settings import Settings as RunSettings
 from spma_jax.incremental.methods.closed_form import linear_scores
 from spma_jax.incremental.methods.prototypes import blank_matrices, blank_means, covariance
 from spma_jax.incremental.strategy import IncrementalMethodSettings
 from spma_jax.method import Arrays, CurrentTask, Method, Query, Setup
+from spma_jax.training.programs import jitted
 
 _SAMPLES = 256  # of each class in an epoch of the alignment, and in each of its batches
 _JITTER, _TEMPERATURE = 1e-4, 0.1
@@ -22,8 +23,8 @@ _SGD = optax.chain(optax.add_decayed_weights(5e-4), optax.trace(0.9))
 
 class Slca(Method):
     class Settings(IncrementalMethodSettings):
-        learning_rate: Positive = 1e-4  # The backbone's, in every task.
-        head_learning_rate: Positive = 0.01  # The head's, in training and in the alignment.
+        learning_rate: Rate = 1e-4  # The backbone's, in every task.
+        head_learning_rate: Rate = 0.01  # The head's, in training and in the alignment.
         milestones: tuple[Fraction, ...] = (0.9,)  # Shares of `epochs` where the rates fall.
         alignment_epochs: CountOrZero = 5  # After each task but the first.
 
@@ -60,13 +61,14 @@ class Slca(Method):
         tasks, epochs, state = memory["tasks"], self.settings.alignment_epochs, _SGD.init(head)
         seen, members = np.flatnonzero(tasks), tasks == np.arange(1, tasks.max() + 1)[:, None]
         means = memory["means"] * (0.9 + 0.1 * tasks / tasks.max())[:, None]
+        step = jitted(_step)
         for epoch in range(epochs):
             noise = rng.standard_normal((len(seen), _SAMPLES, means.shape[1])).astype(np.float32)
             rows = np.concatenate(means[seen, None] + noise @ memory["roots"][seen], dtype="f")
             rate = self.settings.head_learning_rate * (1 + np.cos(np.pi * epoch / epochs)) / 2
             for batch in rng.permutation(len(rows)).reshape(-1, _SAMPLES):
                 labels = seen[batch // _SAMPLES]
-                head, state = _step(head, state, rows[batch], labels, members, rate)
+                head, state = step(head, state, rows[batch], labels, members, rate)
         return head
 
 
@@ -79,7 +81,6 @@ def alignment_loss(head: Arrays, rows: Any, labels: Any, members: Any) -> jax.Ar
     return cross_entropy(jnp.where(members.any(0), scaled, -jnp.inf), labels, every_row)
 
 
-@jax.jit
 def _step(head: Arrays, state: Any, rows: Any, labels: Any, members: Any, rate: Any) -> Any:
     updates, state = _SGD.update(jax.grad(alignment_loss)(head, rows, labels, members), state, head)
     return optax.tree.add_scale(head, -rate, updates), state

@@ -1,6 +1,7 @@
 """Loads `model.pretrained`: safetensors from the Hugging Face Hub, a folder or a file."""
 
 import contextlib
+import functools
 import json
 import os
 from dataclasses import replace
@@ -62,18 +63,38 @@ def weights_file(name: str) -> Path:
         return path / _WEIGHTS
     import huggingface_hub
 
+    errors, (repository, _, revision) = huggingface_hub.errors, name.partition("@")
+    download = functools.partial(huggingface_hub.hf_hub_download, revision=revision or None)
     try:
-        weights = Path(huggingface_hub.hf_hub_download(name, _WEIGHTS))
+        weights = Path(download(repository, _WEIGHTS))
         for config in _CONFIGS:  # They land beside the weights. A repository may lack them.
-            with contextlib.suppress(huggingface_hub.errors.EntryNotFoundError):
-                huggingface_hub.hf_hub_download(name, config)
+            with contextlib.suppress(errors.EntryNotFoundError):
+                download(repository, config)
     except Exception as error:  # The client passes on whatever its HTTP library raised.
         cause = str(error).strip().partition("\n")[0]
         raise UsageError(
             f"cannot download model.pretrained {name!r} ({type(error).__name__}: {cause}). "
-            "On a host with no network, give the path of its folder or model.safetensors."
+            + _advice(error)
         ) from error
     return weights
+
+
+def _advice(error: BaseException) -> str:
+    from huggingface_hub import errors
+
+    if isinstance(error, errors.RevisionNotFoundError):
+        return "The model has no such revision."
+    if isinstance(error, errors.GatedRepoError):
+        return "Accept its terms on its hub page, and set HF_TOKEN."
+    responses = (getattr(each, "response", None) for each in (error, error.__cause__))
+    statuses = {getattr(response, "status_code", None) for response in responses}
+    if isinstance(error, errors.EntryNotFoundError) and 404 in statuses:
+        return f"The model has no {_WEIGHTS}."
+    if isinstance(error, errors.HFValidationError) or statuses & {401, 403, 404}:
+        return (
+            "No such folder or model was found. Check the name, or for a private one set HF_TOKEN."
+        )
+    return "On a host with no network, give the path of its folder or model.safetensors."
 
 
 def _config_beside(weights: Path) -> dict[str, Any]:

@@ -16,7 +16,7 @@ import optax
 from spma_jax import losses
 from spma_jax._maths.rows import cross_entropy, masked_mean
 from spma_jax.charts import ChartMemory
-from spma_jax.config.fields import CountOrZero, Fraction, NonNegative, Positive
+from spma_jax.config.fields import CountOrZero, Fraction, Rate, Weight
 from spma_jax.config.settings import MethodSettings, preset_field
 from spma_jax.config.shift import LossSettings
 from spma_jax.data.image_ops import random_crop
@@ -25,6 +25,7 @@ from spma_jax.models.networks import Outputs
 from spma_jax.shift.anchors import Anchors, Replay
 from spma_jax.shift.teacher import ClassifierTraining
 from spma_jax.training.procedure import Learner, Report, Step, Task
+from spma_jax.training.programs import is_on
 from spma_jax.training.step import Terms
 
 _REPLAY_TERMS = ("anchor", "distillation", "logit_matching", "geometry", "smoothness", "chart")
@@ -41,21 +42,32 @@ class SpmaSettings(MethodSettings):
     """A term of weight 0 is neither computed nor logged."""
 
     replay: CountOrZero = 0  # How many of the anchors are replayed.
-    anchor: NonNegative = 0.0  # The weight of their cross-entropy.
-    distillation: NonNegative = 0.0  # The weight of `distillation_loss` on them.
-    logit_matching: NonNegative = 0.0  # The weight of DER++'s squared error of their logits.
-    geometry: NonNegative = 0.0  # The weight of `geometry_loss` on them.
-    smoothness: NonNegative = 0.0  # The weight of `smoothness_loss` on them.
-    chart: NonNegative = 0.0  # The weight of `chart_loss` on them.
-    drift: NonNegative = 0.0  # The weight of `parameter_drift_loss`.
-    continuation: NonNegative = 0.0  # The weight of `continuation_loss` on the new data.
-    support: NonNegative = 0.0  # The weight of `support_loss` on the new data.
-    final_alpha: NonNegative = 1.0  # The last epoch's factor on all those weights but `anchor`.
-    final_beta: NonNegative = 1.0  # The last epoch's factor on `anchor`.
-    rate_factor: Positive = 1.0  # Multiplies `learning_rate`.
+    anchor: Weight = 0.0  # The weight of their cross-entropy.
+    distillation: Weight = 0.0  # The weight of `distillation_loss` on them.
+    logit_matching: Weight = 0.0  # The weight of DER++'s squared error of their logits.
+    geometry: Weight = 0.0  # The weight of `geometry_loss` on them.
+    smoothness: Weight = 0.0  # The weight of `smoothness_loss` on them.
+    chart: Weight = 0.0  # The weight of `chart_loss` on them.
+    drift: Weight = 0.0  # The weight of `parameter_drift_loss`.
+    continuation: Weight = 0.0  # The weight of `continuation_loss` on the new data.
+    support: Weight = 0.0  # The weight of `support_loss` on the new data.
+    final_alpha: Weight = 1.0  # The last epoch's factor on all those weights but `anchor`.
+    final_beta: Weight = 1.0  # The last epoch's factor on `anchor`.
+    rate_factor: Rate = 1.0  # Multiplies `learning_rate`.
     falling_rate: bool = False  # Lets the rate rise briefly, and then fall linearly to zero.
     muon: bool = False  # Trains the convolution kernels by Muon.
     anchor_jitter: Fraction = 0.0  # How far an anchor image may move, as a share of its side.
+
+    def _unread(self, settings: Any) -> tuple[str, ...]:
+        readers = {
+            "anchors.batch_size": self.replay,
+            "losses.distillation_temperature": self.distillation,
+            "losses.num_neighbors": self.smoothness,
+            "losses.smoothness_temperature": self.smoothness,
+            "losses.chart_temperature": self.chart,
+            "losses.strict_support": self.support,
+        }
+        return *super()._unread(settings), *(path for path, on in readers.items() if not on)
 
     def check(self, name: str) -> None:
         weighted = [term for term in _REPLAY_TERMS if getattr(self, term)]
@@ -167,7 +179,7 @@ class Spma(ClassifierTraining):
         total = jnp.asarray(sum(terms.values()))
         terms |= {"alpha": alpha, "beta": beta}
         for name, compute in lazy_terms.items():
-            if weight := getattr(self.preset, name):
+            if is_on(weight := getattr(self.preset, name)):
                 if name in terms:
                     raise UsageError(f"both your method and its preset have a term {name!r}")
                 terms[name] = compute()

@@ -1,0 +1,63 @@
+"""The real client, against a hub on this machine that has one model with one revision."""
+
+import functools
+import http.server
+import threading
+
+import pytest
+
+from spma_jax.models.pretrained import weights_file
+
+COMMIT = "a" * 40
+
+
+class Hub(http.server.BaseHTTPRequestHandler):
+    def do_HEAD(self):
+        name, _, rest = self.path.partition("/resolve/")
+        revision, _, file = rest.partition("/")
+        error = "EntryNotFound" if file != "model.safetensors" else None
+        error = error if revision == "v1" else "RevisionNotFound"
+        error = error if name == "/ours/net" else "RepoNotFound"
+        self.send_response(404 if error else 200)
+        headers = {"X-Error-Code": error or "", "X-Repo-Commit": COMMIT, "ETag": '"1"'}
+        for header in (headers | {"Content-Length": 0 if error else 7}).items():
+            self.send_header(*header)
+        self.end_headers()
+        if self.command == "GET" and not error:
+            self.wfile.write(b"weights")
+
+    do_GET = do_HEAD
+
+
+@pytest.fixture(autouse=True)
+def hub(tmp_path, monkeypatch):
+    import huggingface_hub
+
+    download = huggingface_hub.hf_hub_download
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+        place = dict(endpoint=f"http://127.0.0.1:{server.server_port}", cache_dir=tmp_path)
+        own = functools.partial(download, token=False, **place)
+        monkeypatch.setattr(huggingface_hub, "hf_hub_download", own)
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield
+        server.shutdown()
+
+
+def test_a_revision_is_pinned():
+    path = weights_file("ours/net@v1")
+    assert (path.read_bytes(), path.parent.name) == (b"weights", COMMIT)
+
+
+@pytest.mark.parametrize(
+    ("name", "advice"),
+    [
+        ("ours/nett", "Check the name"),
+        ("a/b/c", "Check the name"),
+        ("ours/net@v2", "no such revision"),
+    ],
+)
+def test_a_mistyped_name_is_not_blamed_on_the_network(name, advice):
+    with pytest.raises(ValueError, match=advice):
+        weights_file(name)
