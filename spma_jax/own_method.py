@@ -90,7 +90,10 @@ class OwnMethod(Method):
         ]
 
     def init_memory(self, setup: Setup) -> Arrays:
-        return self._arrays("init_memory", setup)
+        first, second = (self._arrays("init_memory", setup) for _ in range(2))
+        if _shapes(first) != _shapes(second):
+            raise UsageError(f"init_memory of {self.name} must give the same shapes in every call")
+        return first
 
     def init_params(self, setup: Setup) -> Arrays:
         return self._arrays("init_params", setup) if self._overrides("init_params") else {}
@@ -134,10 +137,7 @@ class OwnMethod(Method):
         with self._blamed(hook):
             if not isinstance(arrays := getattr(self.method, hook)(setup), dict):
                 raise TypeError(f"it must return a dict, not {type(arrays).__name__}")
-            for name, value in named_arrays(arrays).items():
-                if np.asarray(value).dtype.kind not in "biuf" or not np.size(value):
-                    raise TypeError(f"{name} must be an array of one or more numbers")
-            return arrays
+            return _of_numbers(arrays)
 
     def _new_memory(self, hook: str, task: CurrentTask) -> Arrays:
         expected = _shapes(task.memory)
@@ -146,7 +146,7 @@ class OwnMethod(Method):
             if not isinstance(memory, dict) or _shapes(memory) != expected:
                 found = _shapes(memory) if isinstance(memory, dict) else type(memory).__name__
                 raise ValueError(f"it must return init_memory's shapes, {expected}, not {found}")
-            return memory
+            return _of_numbers(memory)
 
     @contextlib.contextmanager
     def _blamed(self, hook: str) -> Iterator[None]:
@@ -190,6 +190,13 @@ def with_settings(kind: type[Method], settings: MethodSettings) -> Method:
 
 def _has_settings(method: Method) -> bool:
     return isinstance(method.Settings, type) and MethodSettings in method.Settings.__mro__[1:]
+
+
+def _of_numbers(arrays: Arrays) -> Arrays:
+    for name, value in named_arrays(arrays).items():
+        if np.asarray(value).dtype.kind not in "biuf" or not np.size(value):
+            raise TypeError(f"{name} must be an array of one or more numbers")
+    return arrays
 
 
 def _shapes(memory: dict[str, Any]) -> Any:

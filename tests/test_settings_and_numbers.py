@@ -204,3 +204,22 @@ read_photo({str(tmp_path / "a.jpg")!r}, (2, 2, 3))
 assert settings() == before
 """
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+@pytest.mark.parametrize(
+    ("first", "later", "message"),
+    [
+        ("np.zeros(2)", "np.zeros(3)", "must return init_memory's shapes"),
+        ("np.zeros(2)", "np.array(['x', 'y'])", "must be an array of one or more numbers"),
+        ("np.zeros(next(sizes))", "task.memory['a']", "the same shapes in every call"),
+    ],
+)
+def test_a_memory_that_changes_its_form_is_named(first, later, message, tmp_path):
+    (tmp_path / "mine.py").write_text(
+        "import itertools, numpy as np, spma_jax\nsizes = itertools.count(1)\n"
+        "class Mine(spma_jax.Method):\n"
+        f"    def init_memory(self, setup): return dict(a={first})\n"
+        f"    def end_task(self, task): return dict(a={later})\n"
+    )
+    with pytest.raises(ValueError, match=message):
+        spma_jax.run(tiny.digits({"methods": tmp_path / "mine.py:Mine"}), tmp_path / "run")
