@@ -60,6 +60,7 @@ nav:
       - Choose settings: sweeps.md
       - Make reports: reports.md
       - Use many devices: scale.md
+      - A Slurm batch file: examples/train.md
       - Develop the library: development.md
   - Explanation:
       - SPMA: spma.md

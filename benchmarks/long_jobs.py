@@ -42,7 +42,7 @@ def updates(workdir: str, count: int) -> list[tuple[float, int]]:
     run_gatf(workdir, {}, None)
     model, rng, readings = spma_jax.export(workdir), np.random.RandomState(0), []
     for number in range(count):
-        images = rng.randint(0, 256, (40 + number, 8, 8, 1), np.uint8)
+        images = rng.randint(0, 256, (40 + number, 8, 8, 1)).astype(np.uint8)
         model = model.update(images, [f"class {number}"] * len(images))
         readings.append(usage())
     return readings

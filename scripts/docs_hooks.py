@@ -13,6 +13,7 @@ from spma_jax.config.fields import Section, field_types
 from spma_jax.config.settings import preset_field
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
+_LANGUAGES = {".py": "python", ".sbatch": "sh"}
 PROTOCOLS = ("shift", "incremental")
 
 
@@ -78,8 +79,9 @@ def config_tables(markdown: str) -> str:
 def on_files(files: Any, config: Any) -> None:
     from mkdocs.structure.files import File
 
-    for path in EXAMPLES.glob("*.py"):
-        content = f"# examples/{path.name}\n\n```python\n{path.read_text()}```\n"
+    for path in (path for path in EXAMPLES.iterdir() if path.suffix in _LANGUAGES):
+        code = f"```{_LANGUAGES[path.suffix]}\n{path.read_text()}```"
+        content = f"# examples/{path.name}\n\n{code}\n"
         files.append(File.generated(config, f"examples/{path.stem}.md", content=content))
 
 
@@ -89,5 +91,5 @@ def on_page_markdown(markdown: str, **_: Any) -> str:
     def formula(match: re.Match[str]) -> str:
         return f'<div class="formula">{convert(match[1], display="block")}</div>'
 
-    markdown = re.sub(r"\(\.\./examples/(\w+)\.py\)", r"(examples/\1.md)", config_tables(markdown))
+    markdown = re.sub(r"\(\.\./examples/(\w+)\.\w+\)", r"(examples/\1.md)", config_tables(markdown))
     return re.sub(r"(?s)```math\n(.*?)\n```", formula, markdown)

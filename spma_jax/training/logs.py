@@ -18,7 +18,7 @@ from spma_jax.training.storage import FORMAT_VERSION
 
 # Terms are read this many dispatches late, so the device always has its next one queued.
 _DISPATCHES_IN_FLIGHT = 2
-_BLOW_UP = 100  # times the first total, or 1. Sound runs stay well under a tenth of that.
+_BLOW_UP = 100  # times the first total, or times 1 if that is smaller
 
 
 class TermLog:

@@ -30,6 +30,13 @@ def without_dropout():
 
 def maps():
     return nn.Conv(2, (1, 1))
+
+class Pixels(nn.Module):
+    def __call__(self, images):
+        return images.reshape(len(images), -1)[:, :16]
+
+def pixels():
+    return Pixels()
 """
 
 
@@ -85,3 +92,15 @@ def test_a_bad_factory_is_named(home, net, function, message, tmp_path):
     changes = {"model.factory": f"{net}:{function}", "data.source": home / "known"}
     with pytest.raises(ValueError, match=message):
         spma_jax.run(tiny.config(changes), tmp_path / "run")
+
+
+@pytest.mark.parametrize("method", ["gatf", "ewc", "fecam"])
+def test_a_backbone_with_no_parameters_trains_and_updates(home, net, method, tmp_path):
+    factory = f"{net}:pixels"
+    fields = {"model.factory": factory, "methods": method, "num_tasks": 1, "data.num_classes": 0}
+    train(tmp_path / "run", home / "known", fields, "digits_incremental")
+    model = spma_jax.load_model(export(tmp_path / "run", tmp_path / "model"), factory=factory)
+    updated = model.update(home / "later")
+    image = updated.preprocess(home / "known/zébra/00.png")[None]
+    assert len(updated.class_names) > len(model.class_names)
+    assert np.isfinite(updated.predict(image)).all()

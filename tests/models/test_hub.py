@@ -2,6 +2,9 @@
 
 import functools
 import http.server
+import os
+import subprocess
+import sys
 import threading
 
 import pytest
@@ -61,3 +64,11 @@ def test_a_revision_is_pinned():
 def test_a_mistyped_name_is_not_blamed_on_the_network(name, advice):
     with pytest.raises(ValueError, match=advice):
         weights_file(name)
+
+
+def test_a_new_process_with_no_network_is_told_to_give_a_path(tmp_path):
+    """The client loads its parts lazily, so only a new process shows a missing import."""
+    code = "from spma_jax.models.pretrained import weights_file; weights_file('ours/net')"
+    offline = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path)}
+    ended = subprocess.run([sys.executable, "-c", code], env=offline, capture_output=True)
+    assert b"give the path of its folder" in ended.stderr.splitlines()[-1]

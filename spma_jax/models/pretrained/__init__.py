@@ -61,10 +61,10 @@ def weights_file(name: str) -> Path:
         return path
     if (path / _WEIGHTS).is_file() or (path.is_dir() and path.is_absolute()):
         return path / _WEIGHTS
-    import huggingface_hub
+    from huggingface_hub import errors, hf_hub_download
 
-    errors, (repository, _, revision) = huggingface_hub.errors, name.partition("@")
-    download = functools.partial(huggingface_hub.hf_hub_download, revision=revision or None)
+    repository, _, revision = name.partition("@")
+    download = functools.partial(hf_hub_download, revision=revision or None)
     try:
         weights = Path(download(repository, _WEIGHTS))
         for config in _CONFIGS:  # They land beside the weights. A repository may lack them.
