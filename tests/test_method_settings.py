@@ -55,7 +55,7 @@ instance, older_names = Early(), OlderNames({}, 1.0)
 def planned(tmp_path):
     def plan(entry):
         settings = replace(to_settings(tiny.digits()), methods=(f"{tmp_path}/mine.py:{entry}",))
-        data = SimpleNamespace(input_shape=(8, 8, 1)), {}
+        data = SimpleNamespace(input_shape=(8, 8, 1), first_inputs=np.zeros((1, 8, 8, 1))), {}
         return make_plan(settings, lambda _: data, None).methods[f"mine.py:{entry}"]
 
     (tmp_path / "mine.py").write_text(CODE)

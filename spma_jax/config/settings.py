@@ -38,6 +38,7 @@ _BACKBONES = ("resnet18", "resnet34", "resnet50", "vit", "dinov2", "mlp")
 _RANGE = Rule(lambda ends: not ends or (len(ends) == 2 and ends[0] < ends[1]), "LOW,HIGH")
 _FEW = Rule(lambda seeds: len(seeds) <= limits.SEEDS, f"at most {limits.SEEDS:,} values")
 _Seeds = Annotated[tuple[Seed, ...], _FEW, DISTINCT]
+_Epochs = Annotated[CountOrZero, AT_MOST_EPOCHS]
 _Standardize = Annotated[str, one_of("auto", "always", "never")]
 _IMAGE_SIZE = Rule(lambda side: side == 0 or 4 <= side <= 1024, "0, or between 4 and 1024")
 
@@ -150,9 +151,7 @@ class Settings(Section):
     protocol: str  # shift or incremental.
     methods: Annotated[tuple[str, ...], DISTINCT]  # Each a name or FILE.py:NAME, and any @changes.
     seeds: _Seeds  # Each draws its own weights, batches and noise.
-    epochs: Annotated[
-        CountOrZero, AT_MOST_EPOCHS
-    ]  # Of each task, or of each fine-tuning. Only an update can have 0.
+    epochs: _Epochs  # Of each task, or of each fine-tuning. Only an update can have 0.
     batch_size: Count = 256  # Over all devices together.
     precision: Annotated[str, one_of("auto", "float32", "bfloat16")] = "auto"  # Of convolutions.
     checkpoint_seconds: NonNegative = 300.0  # The time between saves; 0 saves as often as it can.

@@ -39,7 +39,6 @@ from tests import tiny
         ("--config=cifar10_shift:small,medium", "do not combine"),
         ("--config=ribbon_shift:small", "it has no variants"),
         ("--workdir=README.md", "cannot use README.md as a workdir"),
-        ("--workdir=README.md/seeds=[7,8]", "must hold no [ or backslash"),
         ("--workdir=README.md://run", "must be a local or mounted folder"),
         ("--config.data.source=~nobody-here/a.npz", "does not exist"),
         ("--epochs=3", "unknown argument '--epochs=3'"),

@@ -59,8 +59,9 @@ def test_a_wide_photo_is_cut_about_its_centre():
     np.testing.assert_array_equal(photos.resized(wide, CLEAN.shape), CLEAN)
 
 
-def test_too_many_pixels_are_refused_by_the_header(tmp_path):
+def test_too_many_pixels_are_refused_by_the_header(tmp_path, monkeypatch):
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", None)  # as the command does
     (tmp_path / "huge.pgm").write_bytes(b"P5 16000 16000 255 ")
-    with pytest.warns(Image.DecompressionBombWarning), pytest.raises(ValueError) as raised:
+    with pytest.raises(ValueError) as raised:
         photos.read_photo(tmp_path / "huge.pgm", CLEAN.shape)
     assert "huge.pgm: it has 16000x16000 pixels, and the limit is 250,000,000" in str(raised.value)
