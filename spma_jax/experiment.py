@@ -73,7 +73,12 @@ def run_with_flags(
                 diverged = _train_missing(plan, experiment, folder, launch, tell)
             if hosts.is_leader():
                 logger.info(scored_on(found))
-            if (results := folder.results())["runs"]:
+            results = folder.results()
+            # At the end, where they are read together with the results.
+            every = (text for run in results["runs"] for text in run.get("warnings", ()))
+            for text in [*dict.fromkeys(every)] * hosts.is_leader():
+                logger.warning(text)
+            if results["runs"]:
                 hosts.from_leader(lambda: _write_report(folder))
             if diverged:
                 raise DivergedError(f"the sweep has finished, but for {'; '.join(diverged)}")
@@ -102,12 +107,16 @@ def _require_equal_hosts(plan: Plan) -> None:
 
 def _missing(plan: Plan, experiment: Any, folder: Workdir) -> dict[int, list[str]]:
     """The methods to train, by seed. With all finished, they are those whose model is lost."""
-    finished = set(map(run_key, folder.results()["runs"]))
+    finished = {run_key(run): run for run in folder.results()["runs"]}
     runs = [(seed, name) for seed, names in plan.runs.items() for name in names]
     wanted = [run for run in runs if run not in finished]
     # A workdir with no checkpoints at all was cleared on purpose.
-    if not wanted and checkpoints.exists(folder.path / "checkpoints"):
-        wanted = [run for run in runs if not experiment.has_models(folder.path, *run)]
+    if not checkpoints.exists(folder.path / "checkpoints"):
+        for run in finished.values() if wanted else ():
+            folder.add_run(run | {"cleared": True})
+    elif not wanted:
+        kept = (run for run in runs if not finished[run].get("cleared"))
+        wanted = [run for run in kept if not experiment.has_models(folder.path, *run)]
         for seed, name in wanted * hosts.is_leader():
             logger.warning(f"seed {seed}, {name}: its model is damaged or missing, and is rebuilt")
     missing: dict[int, list[str]] = {}
@@ -136,12 +145,15 @@ def _train_missing(
             while methods:
                 try:
                     for entry in experiment.run(trainer, seed, tuple(methods)):
+                        entry |= {"warnings": trainer.blow_ups[:]} if trainer.blow_ups else {}
+                        trainer.blow_ups.clear()
                         _add_run(folder, seed, methods[0], setup | entry)
                         name, metrics = methods.pop(0), entry["metrics"]
                         tell(dict(kind="run", method=name, seed=seed, metrics=metrics))
                 except DivergedError as error:
                     if not (settings.sweep.grid or settings.sweep.variants):
                         raise
+                    trainer.blow_ups.clear()
                     diverged.append(f"{methods.pop(0)} ({error})")
     return diverged
 

@@ -120,6 +120,9 @@ def make_plan(
         precision = (stored or {}).get("precision") or fastest_safe_precision()
     if not model.factory:  # A user's backbone gets the rows that it was made for.
         data = with_row_scale(data, loaded.first_inputs, stored)
+    if not data.pixel_range:  # So that the model reads later files on the same scale.
+        found = loaded.float_range if stored is None else stored.get("data.pixel_range")
+        data = replace(data, pixel_range=loaded.float_range if found else ())
     settings = replace(draft, precision=precision, data=data)
     methods = {name: plan_method(settings, name, file) for name, file in own.items()}
     if raw := [name for name, plan in methods.items() if not standardizes(plan.settings)]:

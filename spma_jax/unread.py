@@ -18,6 +18,11 @@ from spma_jax.protocols import PROTOCOLS
 logger = logging.getLogger(__name__)
 
 _AUGMENTATION = ("data.crop_padding", "data.flip", "data.trivial_augment")
+_OF_IMAGES = (
+    *("data.mean", "data.std", "data.image_size", "data.interpolation", "data.pixel_range"),
+    *("data.central_crop", "data.min_crop_area"),
+)
+_OF_ROWS = ("data.standardize", "data.row_mean", "data.row_std")
 _HOLD_OUT = ("data.test_share", "data.split_seed")
 # The launch, the data or the protocol reads these, whatever the method.
 _ALWAYS_READ = (
@@ -103,6 +108,8 @@ def _is_read(
     stored_shape: tuple[int, ...],
     is_update: bool,
 ) -> bool:
+    if path in (_OF_ROWS if len(input_shape) > 1 else _OF_IMAGES):
+        return False
     if path.startswith(_ALWAYS_READ) and path not in _AUGMENTATION:
         return True
     if flatten(method.settings)[path][0] != value:  # The method or the weights have set it.

@@ -3,7 +3,6 @@
 import itertools
 import json
 from dataclasses import asdict, replace
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -11,6 +10,7 @@ import pytest
 import spma_jax
 from spma_jax.config.defaults import registry
 from spma_jax.config.loading import to_settings
+from spma_jax.data.embedded import read_digits
 from spma_jax.incremental.protocol import build_strategy, first_task_folder
 from spma_jax.plan import make_plan
 from tests import tiny
@@ -55,7 +55,7 @@ instance, older_names = Early(), OlderNames({}, 1.0)
 def planned(tmp_path):
     def plan(entry):
         settings = replace(to_settings(tiny.digits()), methods=(f"{tmp_path}/mine.py:{entry}",))
-        data = SimpleNamespace(input_shape=(8, 8, 1), first_inputs=np.zeros((1, 8, 8, 1))), {}
+        data = read_digits(), {}
         return make_plan(settings, lambda _: data, None).methods[f"mine.py:{entry}"]
 
     (tmp_path / "mine.py").write_text(CODE)

@@ -10,6 +10,7 @@ import pytest
 import spma_jax
 from spma_jax import cli
 from spma_jax.config.settings import DataSettings
+from spma_jax.data.row_scale import with_row_scale
 from spma_jax.data.sources import read_images
 from tests import tiny
 
@@ -65,7 +66,10 @@ def test_an_update_warns_of_just_what_it_does_not_read(method, unread, read, tmp
             {"anti_collapse", "learning_rate", "presets.ewc.penalty", "model.feature_dim"}
             | {"transport.expansion", "transport.num_samples", "transport.refreshes"},
         ),
-        ("ribbon_shift", {"losses.num_neighbors": 3}, set()),
+        ("digits_incremental", {"num_tasks": 1, "learning_rate": 0.5}, set()),
+        ("digits_incremental", {"cosine_decay": True, "milestones": 0.5}, {"milestones"}),
+        ("digits_incremental", {"data.standardize": "never"}, {"data.standardize"}),
+        ("ribbon_shift", {"losses.num_neighbors": 3, "data.mean": 0.5}, {"data.mean"}),
         (
             "ribbon_shift",
             {
@@ -125,6 +129,14 @@ def test_a_workdir_from_before_the_scale_goes_on_without_one(tmp_path):
     assert tiny.metrics(tmp_path / "a") == tiny.metrics(tmp_path / "b")
 
 
+def test_a_nearly_dead_column_is_not_magnified():
+    rows = np.random.RandomState(0).normal(size=(100, 4)) * (0.5, 0.5, 1e-3, 1e-3)
+    rows[3:, 3] = 0
+    std = with_row_scale(DataSettings(), rows, None).row_std
+    assert std[2] == pytest.approx(1e-3, rel=0.2)
+    assert std[3] > 0.2
+
+
 def test_a_head_that_takes_raw_rows_points_out_a_lopsided_column(tmp_path, messages):
     changes = {
         "data.source": rows_file(tmp_path / "rows.npz", change=with_a_year),
@@ -142,8 +154,13 @@ def test_a_head_that_takes_raw_rows_points_out_a_lopsided_column(tmp_path, messa
 
 @pytest.mark.parametrize(("rate", "diverges"), [(0.1, False), (100, True)])
 def test_a_run_that_blows_up_but_stays_finite_says_so(rate, diverges, tmp_path, messages):
-    spma_jax.run(tiny.digits({"learning_rate": rate}), tmp_path)
-    assert ("task 2 of 3 has diverged: its loss rose from" in messages.text) == diverges
+    def train():
+        spma_jax.run(tiny.digits({"learning_rate": rate}), tmp_path)
+
+    for action in (train, train, lambda: spma_jax.export(tmp_path)):
+        messages.clear()
+        action()
+        assert messages.text.count("task 2 of 3 has diverged: its loss rose from") == diverges
 
 
 def numbers(count):

@@ -32,6 +32,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     if not (arguments.command == "train" and (arguments.coordinator or arguments.cluster)):
         _keep_compiled_code()
     _quieten_libraries()
+    # Otherwise a bucket is reached through TensorFlow, if that is installed.
+    os.environ.setdefault("EPATH_USE_TF", "0")
     Image.MAX_IMAGE_PIXELS = None  # `data.photos` has a limit of its own, a higher one.
     try:
         with messages.shown():

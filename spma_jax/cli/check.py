@@ -12,18 +12,21 @@ def add_commands(commands: Any) -> None:
     parser = add_command(commands, check)
     parser.add_argument("source", metavar="SOURCE", help="as for data.source")
     parser.add_argument("--output", type=as_path, default="contact_sheet.png", metavar="FILE.png")
-    parser.add_argument("--pixel-range", type=float, nargs=2, default=(), metavar=("LOW", "HIGH"))
+    parser.add_argument("--config.data.pixel_range", dest="ends", default="", metavar="LOW,HIGH")
 
 
 def check(arguments: argparse.Namespace) -> None:
     """Say how a source is read, name its duplicates, and draw some images of each class."""
     with loading_jax():
+        from spma_jax.config.fields import checked, field_types
         from spma_jax.config.settings import DataSettings
         from spma_jax.data import overview
         from spma_jax.data.sources import read_images
         from spma_jax.deploy.model_file import require_unused
     require_unused(arguments.output, ".png")
-    settings = DataSettings(source=arguments.source, pixel_range=tuple(arguments.pixel_range))
+    kind = field_types(DataSettings())["pixel_range"]
+    ends = checked("data.pixel_range", arguments.ends, kind, from_text=True)
+    settings = DataSettings(source=arguments.source, pixel_range=ends)
     domain = read_images(settings, stem="imagenet")
     groups = overview.duplicates(domain)
     lines = [overview.understood(domain, None), f"Equal across classes or splits: {len(groups)}"]

@@ -65,6 +65,7 @@ class Domain:
     test: Split
     class_names: tuple[str, ...]
     test_origin: str = "test"  # or "held-out" from the training images, or those "training" images
+    float_range: tuple[float, ...] = ()  # black and white, as found in files of floats
 
     def scorable(self) -> "Domain":
         """With nothing held out, a run can only be scored on what it learns from."""

@@ -2,10 +2,12 @@
 
 import numpy as np
 
+from spma_jax.data.photos import Range, eight_bit
+
 _CHANNELS = (1, 3)
 
 
-def clean_inputs(arrays: dict[str, np.ndarray]) -> list[np.ndarray]:
+def clean_inputs(arrays: dict[str, np.ndarray], pixel_range: Range = ()) -> list[np.ndarray]:
     """Converts arrays to uint8 NHWC images or float32 feature rows. They must share a scale."""
     for name, array in arrays.items():
         if array.dtype.kind not in "buif" or not array.size:
@@ -13,6 +15,13 @@ def clean_inputs(arrays: dict[str, np.ndarray]) -> list[np.ndarray]:
     if all(array.ndim == 2 for array in arrays.values()):
         return [_feature_rows(name, array) for name, array in arrays.items()]
     images = {name: _channels_last(name, array) for name, array in arrays.items()}
+    if pixel_range:
+        return [
+            array
+            if array.dtype == np.uint8
+            else np.stack([eight_bit(i, pixel_range) for i in array])
+            for array in images.values()
+        ]
     unit = {name: a.dtype.kind in "bf" and a.max() <= 1 for name, a in images.items()}
     cleaned = [_pixels(name, array, unit[name]) for name, array in images.items()]
     if len({unit[name] for name, array in images.items() if array.dtype.kind == "f"}) > 1:
@@ -78,6 +87,6 @@ def _pixels(name: str, images: np.ndarray, is_unit: bool) -> np.ndarray:
     if not is_whole:
         raise ValueError(
             f"{name} must hold whole pixels in 0..255 or floats in 0..1, but its {images.dtype} "
-            f"values run from {low:.4g} to {high:.4g}"
+            f"values run from {low:.4g} to {high:.4g}. data.pixel_range sets another scale."
         )
     return pixels

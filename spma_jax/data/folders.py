@@ -15,14 +15,13 @@ from spma_jax.data.image_cache import cached
 from spma_jax.data.layouts import ByClass, find_layout
 from spma_jax.data.listing import composed
 from spma_jax.data.photos import ChooseShape, Shape
+from spma_jax.data.pixel_scale import Peaks, float_range
 from spma_jax.data.selection import labelled_domain, selected
 from spma_jax.data.tables import read_table
-from spma_jax.errors import UsageError
 
 # A thread holds one whole photo, and Pillow decodes outside the GIL.
 DECODING_THREADS = min(os.cpu_count() or 1, 16)
 _FILES_AT_ONCE = 256
-_FAINTEST_PEAK = 2**12  # Up to 12 bits in 16 would keep 17 grey levels at most.
 
 
 def read_folder(root: Path, settings: DataSettings, choose_shape: ChooseShape) -> Domain:
@@ -44,9 +43,8 @@ def read_folder(root: Path, settings: DataSettings, choose_shape: ChooseShape) -
     count = len(files.train.labels)
     names = np.array(list(map(str, paths)))
     whole = Split(images, np.concatenate([files.train.labels, files.test.labels]), names)
-    return replace(
-        files, train=whole.take(np.arange(count)), test=whole.take(np.arange(count, len(paths)))
-    )
+    learned, scored = whole.take(np.arange(count)), whole.take(np.arange(count, len(paths)))
+    return replace(files, train=learned, test=scored, float_range=float_range(paths))
 
 
 def _named(classes: ByClass) -> Split:
@@ -62,33 +60,15 @@ def _state(path: Path, root: Path) -> tuple[str, int, int, int]:
 
 
 def _decoded(paths: Sequence[Path], shape: Shape, settings: DataSettings) -> Iterator[np.ndarray]:
-    peaks: dict[str, list[tuple[float, Path]]] = {"I": [], "F": []}
+    peaks = Peaks()
 
     def read(path: Path) -> np.ndarray:
         with photos.opened(path) as image:
-            if photos.is_deep(image):
-                peaks[image.mode[0]].append((float(np.asarray(image).max()), path))
+            if not settings.pixel_range:
+                peaks.add(image, path)
             return photos.to_pixels(image, shape, settings.interpolation, settings.pixel_range)
 
     with ThreadPoolExecutor(DECODING_THREADS) as pool:
         for start in range(0, len(paths), _FILES_AT_ONCE):
             yield from pool.map(read, paths[start : start + _FILES_AT_ONCE])
-    if not settings.pixel_range:
-        _require_usual_scale(peaks["I"], [entry for entry in peaks["F"] if entry[0]])
-
-
-def _require_usual_scale(
-    integers: list[tuple[float, Path]], floats: list[tuple[float, Path]]
-) -> None:
-    """Takes the brightest value of each deep image."""
-    advice = "Give the values of black and white, as in --config.data.pixel_range=0,"
-    if integers and 0 < (peak := max(integers)[0]) < _FAINTEST_PEAK:
-        white = max(2 ** int(peak).bit_length() - 1, 255)
-        raise UsageError(
-            f"no value in wide-integer images such as {max(integers)[1]} is above {peak:g} of "
-            f"65535, so they would be nearly black. {advice}{white}"
-        )
-    if floats and min(floats)[0] <= 1 < max(floats)[0]:
-        raise UsageError(
-            f"{min(floats)[1]} has floats up to 1, but {max(floats)[1]} above. {advice}255"
-        )
+    peaks.require_usual_scale()

@@ -17,7 +17,8 @@ logger = logging.getLogger(__name__)
 ByClass = dict[str, list[Path]]
 
 _TEST_NAMES = ("test", "val", "valid", "validation")
-TRAIN_WORDS, TEST_WORDS = ("train", "training"), (*_TEST_NAMES, "testing", "eval")
+TRAIN_WORDS = ("train", "training", "trainset")
+TEST_WORDS = (*_TEST_NAMES, "testing", "eval", "testset", "valset")
 _DEVKIT = "ILSVRC2012_devkit_t12/data"
 
 
@@ -56,13 +57,13 @@ def _layout(root: Path, finder: Finder) -> Layout:
             return layout
         _refuse_other_splits(root)
         return Layout(_class_folders(root, finder), None)
-    train = _class_folders(splits["train"], finder)
+    train = _class_folders(_inside(splits["train"]), finder)
     if "val" in splits and (labels := _flat_labels(root, splits["val"])):
         return Layout(train, _grouped(labels))
     tests = [splits[name] for name in _TEST_NAMES if name in splits]
     if labelled := [folder for folder in tests if subfolders(folder)]:
         _report_unread(root, splits.values(), splits["train"], labelled[0])
-        return Layout(train, _class_folders(labelled[0], finder))
+        return Layout(train, _class_folders(_inside(labelled[0]), finder))
     if tests:
         raise UsageError(f"{tests[0]} has no class folders. Sort it into them, or move it away.")
     _report_unread(root, splits.values(), splits["train"])
@@ -78,13 +79,10 @@ def _named_splits(root: Path, finder: Finder) -> Layout | None:
             f for word in words for f in folders if word in re.split(r"[^a-z]+", f.name.lower())
         ]
 
-    def inside(folder: Path) -> Path:
-        return folder / folder.name if subfolders(folder) == [folder / folder.name] else folder
-
     trains, tests = named(TRAIN_WORDS), named(TEST_WORDS)
     if len(trains) != 1 or not tests:
         return None
-    train, test = inside(trains[0]), inside(tests[0])
+    train, test = _inside(trains[0]), _inside(tests[0])
     if _holds_only_folders(train) and _by_lower_name(train).keys() & _by_lower_name(test).keys():
         _report_unread(root, folders, trains[0], tests[0])
         return Layout(_class_folders(train, finder), _class_folders(test, finder))
@@ -93,7 +91,16 @@ def _named_splits(root: Path, finder: Finder) -> Layout | None:
             f"{trains[0]} and {tests[0]} look like splits, but have no class folders in common. "
             "Sort their images into class folders, or give a .csv of paths and labels."
         )
+    logger.warning(
+        f"{root}: {trains[0].name} and {tests[0].name} are taken for classes, not splits"
+    )
     return None
+
+
+def _inside(folder: Path) -> Path:
+    """Kaggle's archives unpack as train/train/CLASS."""
+    inner = folder / folder.name
+    return inner if subfolders(folder) == [inner] and _holds_only_folders(inner) else folder
 
 
 def _report_unread(root: Path, folders: Iterable[Path], *read: Path) -> None:

@@ -1,6 +1,7 @@
 """Reads a data set from an .npz file, or maps it from a folder of .npy files."""
 
 import functools
+import logging
 import math
 import zipfile
 import zlib
@@ -14,6 +15,8 @@ from spma_jax.data.arrays import Domain, Split, StoredImages
 from spma_jax.data.conventions import as_text, clean_inputs, clean_labels
 from spma_jax.data.selection import labelled_domain
 from spma_jax.errors import UsageError
+
+logger = logging.getLogger(__name__)
 
 MAX_ARRAY_BYTES = 64 * 10**9
 
@@ -32,6 +35,9 @@ def read_npz(path: Path, settings: DataSettings) -> Domain:
             arrays = {
                 n: _member(archive, s) for n, s in names.items() if s and f"{s}.npy" in members
             }
+        unread = sorted(member[:-4] for member in members - {f"{s}.npy" for s in names.values()})
+        if unread and not settings.validation:
+            logger.warning(f"{path}: passed over the arrays {unread}")
         return _domain(arrays, settings)
     except (OSError, EOFError, ValueError, RuntimeError, zipfile.BadZipFile, zlib.error) as error:
         raise UsageError(f"cannot use {path}: {error}") from error
@@ -102,7 +108,9 @@ def _domain(arrays: dict[str, np.ndarray], settings: DataSettings) -> Domain:
         raise ValueError(f"it has no array {', '.join(missing)}")
     # Validation reads no test set, so `labelled_domain` gets the training set twice.
     names = [name for name in ("train", "test") if f"x_{name}" in arrays]
-    inputs = clean_inputs({f"x_{name}": arrays[f"x_{name}"] for name in names})
+    inputs = clean_inputs(
+        {f"x_{name}": arrays[f"x_{name}"] for name in names}, settings.pixel_range
+    )
     if (shape := inputs[0].shape[1:]) != inputs[-1].shape[1:]:
         raise ValueError(f"x_train holds {shape} inputs, x_test {inputs[-1].shape[1:]}")
     splits = [

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from PIL import Image, ImageDraw
+from PIL import Image, ImageDraw, ImageOps
 
 from spma_jax.data.arrays import Domain, first_per_class
 from spma_jax.data.feature_cache import content_keys
@@ -62,7 +62,8 @@ def contact_sheet(domain: Domain) -> bytes:
         for place, pixels in enumerate(
             np.asarray(train.inputs[shown[train.labels[shown] == label]])
         ):
-            tile = Image.fromarray(resized(pixels, (_TILE - 2, _TILE - 2, 3)))
+            whole = Image.fromarray(resized(pixels, (*pixels.shape[:2], 3)))
+            tile = ImageOps.contain(whole, (_TILE - 2, _TILE - 2))
             sheet.paste(tile, (place * _TILE, top + _CAPTION))
     sheet.save(content := io.BytesIO(), "PNG")
     return content.getvalue()

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 from collections.abc import Callable, Iterator
 
 import numpy as np
@@ -16,6 +17,7 @@ ChooseShape = Callable[[Iterator[Shape]], Shape]
 Range = tuple[float, ...]  # the values of black and white, or empty for the type's usual ones
 
 MAX_PIXELS = 250_000_000  # above the largest phone cameras
+DEEP_COLOUR_ADVICE = "Save such images with 8 bits, or with all of 0..65535, or in an .npz."
 LARGEST_KEPT_SIDE = 256  # of images that keep their own size
 SUFFIXES = frozenset(
     f".{suffix}"
@@ -54,6 +56,11 @@ def is_deep(image: Image.Image) -> bool:
     return image.mode.startswith(("I", "F"))
 
 
+def is_deep_colour(image: Image.Image) -> bool:
+    """Whether it has 16 bits in each of several channels. Pillow reads only the upper 8."""
+    return not is_deep(image) and bool(re.search(";16[BLN]", repr(getattr(image, "tile", ""))))
+
+
 @contextlib.contextmanager
 def opened(path: str | os.PathLike[str]) -> Iterator[Image.Image]:
     """Opens an image lazily. Any error, also in later decoding, becomes one that names the file."""
@@ -75,12 +82,14 @@ def to_pixels(
 ) -> np.ndarray:
     """Turns an image upright, fills transparency with white, then resizes and centre-crops it."""
     height, width, channels = shape
+    if is_deep_colour(image) and pixel_range not in ((), (0, 65535)):
+        raise UsageError(f"data.pixel_range cannot apply to 16-bit colour. {DEEP_COLOUR_ADVICE}")
     image.load()  # Loading already applies a TIFF's orientation.
     # `exif_transpose` also rewrites the tags, and fails on any that is malformed.
     if (turn := _UPRIGHT.get(_orientation(image))) is not None:
         image = image.transpose(turn)
     if is_deep(image):  # `convert` would clip the values, and not scale them.
-        image = _eight_bit(np.asarray(image), pixel_range)
+        image = Image.fromarray(eight_bit(np.asarray(image), pixel_range))
     if image.has_transparency_data:
         white = Image.new("RGBA", image.size, "white")
         image = Image.alpha_composite(white, image.convert("RGBA"))
@@ -98,12 +107,12 @@ def resized(pixels: np.ndarray, shape: Shape, interpolation: str = "bilinear") -
 
 
 def _open(path: str | os.PathLike[str]) -> Image.Image:
+    with open(path, "rb") as file:
+        start = file.read(len(_JPEG_START))
+    # The largest phone cameras pass the limit of `Image.open`, which is the whole process's.
+    if start == _JPEG_START:
+        return JpegImagePlugin.JpegImageFile(path)
     if not os.fspath(path).lower().endswith((".heic", ".heif")):
-        with open(path, "rb") as file:
-            start = file.read(len(_JPEG_START))
-        # The largest phone cameras pass the limit of `Image.open`, which is the whole process's.
-        if start == _JPEG_START:
-            return JpegImagePlugin.JpegImageFile(path)
         return Image.open(path, formats=_FORMATS)
     import pillow_heif
 
@@ -115,7 +124,7 @@ def _orientation(image: Image.Image) -> int:
     return image.getexif().get(ExifTags.Base.Orientation, 1)
 
 
-def _eight_bit(values: np.ndarray, pixel_range: Range) -> Image.Image:
+def eight_bit(values: np.ndarray, pixel_range: Range) -> np.ndarray:
     least, most = float(values.min()), float(values.max())
     usual = 65535 if values.dtype.kind != "f" else 1 if most <= 1 else 255
     black, white = pixel_range or (0, usual)
@@ -126,4 +135,4 @@ def _eight_bit(values: np.ndarray, pixel_range: Range) -> Image.Image:
             "data.pixel_range=LOW,HIGH gives the values of black and white."
         )
     scaled = (values - np.float64(black)) * 255 / (white - black)
-    return Image.fromarray(np.clip(np.round(scaled), 0, 255).astype(np.uint8))
+    return np.clip(np.round(scaled), 0, 255).astype(np.uint8)

@@ -43,8 +43,11 @@ def warn_if_lopsided(data: DataSettings, method: str) -> None:
 
 def _moments(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     mean = rows.mean(0, np.float64)
-    parts = (rows[start : start + _ROWS_AT_ONCE] for start in range(0, len(rows), _ROWS_AT_ONCE))
+    parts = [rows[start : start + _ROWS_AT_ONCE] for start in range(0, len(rows), _ROWS_AT_ONCE)]
     std = np.sqrt(sum(np.square(part - mean).sum(0) for part in parts) / len(rows))
+    # A column that is mostly zero, as a ReLU's is, may come alive in a later class.
+    is_sparse = sum((part == 0).sum(0) for part in parts) > len(rows) / 2
+    usual = min(np.median(std[std > 0]), 1) if std.any() else 1
     # Nothing is learned of a constant column, so a later change in it must stay small.
     is_constant = std <= 1e-7 * abs(mean) + 1e-30
-    return mean, np.where(is_constant, np.maximum(abs(mean), 1), std)
+    return mean, np.where(is_constant, np.maximum(abs(mean), 1), np.maximum(std, usual * is_sparse))

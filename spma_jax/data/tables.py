@@ -15,7 +15,10 @@ logger = logging.getLogger(__name__)
 # The headings of each column, in lower case and without separators. Later groups count only if
 # no earlier one is there.
 _HEADINGS = {
-    "path": ("path filepath imagepath file filename image imagename img", "imageid id"),
+    "path": (
+        "path paths filepath filepaths imagepath file filename image imagename img",
+        "imageid id",
+    ),
     "label": ("label labels class classname category species breed target choice",),
     "split": ("split set subset partition",),
 }
@@ -24,6 +27,7 @@ _HEADINGS = {
 def read_table(table: Path) -> Layout:
     try:
         text = table.read_text("utf-8-sig").lstrip()
+        text = re.sub(r"^sep=.\n", "", text)  # Excel's hint
         separator = max(",;\t|", key=text.partition("\n")[0].count)
         rows = [
             [cell.strip() for cell in row]
@@ -34,6 +38,8 @@ def read_table(table: Path) -> Layout:
     if len(rows := [row for row in rows if any(row)]) < 2:
         raise UsageError(f"{table} needs a row of headings, and one for each image")
     columns = [_column(table, rows[0], role) for role in _HEADINGS]
+    if unread := [heading for at, heading in enumerate(rows[0]) if heading and at not in columns]:
+        logger.info(f"{table}: passed over the columns {unread}")
     files, seen = _Files(table), set()
     splits: dict[str, ByClass] = {}
     for row in rows[1:]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import logging
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -20,6 +21,8 @@ from spma_jax.training import checkpoints
 from spma_jax.training.environment import versions
 from spma_jax.training.pool import pool
 from spma_jax.training.workdir import Workdir
+
+logger = logging.getLogger(__name__)
 
 _TRAIN_AGAIN = "Train it again in a new workdir."
 
@@ -56,12 +59,15 @@ def export(
         if saved and saved.step in (0, len(run["accuracy_matrix"])):
             break
     else:
-        advice = checkpoints.REBUILD if (run["workdir"] / "checkpoints").exists() else _TRAIN_AGAIN
+        is_cleared = run.get("cleared") or not (run["workdir"] / "checkpoints").exists()
+        advice = _TRAIN_AGAIN if is_cleared else checkpoints.REBUILD
         if method == "teacher" and not source.exists():
             advice = "Only the config's own teacher is kept."
         raise UsageError(f"{source} holds no network. {advice}")
     if not all(np.isfinite(array).all() for array in saved.arrays.values()):
         raise UsageError(f"{source} holds weights that are not finite. {_TRAIN_AGAIN}")
+    for warning in run.get("warnings", ()):
+        logger.warning(warning)
     record = Workdir(run["workdir"]).record()
     names = record["data"]["class_names"]
     order = run.get("class_order", range(len(names)))[: saved.notes.get("classes")]

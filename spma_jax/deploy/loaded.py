@@ -116,7 +116,8 @@ class Loaded:
         if np.shape(image)[2:] == (4,) and self.view and np.asarray(image).dtype == np.uint8:
             return photos.resized(np.asarray(image), shape, interpolation)  # with transparency
         try:
-            (inputs,) = clean_inputs({"the input": np.asarray(image)[None]})[0]
+            given = {"the input": np.asarray(image)[None]}
+            (inputs,) = clean_inputs(given, self.settings.data.pixel_range)[0]
         except ValueError as error:
             raise UsageError(str(error)) from error
         if inputs.shape != shape and {inputs.ndim, len(shape)} != {3}:

@@ -1,6 +1,7 @@
 """Classifies files."""
 
 import itertools
+import logging
 import os
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -16,6 +17,8 @@ from spma_jax.deploy.loaded import Loaded
 from spma_jax.errors import UsageError
 from spma_jax.messages import progress_bar
 from spma_jax.training.inference import chunk_size
+
+logger = logging.getLogger(__name__)
 
 
 class Predictions(NamedTuple):
@@ -92,6 +95,8 @@ def _items(model: Loaded, location: str, failures: list[str]) -> Iterator[tuple[
             if _is_one_input(array.shape, model.file.input_shape):
                 yield location, array
             else:
+                if array.ndim == 3 and len(array) in (3, 4):  # They might have been channels.
+                    logger.warning(f"{location} is read as {len(array)} grey images")
                 yield from ((f"{location}:{index}", row) for index, row in enumerate(array))
         else:
             yield location, path

@@ -1,5 +1,6 @@
 """Teaches a model new classes or a new domain."""
 
+import contextlib
 import dataclasses
 import logging
 from collections.abc import Iterable, Sequence
@@ -19,7 +20,7 @@ from spma_jax.data.sources import read_more
 from spma_jax.deploy.labelled import Labelled
 from spma_jax.deploy.loaded import Loaded
 from spma_jax.deploy.model_file import ModelFile, read_model_file, require_unused
-from spma_jax.errors import DivergedError, UsageError, unknown
+from spma_jax.errors import DamagedError, DivergedError, UsageError, unknown
 from spma_jax.models.factory import factory_digest
 from spma_jax.plan import MethodPlan, identity_of
 from spma_jax.protocols import PROTOCOLS
@@ -40,6 +41,7 @@ _FINISHED = "output.json"
 _FIXED = (
     *("protocol", "model.", "data.image_size", "data.min_crop_area", "data.mean", "data.std"),
     *("data.central_crop", "data.interpolation", "data.standardize", "data.row_"),
+    "data.pixel_range",
     *("classifier.covariance", "classifier.rank", "sweep.", *PATH_FIELDS),
 )
 # Config fields that an update does not read: they only define a run's tasks and first network.
@@ -124,9 +126,10 @@ def _accuracy(model: Loaded, test: Split) -> float | None:
 def _written_before(folder: Workdir, output: Path, request: list[Any]) -> ModelFile | None:
     """The output, if this same update has already finished. Any other file there is refused."""
     if (marker := folder.path / _FINISHED).is_file() and output.is_file():
-        file, finished = read_model_file(output), read_json(marker, ("checksum", "for"))
-        if (file.stored_checksum, request) == (finished["checksum"], finished["for"]):
-            return file
+        with contextlib.suppress(DamagedError):
+            file, finished = read_model_file(output), read_json(marker, ("checksum", "for"))
+            if (file.stored_checksum, request) == (finished["checksum"], finished["for"]):
+                return file
         require_unused(output)
     return None
 

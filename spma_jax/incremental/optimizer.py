@@ -37,6 +37,7 @@ class Optimizer:
         milestones = tuple(max(share_of(epochs, share), 1) for share in given.milestones)
         rest = given.weight_decay, given.clip_norm, (("head", given.head_rate_factor),)
         cosine_epochs = epochs if getattr(given, "cosine_decay", False) else 0
+        milestones = () if cosine_epochs else milestones
         return cls(given.learning_rate, milestones, momentum, *rest, cosine_epochs=cosine_epochs)
 
     def build(self, is_frozen: Callable[[str, jax.Array], Any]) -> optax.GradientTransformation:

@@ -54,9 +54,9 @@ def predictor(_: Any, plan: Callable[[], MethodPlan], shape: Any, classes: int) 
 
 
 def training(plan: MethodPlan, shape: tuple[int, ...], is_update: bool) -> Any:
-    strategy, settings = build_strategy(plan, shape, 2), plan.settings
+    strategy = build_strategy(plan, shape, 2)
     phases = [strategy.first] * (not is_update)
-    phases += strategy.later * (is_update or settings.num_tasks > 1)
+    phases += strategy.later  # With one task, the model stores them for its updates.
     trained = [
         phase if phase.anti_collapse else replace(phase, anti_collapse_beta=1.0)
         for phase in phases
@@ -129,7 +129,8 @@ class Experiment:
     def has_models(self, workdir: Path, seed: int, method: str) -> bool:
         """Whether a finished run can be exported. If not, `run` then rebuilds what is lost."""
         folder, last = model_folder(workdir, seed, method), self._plan.settings.num_tasks
-        if any(checkpoints.is_lost(checkpoints.task_folder(folder, n)) for n in range(1, last)):
+        earlier = range(1, last) if self._plan.settings.keep_tasks else ()
+        if any(checkpoints.is_lost(checkpoints.task_folder(folder, n)) for n in earlier):
             checkpoints.delete(folder)  # Only learning the tasks again passes through that model.
             return False
         saved = checkpoints.latest_intact(folder)

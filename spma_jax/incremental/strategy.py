@@ -8,7 +8,16 @@ from typing import Annotated, Any
 import jax
 import numpy as np
 
-from spma_jax.config.fields import Fraction, NonNegative, Positive, Rate, Weight, one_of, share_of
+from spma_jax.config.fields import (
+    Fraction,
+    NonNegative,
+    Positive,
+    Rate,
+    Rule,
+    Weight,
+    one_of,
+    share_of,
+)
 from spma_jax.config.settings import MethodSettings, Settings, preset_field
 from spma_jax.data.dataset import Dataset
 from spma_jax.errors import UsageError
@@ -21,6 +30,7 @@ from spma_jax.training.loop import Phase, Trained, Trainer
 from spma_jax.training.procedure import Learner, Task
 
 HeadKind = Annotated[str, one_of("linear", "cosine")]
+_Share = Annotated[Positive, Rule(lambda share: share <= 100, "at most 100")]
 
 
 class IncrementalMethodSettings(MethodSettings):
@@ -76,7 +86,7 @@ class OptimizerSettings(IncrementalMethodSettings):
     head_rate_factor: Rate = 1.0  # The head's rate, over the network's.
     weight_decay: Weight = 2e-4  # On all parameters that get a gradient.
     clip_norm: NonNegative = 0.0  # The greatest length of the gradient; 0 for no limit.
-    epoch_share: Positive = 0.5  # Those tasks' epochs, as a share of `epochs`.
+    epoch_share: _Share = 0.5  # Those tasks' epochs, as a share of `epochs`.
     batch_share: Positive = 0.5  # Their batch with any turns, as a share of `batch_size`.
     milestones: tuple[Fraction, ...] = (0.45, 0.9)  # Shares of their epochs where the rate falls.
 

@@ -33,6 +33,7 @@ class ShiftData:
     new: tuple[Splits, ...]
     class_names: tuple[str, ...]
     test_origins: tuple[str, ...]  # of each domain, as `Domain` names them
+    float_range: tuple[float, ...] = ()  # of the old domain
 
     def describe(self) -> dict[str, Any]:
         """As `Domain.describe`, and the counts of the images that each shift adds."""
@@ -88,7 +89,7 @@ def read_data(settings: ShiftSettings) -> tuple[ShiftData, dict[str, str]]:
     splits = Splits.of(old, settings)
     later = tuple(Splits.of(domain, settings) for domain in new) or (_shifted(splits, settings),)
     origins = tuple(domain.test_origin for domain in (old, *(new or [old])))
-    return ShiftData(splits, later, old.class_names, origins), digests
+    return ShiftData(splits, later, old.class_names, origins, old.float_range), digests
 
 
 def _shifted(splits: Splits, settings: ShiftSettings) -> Splits:

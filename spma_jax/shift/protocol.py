@@ -77,7 +77,8 @@ class Experiment:
     def has_models(self, workdir: Path, seed: int, method: str) -> bool:
         """Whether a finished run can be exported. If not, `run` then rebuilds what is lost."""
         last, teacher = (model_folder(workdir, seed, name) for name in (method, "teacher"))
-        others = [checkpoints.task_folder(last, n) for n in range(1, len(self._plan.data.new))]
+        earlier = range(1, len(self._plan.data.new)) if self._plan.settings.keep_tasks else ()
+        others = [checkpoints.task_folder(last, n) for n in earlier]
         others += [teacher] * (
             not self._students[method].plan.folder_suffix(_UNREAD_BY_THE_TEACHER)
         )

@@ -48,7 +48,7 @@ class Launch:
             )
             try:
                 yield trainer
-            finally:  # At the end, where they are read together with the results.
+            finally:  # Those that no finished run has taken into its results.
                 for message in trainer.blow_ups * hosts.is_leader():
                     logger.warning(message)
 

@@ -1,12 +1,15 @@
 """Files as people have them: each gives what a clean folder gives, or an error that names it."""
 
 import shutil
+import struct
+import zlib
 
 import numpy as np
 import pillow_heif
 import pytest
 from PIL import Image
 
+import spma_jax
 from spma_jax import cli
 from spma_jax.config.settings import DataSettings
 from spma_jax.data import archives
@@ -14,6 +17,7 @@ from spma_jax.data.arrays import fingerprint
 from spma_jax.data.photos import read_photo
 from spma_jax.data.sources import read_images
 from spma_jax.deploy.predict import _is_one_input
+from tests import tiny
 from tests.photos import picture, save, write_classes
 
 NAMES = ("cat", "dóg")
@@ -41,16 +45,23 @@ def assert_same(source, clean):
 
 
 @pytest.mark.parametrize(
-    "names", [("seg_train/seg_train", "seg_test/seg_test"), ("Training", "Testing")]
+    "names",
+    [
+        ("seg_train/seg_train", "seg_test/seg_test"),
+        ("Training", "Testing"),
+        ("train/train", "test/test"),
+        ("trainset", "testset"),
+    ],
 )
 def test_splits_under_other_names(names, clean, tmp_path):
     assert_same(splits(tmp_path / "data", *names), clean)
 
 
-def test_splits_without_classes_are_refused_but_a_class_of_trains_is_not(tmp_path):
+def test_splits_without_classes_are_refused_but_a_class_of_trains_is_not(tmp_path, messages):
     with pytest.raises(ValueError, match="look like splits, but have no class folders"):
         read(write_classes(tmp_path, ["train", "test"]))
     assert read(write_classes(tmp_path, ["bus"])).class_names == ("bus", "test", "train")
+    assert "train and test are taken for classes" in messages.text
 
 
 def test_a_folder_beside_train_that_is_not_read_is_named(tmp_path, messages):
@@ -76,6 +87,8 @@ def deep(folder, *images):
     [
         (np.float32(300 + 4000 * RAMP), (300, 4300), r"\.tif: its values run from 300 to 4300"),
         (np.float32(2 * RAMP - 1), (-1, 1), "from -1 to 1"),
+        (np.float32(3 * RAMP), (0, 3), "nearly black.*pixel_range=0,3"),
+        (np.float32(RAMP / 1024), (0, 1 / 1024), "nearly black.*pixel_range=0,0.00097"),
         (np.uint16(255 * RAMP), (0, 255), "nearly black.*pixel_range=0,255"),
         (np.int32(4095 * RAMP), (0, 4095), "nearly black.*pixel_range=0,4095"),
     ],
@@ -88,6 +101,52 @@ def test_deep_images_on_another_scale_need_their_range(values, ends, message, tm
     )
     with pytest.raises(ValueError, match=r"\.tif: its values run from"):
         read(tmp_path, pixel_range=(ends[0], ends[1] / 2))
+
+
+def test_hot_pixels_do_not_hide_a_dark_source(tmp_path):
+    with pytest.raises(ValueError, match="nearly black"):
+        read(deep(tmp_path, np.uint16(255 * RAMP), np.uint16(np.where(RAMP < 1, 9, 65535))))
+
+
+def test_a_model_keeps_the_scale_of_its_floats(tmp_path):
+    (source := tmp_path / "data").mkdir()
+    deep(source, np.float32(255 * RAMP), np.float32(100 * RAMP))
+    fields = {"data.source": source, "methods": "finetune", "num_tasks": 1, "data.num_classes": 0}
+    for _ in range(2):
+        spma_jax.run(tiny.digits(fields), tmp_path / "run")
+    model = spma_jax.export(tmp_path / "run")
+    for dark in (Image.fromarray(np.float32(RAMP)), np.float32(RAMP)):
+        assert model.preprocess(dark).max() == 1
+    model.save(tmp_path / "model")
+    flags = [f"--data={source}", f"--output={tmp_path}/new", "--config.data.pixel_range=0,999"]
+    assert cli.main(["update", str(tmp_path / "model"), *flags]) == 2
+
+
+def test_arrays_take_a_range_and_name_what_is_not_read(tmp_path, messages):
+    images = np.uint16(4095 * np.stack([RAMP] * 4))
+    np.savez(tmp_path / "a.npz", x_train=images, y_train=[0, 0, 1, 1], X_val=images)
+    found = read(tmp_path / "a.npz", pixel_range=(0, 4095)).train.inputs[0, ..., 0]
+    np.testing.assert_allclose(found, 255 * RAMP, atol=1)
+    assert "passed over the arrays ['X_val']" in messages.text
+
+
+def test_colour_in_16_bits_is_read_only_at_its_full_range(tmp_path):
+    def write(white):
+        rows = np.repeat(white * RAMP, 3, 1).astype(">u2")
+        pixels = zlib.compress(b"".join(b"\0" + row.tobytes() for row in rows))
+        parts = b"IHDR" + struct.pack(">IIBBBBB", 8, 8, 16, 2, 0, 0, 0), b"IDAT" + pixels, b"IEND"
+        chunks = (struct.pack(f">I{len(p)}sI", len(p) - 4, p, zlib.crc32(p)) for p in parts)
+        content = b"".join([b"\x89PNG\r\n\x1a\n", *chunks])
+        for name in NAMES:
+            (tmp_path / f"{white}/{name}").mkdir(parents=True)
+            (tmp_path / f"{white}/{name}/0.png").write_bytes(content)
+        return tmp_path / str(white)
+
+    np.testing.assert_allclose(read(write(65535)).train.inputs[0, ..., 0], 255 * RAMP, atol=1)
+    with pytest.raises(ValueError, match=r"nearly black.*Save such images with 8 bits"):
+        read(faint := write(255))
+    with pytest.raises(ValueError, match="cannot apply to 16-bit colour"):
+        read(faint, pixel_range=(0, 255))
 
 
 def test_floats_on_two_scales_are_refused(tmp_path):
@@ -144,6 +203,7 @@ def test_a_mean_on_the_byte_scale_is_refused(clean):
 @pytest.mark.parametrize(
     ("heading", "row"),
     [
+        ("sep=;\r\nfilepaths;labels;set\r\n", "{split}/{name}/{number}.png;{name};{split}\r\n"),
         ("path,label,split\n", "{split}/{name}/{number}.png,{name},{split}\n"),
         (
             "\ufeffSplit;File Name;Class\r\n;;\r\n",
@@ -207,3 +267,13 @@ def test_check_names_classes_and_duplicates_and_draws_them(clean, tmp_path, caps
     assert "cat 4, dóg 4\nInputs of 8x8x3. Scored on 5 (the source's test set)" in text
     assert f"01.png (train, cat) = {clean}/test/dóg/copy.png (test, dóg)" in text
     assert Image.open(tmp_path / "sheet.png").size == (960, 228)
+
+
+def test_the_contact_sheet_shows_all_of_a_tall_image(tmp_path):
+    tall = np.zeros((32, 8, 3), np.uint8)
+    tall[:4, :, 0] = 255
+    for name in NAMES:
+        save(tmp_path / "data" / name / "0.png", tall)
+    flags = f"--output={tmp_path}/sheet.png", "--config.data.pixel_range=0,9"
+    assert cli.main(["check", f"{tmp_path}/data", *flags]) == 0
+    assert Image.open(tmp_path / "sheet.png").getpixel((5, 20)) == (255, 0, 0)

@@ -63,6 +63,17 @@ def test_a_workdir_that_was_cleared_of_checkpoints_trains_nothing(finished, trai
     trained_phases.clear()
     spma_jax.run(tiny.config(), workdir)
     assert not trained_phases
+    for _ in range(2):
+        spma_jax.run(tiny.config({"seeds": "7,8"}), workdir)
+    assert {phase.split("/")[0] for phase in trained_phases} == {"seed8"}
+
+
+def test_a_lost_earlier_model_matters_only_to_a_launch_that_keeps_those(tmp_path, messages):
+    spma_jax.run(tiny.digits({"keep_tasks": True}), tmp_path)
+    zero(tmp_path / "checkpoints/seed1/gatf/kept-after1")
+    for keeps, rebuilds in ((False, 0), (True, 1), (True, 1)):
+        spma_jax.run(tiny.digits({"keep_tasks": keeps}), tmp_path)
+        assert messages.text.count("and is rebuilt") == rebuilds
 
 
 def test_a_damaged_teacher_is_trained_again(finished, trained_phases, tmp_path):
