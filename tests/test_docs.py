@@ -32,7 +32,9 @@ def test_the_readmes_python_runs():
 def test_the_readmes_photo_commands_run(tmp_path, monkeypatch, one_device):
     """On a DINOv2 of width 8, in the layout of the real one."""
     hub = vits.write(tmp_path / "hub", "dinov2")
-    monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda _, file: f"{hub}/{file}")
+    monkeypatch.setattr(
+        "huggingface_hub.hf_hub_download", lambda _, file, revision: f"{hub}/{file}"
+    )
     monkeypatch.chdir(tmp_path)
     write_classes(tmp_path / "birds", ["crow", "gull"], count=5)
     write_classes(tmp_path / "more_birds", ["wren"], count=5)

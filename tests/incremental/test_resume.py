@@ -2,8 +2,6 @@
 
 import itertools
 import os
-import shutil
-from types import SimpleNamespace
 
 import chex
 import pytest
@@ -68,7 +66,8 @@ def test_a_crash_after_every_single_write(unbroken, tmp_path, monkeypatch, train
         return crash
 
     monkeypatch.setattr(checkpoints, "save", then_crash(checkpoints.save))
-    monkeypatch.setattr(checkpoints, "shutil", SimpleNamespace(rmtree=then_crash(shutil.rmtree)))
+    delete = checkpoints.delete
+    monkeypatch.setattr(checkpoints, "delete", lambda f: f.exists() and then_crash(delete)(f))
     for crashes in itertools.count():
         try:
             outcome = run(tmp_path)

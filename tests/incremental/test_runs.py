@@ -77,7 +77,8 @@ def test_held_out_images_reach_neither_the_weights_nor_the_gaussians(tmp_path, m
         task = make_task(*arguments)
         held_out = np.setdiff1d(np.arange(40), task.rows)
         assert len(held_out) == 4
-        task.train.inputs[held_out] ^= 0xAA
+        if task.train.inputs.size:  # Counting the steps takes no images.
+            task.train.inputs[held_out] ^= 0xAA
         return task
 
     monkeypatch.setattr(TaskSequence, "task", corrupt_task)

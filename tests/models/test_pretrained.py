@@ -1,7 +1,6 @@
 """Fabricated ResNets in PyTorch's layout. `benchmarks.pretrained` checks the real ones."""
 
 from dataclasses import replace
-from types import SimpleNamespace
 
 import jax
 import numpy as np
@@ -12,6 +11,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from spma_jax.config.defaults import defaults
 from spma_jax.config.settings import DataSettings, ModelSettings
 from spma_jax.data.dataset import Dataset, View
+from spma_jax.data.embedded import read_digits
 from spma_jax.incremental.protocol import build_strategy
 from spma_jax.models.backbones import ResNet
 from spma_jax.models.pretrained import load_pretrained
@@ -88,8 +88,8 @@ def test_both_protocols_start_from_the_weights(reference, tmp_path):
     grey, model = (8, 8, 1), ModelSettings(pretrained=str(tmp_path / "net.safetensors"))
 
     def plan_of(protocol):
-        data = SimpleNamespace(input_shape=grey), {}
-        return make_plan(replace(defaults(protocol), model=model), lambda _: data, "float32")
+        data = read_digits(), {}
+        return make_plan(replace(defaults(protocol), model=model), lambda _: data, None)
 
     shift, incremental = plan_of("shift").settings, plan_of("incremental")
     assert (shift.model.width, shift.model.stem, shift.data.mean) == (2, "imagenet", IMAGENET_MEAN)

@@ -44,7 +44,8 @@ def test_the_library_only_logs_and_the_command_names_each_task(
         spma_jax.run(tiny.digits(), tmp_path / "library")
     assert capsys.readouterr() == ("", "")
     assert cli.main(["train", *tiny.flags(tmp_path / "command", name="digits_incremental")]) == 0
-    titles = [line.partition(":")[0] for line in capsys.readouterr().err.splitlines()[1:]]
+    lines = capsys.readouterr().err.splitlines()
+    titles = [line.partition(":")[0] for line in lines if line.startswith("seed")]
     assert list(dict.fromkeys(titles)) == [
         "seed 1, task 1 of 3",
         "seed 1, gatf, task 2 of 3",

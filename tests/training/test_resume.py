@@ -82,12 +82,12 @@ def test_kill_9_during_a_save(unbroken, tmp_path, capsys, monkeypatch):
     killed = subprocess.run([sys.executable, "-c", KILLED_DURING_A_SAVE, "train", *flags])
     assert killed.returncode == -signal.SIGKILL
     folder = tmp_path / "checkpoints/seed7/spma"
-    assert sorted(os.listdir(folder)) == ["2", "3.orbax-checkpoint-tmp"]
+    assert sorted(os.listdir(folder)) == [".drafts", "1", "2"]
 
     assert train(tmp_path) == 0
     assert "seed 7, spma: resuming after step 2" in capsys.readouterr().err
     assert_same_outcome(tmp_path, unbroken)
-    assert os.listdir(folder) == [str(tiny.STEPS)]
+    assert sorted(os.listdir(folder)) == [str(tiny.STEPS), "2"]
 
 
 def test_a_checkpoint_resumes_on_another_device_count(unbroken, tmp_path, monkeypatch):
@@ -120,13 +120,13 @@ def test_divergence_names_the_term_and_keeps_the_last_good_checkpoint(
 ):
     signal_after(monkeypatch, TEACHER_STEPS + 1)
     assert train(tmp_path, {"learning_rate": 1e30}) == 75
-    before = tiny.contents(tmp_path / "checkpoints")
+    before = tiny.contents(tmp_path / "checkpoints/seed7/spma")
     assert train(tmp_path, {"learning_rate": 1e30, "checkpoint_seconds": 0}) == 1
     message = capsys.readouterr().err.splitlines()[-1]
     assert "seed 7, spma diverged" in message
     assert "geometry is nan" in message
     assert "at step 2. Its checkpoint of step 1 is kept" in message
-    assert tiny.contents(tmp_path / "checkpoints") == before
+    assert tiny.contents(tmp_path / "checkpoints/seed7/spma") == before
     chex.assert_tree_all_finite(tiny.saved(tmp_path, "seed7/spma").arrays)
 
 

@@ -67,7 +67,7 @@ def test_a_damaged_folder_is_named(damage, message, npy_folder, tmp_path, capsys
 def test_running_out_of_memory_gives_advice(npy_folder, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(Teacher, "start_task", lambda *_: jnp.ones(2**50).block_until_ready())
     assert runs.train(runs.SHIFT, npy_folder, tmp_path) == 2
-    devices, line = capsys.readouterr().err.splitlines()
+    *_, devices, line = capsys.readouterr().err.splitlines()
     assert devices.startswith("Running on")
     assert "out of memory (RESOURCE_EXHAUSTED" in line
     assert "lower batch_size" in line
