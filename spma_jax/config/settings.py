@@ -31,14 +31,21 @@ OWN = "own"  # the field of `presets` for every method that a user has written
 _SAME_FOR_ALL = (
     *("protocol", "methods", "seeds", "precision", "checkpoint_seconds", "log_every", "sweep."),
     *("steps_per_dispatch", "diagnostics", "data.", "shift.", "num_tasks", "first_task_classes"),
-    *("model.", "task_sizes", "calibrate", "keep_tasks", "wandb_project"),
+    *("corrected", "model.", "task_sizes", "calibrate", "keep_tasks", "wandb_project"),
 )
-_FREE_FOR_EACH = ("model.feature_dim", "model.trainable", "model.lora_rank", "model.adapter_width")
+_FREE_FOR_EACH = (
+    "model.feature_dim",
+    "model.feature_layer",
+    "model.trainable",
+    "model.lora_rank",
+    "model.adapter_width",
+)
 _BACKBONES = ("resnet18", "resnet34", "resnet50", "vit", "dinov2", "mlp")
 _RANGE = Rule(lambda ends: not ends or (len(ends) == 2 and ends[0] < ends[1]), "LOW,HIGH")
 _FEW = Rule(lambda seeds: len(seeds) <= limits.SEEDS, f"at most {limits.SEEDS:,} values")
 _Seeds = Annotated[tuple[Seed, ...], _FEW, DISTINCT]
 _Epochs = Annotated[CountOrZero, AT_MOST_EPOCHS]
+_Layer = Annotated[str, one_of("latent", "backbone")]
 _Standardize = Annotated[str, one_of("auto", "always", "never")]
 _IMAGE_SIZE = Rule(lambda side: side == 0 or 4 <= side <= 1024, "0, or between 4 and 1024")
 
@@ -88,6 +95,7 @@ class ModelSettings(Section):
     stem: Annotated[str, one_of("cifar", "imagenet")] = "cifar"  # 3x3, or 7x7 and two strides.
     width: Count = 64  # The channels of a ResNet's first stage, or the width of the others.
     feature_dim: Count = 128  # The width of the features that SPMA's and GATF's losses see.
+    feature_layer: _Layer = "latent"  # In a shift, the layer whose geometry is kept and measured.
     pretrained: str = ""  # A hub NAME[@REVISION], folder or file. It sets the architecture.
     factory: str = ""  # Your own backbone, as FILE.py:FUNCTION.
     trainable: Annotated[str, one_of("all", "lora", "adapter", "none")] = "all"  # Of the backbone.
@@ -160,6 +168,7 @@ class Settings(Section):
     calibrate: bool = True  # Records held-out scores, from which a model gets its probabilities.
     keep_tasks: bool = False  # Keeps the model after every task or shift, for `export --task`.
     wandb_project: str = ""  # Logs to this project of Weights & Biases too.
+    corrected: dict[str, Any] = dataclasses.field(default_factory=dict)  # (Old, new) by field.
     data: DataSettings = DataSettings()
     model: ModelSettings = ModelSettings()
     sweep: Sweep = Sweep()

@@ -21,11 +21,14 @@ class Classifier(nn.Module):
     backbone: nn.Module
     feature_dim: int
     num_classes: int
+    feature_layer: str = "latent"  # or "backbone", whose output then counts as the features
 
     @nn.compact
     def __call__(self, inputs: jax.Array, training: Training | None = None) -> Outputs:
-        features = nn.relu(Dense(self.feature_dim, name="latent")(self.backbone(inputs, training)))
-        return Outputs(features, Dense(self.num_classes, name="head")(features))
+        pooled = self.backbone(inputs, training)
+        latent = nn.relu(Dense(self.feature_dim, name="latent")(pooled))
+        logits = Dense(self.num_classes, name="head")(latent)
+        return Outputs(latent if self.feature_layer == "latent" else pooled, logits)
 
 
 class Embedding(nn.Module):

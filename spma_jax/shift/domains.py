@@ -34,16 +34,16 @@ class ShiftData:
     class_names: tuple[str, ...]
     test_origins: tuple[str, ...]  # of each domain, as `Domain` names them
     float_range: tuple[float, ...] = ()  # of the old domain
+    is_synthetic: bool = False  # The new domain is the old one's images, shifted.
 
     def describe(self) -> dict[str, Any]:
         """As `Domain.describe`, and the counts of the images that each shift adds."""
         domains, classes = (self.old, *self.new), len(self.class_names)
         old, *new = (np.bincount(d.train.labels, minlength=classes).tolist() for d in domains)
-        is_synthetic = self.new[0].train.inputs is self.old.train.inputs
         sizes = [len(splits.test.labels) for splits in domains]
         return {
             "image_counts": old,
-            "added_counts": [] if is_synthetic else new,
+            "added_counts": [] if self.is_synthetic else new,
             "scored_on": list(map(list, zip(sizes, self.test_origins, strict=True))),
         }
 
@@ -89,7 +89,7 @@ def read_data(settings: ShiftSettings) -> tuple[ShiftData, dict[str, str]]:
     splits = Splits.of(old, settings)
     later = tuple(Splits.of(domain, settings) for domain in new) or (_shifted(splits, settings),)
     origins = tuple(domain.test_origin for domain in (old, *(new or [old])))
-    return ShiftData(splits, later, old.class_names, origins, old.float_range), digests
+    return ShiftData(splits, later, old.class_names, origins, old.float_range, not new), digests
 
 
 def _shifted(splits: Splits, settings: ShiftSettings) -> Splits:

@@ -17,6 +17,7 @@ from spma_jax.training.inference import accuracy
 
 _COMPARED_PER_CLASS = 200
 _SUPPORT_PER_CLASS = 80
+_QUERIES_AT_ONCE = 1024
 _VIEWED_CLASSES, _VIEWED_PER_CLASS = 10, 40
 
 _cka = jax.jit(metrics.linear_cka)
@@ -59,10 +60,45 @@ def score_student(
         "forgetting": old_before - old_after,
         "cka": float(_cka(*on_test)),
         "distance_correlation": float(_correlation(*on_test)),
+        "compatibility_before": _compatibility(teacher, teacher, data),
+        "compatibility": _compatibility(teacher, student, data),
         "support_inclusion": float(_support_inclusion(new_features, anchors.charts)),
         "anchor_cka": float(_cka(anchors.teacher.features, on_anchors)),
         "anchor_distance_correlation": float(_correlation(anchors.teacher.features, on_anchors)),
     }
+
+
+def _compatibility(teacher: Outcome, querying: Outcome, data: ShiftData) -> float:
+    """How well the new domains' test images search the teacher's index of the old ones."""
+
+    def some(outputs: Outputs, test: Dataset) -> tuple[np.ndarray, np.ndarray]:
+        rows = first_per_class(labels := np.asarray(test.labels), _COMPARED_PER_CLASS)
+        return outputs.features[rows], labels[rows]
+
+    gallery = some(teacher.old, data.old.test)
+    return statistics.fmean(
+        recall_at_1(*some(outputs, domain.test), *gallery, leave_one_out=data.is_synthetic)
+        for outputs, domain in zip(querying.new, data.new, strict=True)
+    )
+
+
+def recall_at_1(
+    queries: np.ndarray,
+    query_labels: np.ndarray,
+    gallery: np.ndarray,
+    gallery_labels: np.ndarray,
+    *,
+    leave_one_out: bool,
+) -> float:
+    """By the smallest angle. With `leave_one_out`, no query may find the row of its own number."""
+    gallery = gallery / np.maximum(np.linalg.norm(gallery, axis=1, keepdims=True), 1e-12)
+    nearest = []
+    for start in range(0, len(queries), _QUERIES_AT_ONCE):
+        cosines = queries[start : start + _QUERIES_AT_ONCE] @ gallery.T
+        if leave_one_out:
+            np.fill_diagonal(cosines[:, start : start + len(cosines)], -np.inf)
+        nearest.append(cosines.argmax(1))
+    return float(np.mean(gallery_labels[np.concatenate(nearest)] == query_labels))
 
 
 def feature_view(teacher: Outcome, student: Outcome, data: ShiftData) -> dict[str, Any]:

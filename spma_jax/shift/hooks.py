@@ -34,7 +34,9 @@ class _Architecture(NamedTuple):
         return cast(Outputs, self.model.apply(learner.variables, inputs)).features
 
     def logits(self, learner: Learner, features: jax.Array) -> jax.Array:
-        head = learner.params["head"]
+        latent, head = learner.params["latent"], learner.params["head"]
+        if self.model.feature_layer == "backbone":
+            features = jax.nn.relu(features @ latent["kernel"] + latent["bias"])
         return features @ head["kernel"] + head["bias"]
 
 
@@ -44,7 +46,8 @@ class HookedStudent(Spma):
 
     def start_task(self, previous: StudentStart, task: Task) -> Learner[SpmaMemory]:
         learner = super().start_task(previous, task)
-        setup = Setup(self.model.num_classes, self.model.feature_dim, zeros_like(learner.params))
+        dim = previous.anchors.teacher.features.shape[1]
+        setup = Setup(self.model.num_classes, dim, zeros_like(learner.params))
         params = learner.params | own_params(self.method, setup, {}, task.seed)
         memory = learner.memory._replace(teacher_params=learner.params)
         return Learner(params, learner.batch_stats, memory)

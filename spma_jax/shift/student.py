@@ -69,6 +69,8 @@ class Student:
         rng = derive_rng(int(phase.task.seed), "anchors")
         buffer = jax.device_get(model.memory).renewed(phase.task.train, per_class, rng)
         params = {name: learner.params[name] for name in model.params}  # without a method's own
+        if share := self.plan.preset.teacher_share:
+            params = jax.tree.map(lambda old, new: new + share * (old - new), model.params, params)
         return Trained(Learner(params, learner.batch_stats, buffer), seconds)
 
 

@@ -51,7 +51,8 @@ class Teacher(ClassifierTraining, Predictor):
 
     @classmethod
     def of(cls, settings: ShiftSettings, shape: tuple[int, ...], num_classes: int) -> "Teacher":
-        model = Classifier(build_backbone(settings, shape), settings.model.feature_dim, num_classes)
+        backbone, layer = build_backbone(settings, shape), settings.model.feature_layer
+        model = Classifier(backbone, settings.model.feature_dim, num_classes, layer)
         return cls(model, settings.teacher_learning_rate, settings.weight_decay)
 
     def optimizer(self) -> optax.GradientTransformation:

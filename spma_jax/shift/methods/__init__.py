@@ -9,6 +9,9 @@ from spma_jax.shift.methods.spma import SPMA, SPMA_OG, SPMA_PLUS, SpmaSettings
 
 METHODS = {
     "plain_ft": SpmaSettings(),
+    "l2_sp": SpmaSettings(l2_sp=0.1),
+    "wise_ft": SpmaSettings(teacher_share=0.5),
+    "lp_ft": SpmaSettings(probe_share=0.5),
     "anchor_ce": SpmaSettings(replay=256, anchor=1.0),
     "er": SpmaSettings(replay=512, anchor=1.0),
     "er_kd": replace(SPMA_OG, geometry=0.0, smoothness=0.0, chart=0.0, drift=0.0),

@@ -16,7 +16,7 @@ import optax
 from spma_jax import losses
 from spma_jax._maths.rows import cross_entropy, masked_mean
 from spma_jax.charts import ChartMemory
-from spma_jax.config.fields import CountOrZero, Fraction, Rate, Weight
+from spma_jax.config.fields import CountOrZero, Fraction, Rate, Weight, share_of
 from spma_jax.config.settings import MethodSettings, preset_field
 from spma_jax.config.shift import LossSettings
 from spma_jax.data.image_ops import random_crop
@@ -49,6 +49,7 @@ class SpmaSettings(MethodSettings):
     smoothness: Weight = 0.0  # The weight of `smoothness_loss` on them.
     chart: Weight = 0.0  # The weight of `chart_loss` on them.
     drift: Weight = 0.0  # The weight of `parameter_drift_loss`.
+    l2_sp: Weight = 0.0  # The weight of half the squared distance from the teacher's weights.
     continuation: Weight = 0.0  # The weight of `continuation_loss` on the new data.
     support: Weight = 0.0  # The weight of `support_loss` on the new data.
     final_alpha: Weight = 1.0  # The last epoch's factor on all those weights but `anchor`.
@@ -57,6 +58,9 @@ class SpmaSettings(MethodSettings):
     falling_rate: bool = False  # Lets the rate rise briefly, and then fall linearly to zero.
     muon: bool = False  # Trains the convolution kernels by Muon.
     anchor_jitter: Fraction = 0.0  # How far an anchor image may move, as a share of its side.
+    probe_share: Fraction = 0.0  # The share of the steps in which the head first trains alone.
+    probe_rate_factor: Rate = 10.0  # Multiplies its rate in those.
+    teacher_share: Fraction = 0.0  # Blends so much of the teacher's weights into the trained ones.
 
     def _unread(self, settings: Any) -> tuple[str, ...]:
         readers = {
@@ -126,7 +130,7 @@ class Replayed(NamedTuple):
 class SpmaMemory(NamedTuple):
     charts: ChartMemory
     replay: Replay | None
-    teacher_params: Any  # None unless the drift term or jittered anchors need them
+    teacher_params: Any  # None unless a term on the weights or jittered anchors need them
 
 
 @dataclass(frozen=True)
@@ -140,6 +144,11 @@ class Spma(ClassifierTraining):
     steps: int
 
     def optimizer(self) -> optax.GradientTransformation:
+        if not (steps := share_of(self.steps, self.preset.probe_share)):
+            return self._adaptive()
+        return optax.chain(self._adaptive(), _head_first(steps, self.preset.probe_rate_factor))
+
+    def _adaptive(self) -> optax.GradientTransformation:
         """AdamW, or with `preset.muon` Muon for the convolution kernels and NAdamW for the rest."""
         peak, decay = self.learning_rate * self.preset.rate_factor, self.weight_decay
         rate = _rising_then_falling(peak, self.steps) if self.preset.falling_rate else peak
@@ -151,7 +160,8 @@ class Spma(ClassifierTraining):
     def start_task(self, previous: StudentStart, task: Task) -> Learner[SpmaMemory]:
         teacher, anchors = previous
         replay = Replay.select(anchors, self.preset.replay) if self.preset.replay else None
-        teacher_params = teacher.params if self.preset.drift or self.preset.anchor_jitter else None
+        is_needed = self.preset.drift or self.preset.l2_sp or self.preset.anchor_jitter
+        teacher_params = teacher.params if is_needed else None
         return teacher.replace(memory=SpmaMemory(anchors.charts, replay, teacher_params))
 
     def loss(self, learner: Learner[SpmaMemory], step: Step) -> tuple[jax.Array, Report]:
@@ -168,6 +178,7 @@ class Spma(ClassifierTraining):
             "drift": lambda: losses.parameter_drift_loss(
                 learner.params, memory.teacher_params, ignore_added=True
             ),
+            "l2_sp": lambda: _half_squared_distance(learner.params, memory.teacher_params),
             "continuation": lambda: losses.continuation_loss(z, charts, where=step.mask),
             "support": lambda: losses.support_loss(z, charts, strict=strict, where=step.mask),
         }
@@ -245,6 +256,23 @@ def _rising_then_falling(peak: float, steps: int) -> optax.Schedule:
     """Linear on both sides of the peak, and above zero in every step."""
     rise = _WARMUP * steps
     return lambda step: peak * jnp.minimum((step + 1) / (rise + 1), (steps - step) / (steps - rise))
+
+
+def _half_squared_distance(params: Any, teacher_params: Any) -> jax.Array:
+    shared = {name: params[name] for name in teacher_params}  # without a method's own
+    return optax.tree.norm(optax.tree.sub(shared, teacher_params), squared=True) / 2
+
+
+def _head_first(steps: int, head_factor: float) -> optax.GradientTransformation:
+    """Holds all but the head still at first. It follows Adam, whose moments so stay warm."""
+
+    def scaled_by(factor: float) -> optax.GradientTransformation:
+        return optax.scale_by_schedule(lambda step: jnp.where(step < steps, factor, 1.0))
+
+    def labels(params: Any) -> Any:
+        return {name: "head" if name == "head" else "rest" for name in params}
+
+    return optax.partition({"head": scaled_by(head_factor), "rest": scaled_by(0.0)}, labels)
 
 
 def _as_matrices(params: Any) -> Any:

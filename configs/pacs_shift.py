@@ -1,0 +1,55 @@
+"""Real shifts: from the photos of PACS to its art, cartoons and sketches in turn. For a CPU.
+
+    spma-jax train --config=pacs_shift --workdir=runs/pacs
+
+Run it beside the unpacked folder PACS. It fine-tunes a ViT-tiny at 80 px. `:tuning` runs three
+values of each method's main setting on validation images, and `:budget` varies the stored images.
+"""
+
+from ml_collections import ConfigDict
+
+from spma_jax.config.variants import parsed
+
+# `er_kd`, with the optimiser and the moved anchors of `spma_plus`
+_ER_KD_PLUS = (
+    "er_kd@anchor=0.25@final_alpha=1@final_beta=1@falling_rate=True@muon=True@anchor_jitter=0.125"
+)
+# Each method's main setting: the values to try, and the best of them on validation images.
+_TUNED = {
+    "plain_ft@learning_rate": ((1e-5, 3e-5, 1e-4), 1e-4),
+    "l2_sp@l2_sp": ((0.1, 1, 10), 1),
+    "wise_ft@teacher_share": ((0.25, 0.5, 0.75), 0.5),
+    "lp_ft@probe_share": ((0.25, 0.5, 0.75), 0.5),
+    "er@anchor": ((0.3, 1, 3), 1),
+    "er_kd@distillation": ((0.3, 0.9, 2.7), 0.9),
+    "spma_og@geometry": ((0.1, 1, 10), 1),
+    f"{_ER_KD_PLUS}@rate_factor": ((0.5, 1, 2), 1),
+    "spma_plus@rate_factor": ((0.5, 1, 2), 1),
+}
+
+
+def get_config(variant: str = "") -> ConfigDict:
+    variants = parsed(variant, "tuning", "budget")
+    config = ConfigDict()
+    config.protocol = "shift"
+    config.methods = tuple(f"{row}={best}" for row, (_, best) in _TUNED.items())
+    config.seeds = (1, 2, 3)
+    config.teacher_epochs = 3
+    config.epochs = 1
+    config.batch_size = 16
+    config.teacher_learning_rate = 2e-4
+    config.learning_rate = 1e-4
+    config.calibrate = False
+    config.model = dict(pretrained="timm/vit_tiny_patch16_224.augreg_in21k_ft_in1k")
+    config.data = dict(source="PACS/photo", image_size=80, interpolation="bicubic", flip=True)
+    config.data.new_sources = ("PACS/art_painting", "PACS/cartoon", "PACS/sketch")
+    config.data.update(train_per_class=64, test_per_class=40)
+    config.anchors = dict(per_class=16, batch_size=16)
+    if "tuning" in variants:
+        config.data.validation = True
+        config.seeds = (0,)
+        config.methods = tuple(f"{row}={v}" for row, (tried, _) in _TUNED.items() for v in tried)
+    if "budget" in variants:
+        rows = [row for row in config.methods if row.startswith(("er_kd@dis", "spma_og"))]
+        config.methods = (*rows, *(f"{r}@anchors.per_class={n}" for r in rows for n in (1, 4, 64)))
+    return config
