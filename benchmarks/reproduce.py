@@ -21,7 +21,6 @@ _HEADING = "# Full-size results\n\nWritten by `make reproduce`."
 class Experiment(NamedTuple):
     title: str
     config: str
-    flags: tuple[str, ...] = ()
 
     @property
     def data_set(self) -> str:
@@ -34,16 +33,20 @@ EXPERIMENTS = {
     "baselines10": Experiment("All methods on CIFAR-10", "cifar10_shift:baselines"),
     "baselines100": Experiment("All methods on CIFAR-100", "cifar100_incremental:baselines"),
     "ablation": Experiment("GATF's ablation", "cifar100_incremental:ablation"),
-    "cifar100_20": Experiment(
-        "GATF on CIFAR-100, 20 tasks", "cifar100_incremental", ("--config.num_tasks=20",)
-    ),
+    "cifar100_20": Experiment("GATF on CIFAR-100, 20 tasks", "cifar100_incremental:twenty"),
     "tiny_shift": Experiment("SPMA on Tiny-ImageNet", "tiny_imagenet_shift:baselines"),
     "tiny": Experiment("Tiny-ImageNet, 10 tasks", "tiny_imagenet_incremental:baselines"),
     "cub200": Experiment("CUB-200, 10 tasks", "cub200_incremental:baselines"),
     "imagenet100": Experiment("ImageNet-100, 10 tasks", "imagenet100_incremental:baselines"),
+    "tiny_20": Experiment("Tiny-ImageNet, 20 tasks", "tiny_imagenet_incremental:twenty,baselines"),
+    "cub200_20": Experiment("CUB-200, 20 tasks", "cub200_incremental:twenty,baselines"),
+    "imagenet100_20": Experiment(
+        "ImageNet-100, 20 tasks", "imagenet100_incremental:twenty,baselines"
+    ),
 }
 # The others cannot be downloaded, and run only if --source or --only names them.
 _FROM_TFDS = ("cifar10", "cifar100")
+_LARGER = ("tiny", "cub200", "imagenet100", "tiny_20", "cub200_20", "imagenet100_20")
 # One seed of each headline table comes first. No flags means all of the config's runs.
 ORDER: tuple[tuple[str, ...], ...] = (
     ("cifar10",),
@@ -57,9 +60,8 @@ ORDER: tuple[tuple[str, ...], ...] = (
     ("ablation",),
     ("tiny_shift",),
     ("cifar100_20",),
-    ("tiny",),
-    ("cub200",),
-    ("imagenet100",),
+    *((name, "--config.methods=gatf,gatf_released,adagauss") for name in _LARGER),
+    *((name,) for name in _LARGER),
 )
 
 
@@ -85,7 +87,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         has_data = experiment.data_set in (*_FROM_TFDS, *sources)
         if not (name in arguments.only if arguments.only else has_data):
             continue
-        flags = [f"--config={experiment.config}", *experiment.flags]
+        flags = [f"--config={experiment.config}"]
         local = [
             f"--config.data.source={s}" for n, s in sources.items() if n == experiment.data_set
         ]

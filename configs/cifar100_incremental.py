@@ -2,7 +2,7 @@
 
     python launch.py --config=configs/cifar100_incremental.py --workdir=runs/c100
 
-Add --config.num_tasks=20 for the longer sequence. The variants `:small` and `:medium` are sized
+The variant `:twenty` is the longer sequence. `:small` and `:medium` are sized
 for a CPU, `:ablation` runs the paper's four ablation rows, and `:baselines` every method on the
 same images. They combine, as in `:small,baselines`. docs/config.md lists every field.
 """
@@ -10,11 +10,18 @@ same images. They combine, as in `:small,baselines`. docs/config.md lists every 
 import numpy as np
 from ml_collections import ConfigDict
 
-from spma_jax.config.variants import TRAINED_BY_LWF, parsed, with_baselines
+from spma_jax.config.corrections import correct
+from spma_jax.config.variants import (
+    TRAINED_BY_LWF,
+    parsed,
+    with_baselines,
+    with_sound_baselines,
+    with_twenty_tasks,
+)
 
 
 def get_config(variant: str = "") -> ConfigDict:
-    variants = parsed(variant, "small", "medium", "ablation", "baselines")
+    variants = parsed(variant, "small", "medium", "twenty", "ablation", "baselines")
     config = ConfigDict()
     config.protocol = "incremental"
     config.methods = ("gatf", "gatf_released", "adagauss", "finetune")
@@ -54,11 +61,15 @@ def get_config(variant: str = "") -> ConfigDict:
         )
         for name in ("ewc", "pass_", "efc", *TRAINED_BY_LWF):
             config.presets[name] = dict(epoch_share=1.0, batch_share=1.0)
+        for name in ("replay", "icarl", "wa", "der_pp", "spma_og"):
+            config.presets[name] = dict(epoch_share=1.0, batch_share=0.75)
+        config.presets.der_pp.batch_share = 0.25
         # Chosen with `data.validation`. docs/results.md lists what was tried.
         config.presets.ewc.update(clip_norm=1.0, penalty=60.0)
         config.presets.efc.update(learning_rate=3e-4, head_rate_factor=10.0)
         config.presets.pass_.update(distillation=3.0, prototypes=0.5)
         config.presets.fecam = dict(head="linear")
+        correct(config, "memory.size", 2000, 400)  # 20 a class, as at full size
     if "medium" in variants:
         config.methods = ("gatf", "gatf_released", "gatf_plus", "adagauss")
         config.seeds = (11, 12, 13)
@@ -77,6 +88,9 @@ def get_config(variant: str = "") -> ConfigDict:
             gatf_plus=dict(anchoring=2.0),
             adagauss=dict(anchoring=1.5),
         )
+    with_sound_baselines(config)
+    if "twenty" in variants:
+        with_twenty_tasks(config, released_script=True)
     if "baselines" in variants:
         with_baselines(config)
     if "ablation" in variants:

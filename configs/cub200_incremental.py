@@ -3,15 +3,20 @@
     python launch.py --config=configs/cub200_incremental.py --workdir=runs/cub200 \\
       --config.data.source=CUB_200_2011
 
-The folder is the original download, unpacked. Add --config.num_tasks=20 for the longer sequence.
-The weights are timm's, and not the torchvision ones that the paper used. docs/gatf.md has our
-other departures.
-The variant `:baselines` runs every method.
+The folder is the original download, unpacked. The variant `:twenty` is the longer sequence, and
+`:baselines` runs every method. docs/gatf.md has our departures.
 """
 
 from ml_collections import ConfigDict
 
-from spma_jax.config.variants import TRAINED_BY_LWF, parsed, with_baselines
+from spma_jax.config.corrections import correct
+from spma_jax.config.variants import (
+    TRAINED_BY_LWF,
+    parsed,
+    with_baselines,
+    with_sound_baselines,
+    with_twenty_tasks,
+)
 
 
 def get_config(variant: str = "") -> ConfigDict:
@@ -27,7 +32,9 @@ def get_config(variant: str = "") -> ConfigDict:
         mean=(0.485, 0.456, 0.406),
         std=(0.229, 0.224, 0.225),
     )
-    config.model = dict(pretrained="timm/resnet18.a1_in1k", feature_dim=32)
+    config.model = dict(feature_dim=32)
+    # The rates were tuned for torchvision's weights, which are far smaller than timm's own.
+    correct(config, "model.pretrained", "timm/resnet18.a1_in1k", "timm/resnet18.tv_in1k")
     config.first_learning_rate = config.learning_rate = 0.01
     config.head_rate_factor = 10.0
     config.transport = dict(rate_factor=5.0)
@@ -39,4 +46,11 @@ def get_config(variant: str = "") -> ConfigDict:
     )
     for name in TRAINED_BY_LWF:  # as ADC was published
         config.presets[name] = dict(learning_rate=0.005, distillation=20.0)
-    return with_baselines(config) if parsed(variant, "baselines") else config
+    # As published for ImageNet's photos
+    correct(config, "presets.pass_.temperature", 0.1, 1.0)
+    correct(config, "presets.efc.learning_rate", 1e-4, 1e-5)
+    correct(config, "presets.efc.head_rate_factor", 1.0, 10.0)
+    with_sound_baselines(config, pass_by_adam=False)
+    if "twenty" in (variants := parsed(variant, "twenty", "baselines")):
+        with_twenty_tasks(config)
+    return with_baselines(config) if "baselines" in variants else config

@@ -7,6 +7,9 @@
 
 from ml_collections import ConfigDict
 
+from spma_jax.config.corrections import correct
+from spma_jax.config.variants import with_sound_baselines
+
 
 def get_config() -> ConfigDict:
     config = ConfigDict()
@@ -21,4 +24,6 @@ def get_config() -> ConfigDict:
     config.model = dict(backbone="mlp", width=128, feature_dim=16)
     # A task has few steps, and at the usual rate AdaGauss's adapter barely lowers the drift.
     config.transport = dict(finetune_learning_rate=0.1)
-    return config
+    # Among two classes alone, `finetune` never outscores the first task's confident logits.
+    correct(config, "softmax_over", "task", "seen")
+    return with_sound_baselines(config)

@@ -4,13 +4,18 @@
       --config.data.source=imagenet
 
 The folder is ImageNet, or just these classes of it. Their decoded images take 27 GB of disk.
-Add --config.num_tasks=20 for the longer sequence.
-The variant `:baselines` runs every method.
+The variant `:twenty` is the longer sequence, and `:baselines` runs every method.
 """
 
 from ml_collections import ConfigDict
 
-from spma_jax.config.variants import TRAINED_BY_LWF, parsed, with_baselines
+from spma_jax.config.variants import (
+    TRAINED_BY_LWF,
+    parsed,
+    with_baselines,
+    with_sound_baselines,
+    with_twenty_tasks,
+)
 
 # WordNet ids, in the order in which the paper learns them.
 _CLASSES = """
@@ -46,4 +51,7 @@ def get_config(variant: str = "") -> ConfigDict:
     config.presets.dpcr.ridge = 2000.0
     config.presets.efc = dict(learning_rate=1e-5, head_rate_factor=10.0)
     config.presets.pass_ = dict(temperature=1.0)
-    return with_baselines(config) if parsed(variant, "baselines") else config
+    with_sound_baselines(config, pass_by_adam=False)
+    if "twenty" in (variants := parsed(variant, "twenty", "baselines")):
+        with_twenty_tasks(config)
+    return with_baselines(config) if "baselines" in variants else config

@@ -3,15 +3,19 @@
     python launch.py --config=configs/tiny_imagenet_incremental.py --workdir=runs/tiny \\
       --config.data.source=tiny-imagenet-200
 
-The folder is the original download, unpacked. Add --config.num_tasks=20 for the longer sequence.
-The released script for that also has --config.presets.gatf_released.cycle=0 and
---config.presets.gatf_released.finetune_adapter=True.
-The variant `:baselines` runs every method.
+The folder is the original download, unpacked. The variant `:twenty` is the longer sequence, and
+`:baselines` runs every method.
 """
 
 from ml_collections import ConfigDict
 
-from spma_jax.config.variants import TRAINED_BY_LWF, parsed, with_baselines
+from spma_jax.config.variants import (
+    TRAINED_BY_LWF,
+    parsed,
+    with_baselines,
+    with_sound_baselines,
+    with_twenty_tasks,
+)
 
 
 def get_config(variant: str = "") -> ConfigDict:
@@ -30,4 +34,7 @@ def get_config(variant: str = "") -> ConfigDict:
     )
     config.presets = {name: dict(learning_rate=0.001) for name in TRAINED_BY_LWF}
     config.presets.dpcr.ridge = 2000.0
-    return with_baselines(config) if parsed(variant, "baselines") else config
+    with_sound_baselines(config)
+    if "twenty" in (variants := parsed(variant, "twenty", "baselines")):
+        with_twenty_tasks(config, released_script=True)
+    return with_baselines(config) if "baselines" in variants else config

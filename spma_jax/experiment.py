@@ -9,6 +9,7 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
+from spma_jax.config.corrections import as_begun
 from spma_jax.config.loading import to_settings
 from spma_jax.config.settings import split_variant
 from spma_jax.data.overview import understood
@@ -58,7 +59,9 @@ def run_with_flags(
         given = hosts.on_all(lambda: to_settings(config))
         hosts.on_all(lambda: require_wandb(given))
         folder = hosts.on_all(lambda: Workdir(workdir).of_job(given.sweep))
-        protocol, stored = PROTOCOLS[given.protocol], folder.stored_settings()
+        protocol, record = PROTOCOLS[given.protocol], folder.stored_record()
+        given = hosts.on_all(lambda: as_begun(given, record, replaced))
+        stored = record["identity"].get("shared", {}) if record else None
         plan = hosts.on_all(lambda: make_plan(given, protocol.read_data, stored))
         experiment = hosts.on_all(lambda: protocol.experiment(plan, launch.devices))
         _require_equal_hosts(plan)

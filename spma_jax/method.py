@@ -67,6 +67,10 @@ class Method:
         """Returns (n, classes) scores, under `jit`. Classes still to come are masked for you."""
         return query.logits
 
+    def _final_head(self, task: "CurrentTask") -> Arrays:
+        """The head's parameters to keep of a later task."""
+        return task.network.params["head"]
+
     def _familiarity(self, query: "Query") -> jax.Array:
         """How well each row fits any known class, for a method whose best score does not say."""
         return self.scores(query).max(1)
@@ -132,6 +136,8 @@ class Batch:
     key: jax.Array  # a JAX random key, new in each step
     epoch: jax.Array  # from 0
     replay: "Batch | None" = None  # this step's stored examples, if the method has any
+    _epochs: int = 1
+    _stored_logits: Any = None  # of replayed examples, if the method's settings ask for them
 
     @property
     def anchors(self) -> "Batch | None":
@@ -156,7 +162,7 @@ class Batch:
         return masked_mean(values, self.mask)
 
     def cross_entropy(self, among: jax.Array | None = None) -> jax.Array:
-        """Among a mask of classes: by default the new ones, or for `replay` all so far."""
+        """Among a mask of classes: by default `softmax_over`'s, or for `replay` all so far."""
         among = self._classes if among is None else among
         return cross_entropy(jnp.where(among, self.logits, -jnp.inf), self.labels, self.mask)
 
@@ -174,6 +180,7 @@ class CurrentTask:
     _task: Task
     epoch: int | None = None  # the one that is about to start, or None once the task is trained
     replay: "CurrentTask | None" = None  # the same view of the stored examples, if there are any
+    _places: int = 0  # for stored examples
 
     @functools.cached_property
     def labels(self) -> np.ndarray:

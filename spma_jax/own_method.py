@@ -104,6 +104,9 @@ class OwnMethod(Method):
     def end_task(self, task: CurrentTask) -> Arrays:
         return self._new_memory("end_task", task)
 
+    def _final_head(self, task: CurrentTask) -> Arrays:
+        return self.method._final_head(task)
+
     def select_examples(self, task: CurrentTask) -> np.ndarray:
         if not self._overrides("select_examples"):
             return super().select_examples(task)

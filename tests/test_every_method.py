@@ -15,6 +15,7 @@ from spma_jax.incremental import protocol as incremental
 from spma_jax.incremental.tasks import TaskSequence
 from spma_jax.report.tables import tables
 from spma_jax.training.pool import pool
+from spma_jax.training.workdir import run_key
 from tests import tiny
 from tests.deploy.commands import command, export
 
@@ -22,12 +23,15 @@ pytestmark = pytest.mark.slow
 
 ARRAYS = tiny.image_arrays(per_class=8, classes=4)
 BASELINES = [name for name in methods.BASELINES if isinstance(methods.METHODS[name], type)]
+BASELINES.remove("replay")  # iCaRL has all of it.
 FROZEN = ("fetril", "fecam")
-SHIFT = ("er_kd", "der_pp")
+SHIFT = ("er_kd", "der_pp@replay=256")
 # The terms beside the cross-entropy that must not vanish.
 RETAINING = {name: ["distillation"] for name in ("lwf", "sdc", "ldc", "adc", "dpcr", "er_kd")}
 RETAINING |= {"ewc": ["penalty"], "gatf_plus": ["anchoring"], "efc": ["balanced", "penalty"]}
-RETAINING |= {"pass": ["prototypes", "distillation"], "der_pp": ["anchor", "logit_matching"]}
+RETAINING |= {"pass": ["prototypes", "distillation"], SHIFT[1]: ["anchor", "logit_matching"]}
+RETAINING |= {"icarl": ["distillation"], "wa": ["distillation"]}
+RETAINING |= {"der_pp": ["logit_matching", "replayed"], "spma_og": ["geometry", "chart"]}
 
 
 @pytest.fixture(scope="module")
@@ -43,6 +47,8 @@ def config(name, home):
     if name in SHIFT:
         return tiny.config(fields | {"teacher_epochs": 1, "learning_rate": 0.01})
     fields |= {"num_tasks": 2, "data.num_classes": 4, "rotation": True, "diagnostics": False}
+    fields |= {f"presets.{own}.batch_share": 0.5 for own in methods.REHEARSAL}
+    fields |= {f"presets.{own}.epoch_share": 1 for own in methods.REHEARSAL} | {"memory.size": 8}
     return tiny.digits(fields | {"milestones": "", "presets.adc.attack_images": 4})
 
 
@@ -75,7 +81,7 @@ def test_a_method_resumes_spans_devices_exports_and_reports(name, home, one_bloc
     settings = config(name, home)
     whole, broken, alone = (home / f"{settings.protocol}-{part}" for part in "abc")
     run = spma_jax.run(settings, whole)["runs"][-1]
-    assert (run["method"], run["devices"], run["precision"]) == (name, 2, "bfloat16")
+    assert (run_key(run)[1], run["devices"], run["precision"]) == (name, 2, "bfloat16")
     for shared in (*whole.glob("checkpoints/*/first"), *whole.glob("checkpoints/*/teacher")):
         for workdir in (broken, alone):
             shutil.copytree(shared, workdir / shared.relative_to(whole), dirs_exist_ok=True)

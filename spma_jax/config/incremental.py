@@ -22,6 +22,7 @@ _Order = Annotated[
     Rule(lambda order: sorted(order) == list(range(len(order))), "a shuffle of 0, 1, 2 and so on"),
 ]
 _SampleCount = Annotated[int, Rule(lambda value: value >= 2, "at least 2")]
+_Softmax = Annotated[str, one_of("task", "seen")]
 _Covariance = Annotated[str, one_of("full", "shared", "diagonal", "low_rank")]
 
 
@@ -52,6 +53,10 @@ class ClassifierSettings(fields.Section):
     rank: Count = 16  # Of a low_rank covariance.
 
 
+class MemorySettings(fields.Section):
+    size: Count = 2000  # Training examples that each rehearsal method stores, over all classes.
+
+
 class IncrementalSettings(Settings):
     data: IncrementalData = IncrementalData()
     num_tasks: Count = 10  # Where the classes do not divide evenly, earlier tasks get one more.
@@ -68,11 +73,13 @@ class IncrementalSettings(Settings):
     cosine_decay: bool = False  # Lowers the rate along a cosine to 0, in place of `milestones`.
     rotation: bool = True  # In the first task, each quarter turn of an image is another class.
     frozen_statistics: bool = False  # Trains under BatchNorm's running statistics, with no dropout.
+    softmax_over: _Softmax = "task"  # The classes in the loss of `finetune` and of your methods.
     anti_collapse: Weight = 1.0  # The weight of the anti-collapse term.
     anti_collapse_beta: Positive = 1.0  # The spread that this term asks for.
     diagnostics: bool = True  # Records drift and margins. A run's drift needs them for all tasks.
     transport: TransportSettings = TransportSettings()
     classifier: ClassifierSettings = ClassifierSettings()
+    memory: MemorySettings = MemorySettings()
 
     def resolved(self) -> "IncrementalSettings":
         return replace(self, num_tasks=len(self.task_sizes) or self.num_tasks)

@@ -2,6 +2,7 @@
 
 from ml_collections import ConfigDict
 
+from spma_jax.config.corrections import correct
 from spma_jax.config.defaults import registry
 
 TRAINED_BY_LWF = ("lwf", "sdc", "ldc", "adc", "dpcr")
@@ -15,6 +16,21 @@ def with_baselines(config: ConfigDict) -> ConfigDict:
     if config.protocol == "incremental":
         config.update(presets={name: {"holdout": 0.0} for name in _GATF})
     return config
+
+
+def with_sound_baselines(config: ConfigDict, *, pass_by_adam: bool = True) -> ConfigDict:
+    """Corrects defaults that weaken a baseline. They stay the defaults for stored runs' sake."""
+    correct(config, "presets.ldc.map_ridge", 0.0, 0.01)
+    if pass_by_adam:
+        correct(config, "presets.pass_.first_adam_rate", 0.0, 1e-3)
+    return config
+
+
+def with_twenty_tasks(config: ConfigDict, *, released_script: bool = False) -> None:
+    """GATF's released scripts for 20 tasks drop the cycle terms, and fine-tune the adapter."""
+    config.num_tasks = 20
+    if released_script:
+        config.update(presets={"gatf_released": {"cycle": 0.0, "finetune_adapter": True}})
 
 
 def published_vit_protocol(**data: object) -> ConfigDict:

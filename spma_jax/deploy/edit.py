@@ -82,6 +82,8 @@ def _examples_of(
     labels = stored[f"{prefix}labels"]
     rows = np.flatnonzero(is_kept[labels[: file.stored_examples]])
     stored[f"{prefix}labels"] = new_labels[labels].astype(labels.dtype)
+    if (logits := f"{prefix}logits") in stored:
+        stored[logits] = stored[logits][:, is_kept]
     if stored.pop(f"{prefix}count", None) is None:
         return {name: array[rows] for name, array in stored.items()}
     padded = {name: np.zeros_like(array) for name, array in stored.items()}

@@ -15,7 +15,7 @@ _RESOLUTION = 1e-6
 
 def old_against_new(
     scores: np.ndarray, labels: np.ndarray, is_new_class: np.ndarray
-) -> dict[str, float]:
+) -> dict[str, Any]:
     """The margins of old-class test images, and the confusion between old and new classes."""
     is_new, called_new = is_new_class[labels], is_new_class[scores.argmax(1)]
     is_own = labels[:, None] == np.arange(scores.shape[1])
@@ -23,6 +23,7 @@ def old_against_new(
     return {
         "margin_mean": float(margins.mean()),
         "margin_median": float(np.median(margins)),
+        "margin_quantiles": np.quantile(margins, np.arange(1, 20) / 20).tolist(),
         "old_as_new": float(called_new[~is_new].mean()),
         "new_as_old": float(1 - called_new[is_new].mean()),
     }

@@ -8,7 +8,7 @@ import numpy as np
 
 from spma_jax.data.dataset import Dataset
 from spma_jax.gaussians import ClassGaussians
-from spma_jax.incremental import diagnostics
+from spma_jax.incremental import diagnostics, neighborhoods
 from spma_jax.incremental.strategy import Strategy
 from spma_jax.incremental.task_training import task_gaussians
 from spma_jax.incremental.tasks import TaskSequence
@@ -40,6 +40,12 @@ def diagnose(
             guesses = score_rows(strategy, model, data.on_device(), rows).argmax(1)
             correct += list(guesses == data.labels[rows])
     found: dict[str, Any] = {"held_out_accuracy": float(np.mean(correct))} if correct else {}
+    if index and strategy.later:
+        previous, is_last = (
+            sequence.task(index - 1).on_device(),
+            index == sequence.task_of_class[-1],
+        )
+        found |= neighborhoods.diagnose(strategy, previous, before, model, is_last)
     old_tasks = (sequence.task(number).on_device() for number in range(index))
     if isinstance(model.memory, ClassGaussians):
         found |= diagnostics.covariance_health(model.memory)
@@ -73,6 +79,8 @@ def summarise(history: Sequence[dict[str, Any]]) -> dict[str, Any]:
     for name in ("drift_before", "drift_after"):
         if found[1:] and all(name in entry for entry in found[1:]):
             metrics[name] = statistics.fmean(entry[name][-1] for entry in found[1:])
+    if found[1:] and all("neighbors_kept" in entry for entry in found[1:]):
+        metrics["neighbors_kept"] = statistics.fmean(entry["neighbors_kept"] for entry in found[1:])
     return {
         "metrics": metrics,
         "accuracies": accuracies,

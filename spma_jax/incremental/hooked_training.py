@@ -52,6 +52,7 @@ class HookedTraining(TaskTraining):
     input_shape: tuple[int, ...]  # as the network sees it
     view: View | None
     replay_batch_size: int
+    softmax_over_seen: bool
 
     def start_task(self, previous: Any, task: Task) -> Learner[TrainingMemory]:
         learner, old = super().start_task(previous, task), with_head(previous)
@@ -89,6 +90,7 @@ class HookedTraining(TaskTraining):
             params=learner.params.get("method", {}),
             key=jax.random.fold_in(step.task_key, step.index),
             epoch=step.epoch,
+            _epochs=self.epochs,
         )
 
         def batch_of(rows: slice, classes: jax.Array) -> Batch:
@@ -96,9 +98,14 @@ class HookedTraining(TaskTraining):
             embed_old = lambda: step.gather(old.features(inputs[rows]))  # noqa: E731
             return make_batch(z, network.logits(z), y, is_real, embed_old, classes)
 
-        batch = batch_of(slice(count), new_classes)
-        if memory.replay is not None:
-            batch = replace(batch, replay=batch_of(slice(count, None), memory.seen | new_classes))
+        seen = memory.seen | new_classes
+        batch = batch_of(slice(count), seen if self.softmax_over_seen else new_classes)
+        if (stored := memory.replay) is not None:
+            replay = batch_of(slice(count, None), seen)
+            if stored.logits is not None:
+                logits = stored.logits[stored.drawn(step, self.replay_batch_size)]
+                replay = replace(replay, _stored_logits=logits)
+            batch = replace(batch, replay=replay)
         terms = self.method.loss(batch)
         return jnp.asarray(sum(terms.values())), Report(terms, batch_stats)
 
@@ -124,6 +131,7 @@ class HookedTraining(TaskTraining):
         own, params = jax.tree.map(np.array, (memory.method, now.params.get("method", {})))
         classes = np.array(memory.seen[: self.num_classes]), self.classes_of(task)
         current, stored = CurrentTask(*networks, own, params, *classes, task, epoch), memory.replay
+        current = replace(current, _places=0 if stored is None else len(stored.labels))
         if stored is None or not stored.count:
             return current
         replayed = replace(task, train=stored.data(self.view), rows=np.arange(stored.count))

@@ -14,7 +14,7 @@ from spma_jax.incremental.hooked_training import HookedTraining, SavedMemory, Tr
 from spma_jax.incremental.replay import StoredExamples
 from spma_jax.incremental.strategy import Strategy
 from spma_jax.incremental.task_training import TaskTraining, network_only
-from spma_jax.method import Arrays, Method, Query
+from spma_jax.method import Arrays, CurrentTask, Method, Query
 from spma_jax.models.backbones import build_backbone, viewed_shape
 from spma_jax.models.layers import HE_FAN_OUT
 from spma_jax.models.networks import Embedding
@@ -29,6 +29,7 @@ class Hooked(Strategy):
     training: HookedTraining  # which is in `later` too, unless the backbone is frozen
     preset: Any
     stored_shape: tuple[int, ...]
+    replay_size: int
 
     @classmethod
     def build(cls, plan: MethodPlan, shape: tuple[int, ...], num_classes: int) -> "Hooked":
@@ -40,15 +41,18 @@ class Hooked(Strategy):
         if preset.frozen_backbone and settings.model.trainable == "none":
             first = replace(first, epochs=0, rotation=False)
         later = preset.for_later_tasks(first if preset.revisits_old_tasks else plain)
+        among_seen = settings.softmax_over == "seen" and not preset.keeps_its_softmax
         training = HookedTraining(
             **vars(replace(later, rotation=rotation and preset.rotates_later_tasks)),
             method=cast(Method, plan.method),
             input_shape=viewed,
             view=View.for_training(settings.data, shape),
             replay_batch_size=preset.replay_batch_size,
+            softmax_over_seen=among_seen,
         )
         phases = () if preset.frozen_backbone else (training,)
-        strategy = cls(first, phases, network, training, preset, shape)
+        first, places = preset._first_training(first), preset._replay_size(settings)
+        strategy = cls(first, phases, network, training, preset, shape, places)
         if plan.digest:
             strategy.rehearse()
         return strategy
@@ -64,10 +68,16 @@ class Hooked(Strategy):
         if "method" not in now.params:
             now = now.replace(params=now.params | training.own_params(memory.method, task.seed))
         old = before and hooked_training.with_head(before)
-        if memory.replay is not None:
-            order = method.select_examples(training.context(now, old, memory, task, None))
-            rows = task.rows[hosts.from_leader(lambda: order)]
-            memory = memory._replace(replay=memory.replay.renewed(task.train, rows))
+        if old and method._overrides("_final_head"):
+            head = method._final_head(training.context(now, old, memory, task, None))
+            memory = memory._replace(head=self._by_turn(head))
+            now = now.replace(params=now.params | {"head": head})
+        if (stored := memory.replay) is not None:
+            current = training.context(now, old, memory, task, None)
+            chosen = method.select_examples(current)
+            order = hosts.from_leader(lambda: chosen)
+            logits = _logits_so_far(current)[order] if self.preset.stores_logits else None
+            memory = memory._replace(replay=stored.renewed(task.train, task.rows[order], logits))
         own = method.end_task(training.context(now, old, memory, task, None))
         memory = memory._replace(method=hooked_training.typed_like(memory.method, own))
         return network_only(trained, memory._replace(seen=memory.seen | training.classes_of(task)))
@@ -94,9 +104,10 @@ class Hooked(Strategy):
         return Query(features, network.logits(features)[:, :classes], model.memory.method)
 
     def blank_memory(self) -> SavedMemory:
-        setup, size = self.training.setup(), self.preset.replay_size
+        setup, size = self.training.setup(), self.replay_size
         own = jax.tree.map(_as_a_device_holds, self.training.method.init_memory(setup))
-        replay = StoredExamples.blank(size, self.stored_shape) if size else None
+        logits = setup.num_classes * self.preset.stores_logits
+        replay = StoredExamples.blank(size, self.stored_shape, logits) if size else None
         seen = np.zeros(setup.num_classes, bool)
         return SavedMemory(seen, self._by_turn(setup.params["head"]), own, replay)
 
@@ -122,7 +133,7 @@ class Hooked(Strategy):
 
     def check_batches(self, name: str, devices: Devices) -> None:
         super().check_batches(name, devices)
-        if self.preset.replay_size:
+        if self.replay_size:
             devices.require_shareable(f"replay_batch_size of {name}", self.preset.replay_batch_size)
 
     def check_classes(self, name: str, known: tuple[str, ...], given: tuple[str, ...]) -> None:
@@ -151,6 +162,11 @@ class Hooked(Strategy):
             return turns[..., : self.training.turns, :]
 
         return {name: split(array) if array.ndim else array for name, array in head.items()}
+
+
+def _logits_so_far(task: CurrentTask) -> np.ndarray:
+    logits = task.network.logits(jnp.asarray(task.features(), jnp.float32))
+    return np.where(task.old_classes | task.new_classes, logits, 0)
 
 
 def _as_a_device_holds(value: Any) -> np.ndarray:

@@ -29,7 +29,13 @@ from spma_jax.training.devices import Devices
 from spma_jax.training.loop import Phase, Trained, Trainer
 from spma_jax.training.procedure import Learner, Task
 
-_UNREAD_BY_THE_FIRST_TASK = ("learning_rate", "transport.", "classifier.")
+_UNREAD_BY_THE_FIRST_TASK = (
+    "learning_rate",
+    "transport.",
+    "classifier.",
+    "memory.",
+    "softmax_over",
+)
 
 
 def read_data(settings: IncrementalSettings) -> tuple[Domain, dict[str, str]]:
@@ -62,7 +68,8 @@ def training(plan: MethodPlan, shape: tuple[int, ...], is_update: bool) -> Any:
         for phase in phases
         if phase.epochs
     ]
-    return trained, strategy.network, getattr(strategy, "classifier", None)
+    places = plan.preset._replay_size(plan.settings)
+    return trained, strategy.network, getattr(strategy, "classifier", None), places
 
 
 def model_folder(workdir: Path, seed: int, method: str) -> Path:
@@ -75,6 +82,7 @@ def first_task_folder(plan: MethodPlan, first: TaskTraining) -> str:
         f"holdout{plan.preset.holdout}": True,
         "untrained": not first.epochs,
         "fresh_norm": plan.preset.resets_last_norm,
+        f"adam{first.optimizer_settings.learning_rate}": first.optimizer_settings.adam,
         "rotation": first.rotation,
         "anti_collapse": first.anti_collapse,
         f"{first.head.kind}{first.head.temperature}": not first.network.projects,

@@ -50,6 +50,8 @@ class IncrementalMethodSettings(MethodSettings):
     fixed_fields = tuple[str, ...]()  # that an update cannot change
     scores_by_head = False  # although it overrides `scores`
     counters_drift = False  # and so has nothing to do on a frozen backbone
+    stores_logits = False  # beside each example that it replays
+    keeps_its_softmax = False  # as published, whatever `softmax_over` says
 
     @property
     def trains_backbone(self) -> bool:
@@ -67,6 +69,13 @@ class IncrementalMethodSettings(MethodSettings):
 
     def make_head(self) -> Head:
         return Head(self.head)
+
+    def _replay_size(self, settings: Any) -> int:
+        return self.replay_size
+
+    def _first_training(self, training: TaskTraining) -> TaskTraining:
+        """How the first task of a `Method` trains, given how the config would train it."""
+        return training
 
     def for_later_tasks(self, training: TaskTraining) -> TaskTraining:
         """How the later tasks of a `Method` train, given how the config would train them."""
@@ -90,7 +99,7 @@ class OptimizerSettings(IncrementalMethodSettings):
     batch_share: Positive = 0.5  # Their batch with any turns, as a share of `batch_size`.
     milestones: tuple[Fraction, ...] = (0.45, 0.9)  # Shares of their epochs where the rate falls.
 
-    counters_drift = True
+    counters_drift = keeps_its_softmax = True
 
     def for_later_tasks(self, training: TaskTraining) -> TaskTraining:
         epochs = max(share_of(training.epochs, self.epoch_share), 1)

@@ -31,7 +31,7 @@ class ClassUpdate:
         self._strategy = strategy = build_strategy(plan, model.input_shape, len(self.class_names))
         strategy.check_batches(name, devices)
         blank, memory = strategy.blank_memory(), model.learner.memory
-        if plan.preset.replay_size and not model.stored_examples:
+        if plan.preset._replay_size(settings) and not model.stored_examples:
             raise UsageError("the model holds no stored examples, which an update by replay needs")
         fits = strategy.layout(blank) == cast(Strategy, model.predictor).layout(memory)
         if not (fits and jax.tree.all(jax.tree.map(_fits_into, memory, blank))):

@@ -22,11 +22,14 @@ _NAMES = {
     "gatf_released": "GATF (released code)",
     "gatf_plus": "GATF+",
     "gatf_lora": "GATF-LoRA",
+    "l2_sp": "L2-SP",
+    "wise_ft": "WiSE-FT",
+    "lp_ft": "LP-FT",
 }
 _AS_WRITTEN = "AdaGauss LwF FeTrIL FeCAM RanPAC Ridge ER SPMA GATF EWC SDC PASS EFC ADC LDC DPCR"
-_NAMES |= {name.lower(): name for name in f"{_AS_WRITTEN} NCM LDA SLCA".split()}
+_NAMES |= {name.lower(): name for name in f"{_AS_WRITTEN} NCM LDA SLCA Replay iCaRL WA".split()}
 _PER_CENT = {"old_before", "old_after", "new_after", "harmonic_mean", "support_inclusion"}
-_PER_CENT |= {"a_last", "a_inc", "forgetting"}
+_PER_CENT |= {"a_last", "a_inc", "forgetting", "compatibility", "compatibility_before"}
 _LOWER_IS_BETTER = {"forgetting", "drift_before", "drift_after"}
 _SYMBOLS = {"a_last": r"$A_\mathrm{last}$", "a_inc": r"$A_\mathrm{inc}$"}
 

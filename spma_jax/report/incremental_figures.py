@@ -3,10 +3,11 @@
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import NullFormatter, StrMethodFormatter
 
-from spma_jax.report.drawing import Plot, accuracy_matrices, add_legend, band, look, panels
+from spma_jax.report.drawing import COLOURS, Plot, accuracy_matrices, add_legend, band, look, panels
 from spma_jax.training.pool import Pool
 
 
@@ -49,6 +50,61 @@ def margins(pool: Pool) -> Plot | None:
         "Logits and distances have different units."
     )
     return Plot("Margins", caption, figure) if figure else None
+
+
+def margin_distribution(pool: Pool) -> Plot | None:
+    if not (quantiles := _last_diagnostic(pool, "margin_quantiles")):
+        return None
+    figure, axes = panels(len(quantiles), side=2.2, sharey=True)
+    for panel, (method, by_seed) in zip(axes, quantiles.items(), strict=True):
+        shares = np.linspace(0, 1, len(by_seed[0]) + 2)[1:-1]
+        panel.plot(np.mean(by_seed, 0), shares, **look(pool, method) | {"marker": None})
+        panel.axvline(0, color="grey", ls=":")
+        panel.set(title=method, xlabel="Margin")
+    axes[0].set_ylabel("Share of images below it")
+    caption = "The old classes' margins after the last task. Left of the dots, an image is wrong."
+    return Plot("The distribution of margins", caption, figure)
+
+
+def margin_bound(pool: Pool) -> Plot | None:
+    titles = {"right_by_true_means": "By the true means"}
+    titles |= {"right_by_stored_means": "By the stored ones", "right_by_the_bound": "For certain"}
+    figure = _by_task(pool, titles, "Share classified correctly")
+    caption = (
+        "For training images of the previous task. An image is right for certain if its margin "
+        "under the true means exceeds the errors of the stored ones."
+    )
+    return Plot("The margin bound", caption, figure) if figure else None
+
+
+def neighborhoods(pool: Pool) -> Plot | None:
+    if not (views := _last_diagnostic(pool, "transport_view")):
+        return None
+    figure, axes = panels(len(views), columns=3, side=2.8)
+    for panel, (method, (view, *_)) in zip(axes, views.items(), strict=True):
+        points, before, after = (
+            np.array(view[name])[:, [0, -1]] for name in ("features", "before", "after")
+        )
+        colours = np.array(COLOURS[: len(before)])
+        panel.scatter(*points.T, 6, colours[view["labels"]], alpha=0.4, linewidths=0)
+        panel.plot(*np.transpose([before, after], (2, 0, 1)), color="grey", lw=0.8, zorder=1)
+        panel.scatter(*before.T, 40, "white", edgecolors=colours)
+        panel.scatter(*after.T, 40, colours, edgecolors="black")
+        panel.set(title=method, xticks=[], yticks=[])
+    caption = (
+        "Dots are the previous task's images under the last network, for the first seed. Rings are "
+        "their stored means before the transport, and discs after it."
+    )
+    return Plot("Neighbourhoods before and after transport", caption, figure)
+
+
+def _last_diagnostic(pool: Pool, name: str) -> dict[str, list[Any]]:
+    """By method, the values of the seeds that recorded it."""
+    found = {
+        method: [run["diagnostics"][-1][name] for run in runs if name in run["diagnostics"][-1]]
+        for method, runs in pool.methods.items()
+    }
+    return {method: values for method, values in found.items() if values}
 
 
 def confusion(pool: Pool) -> Plot | None:
@@ -95,4 +151,7 @@ def _lines(
     return figure
 
 
-FIGURES = (accuracy_by_task, accuracy_matrix, drift, tail_error, margins, confusion)
+FIGURES = (
+    *(accuracy_by_task, accuracy_matrix, drift, neighborhoods, tail_error),
+    *(margins, margin_distribution, margin_bound, confusion),
+)

@@ -19,6 +19,12 @@ METRICS = {
     "distance_correlation": Metric(
         "Dist. corr.", f"The correlation of pairwise distances {_FEATURES}, on the same images."
     ),
+    "compatibility_before": Metric("Compat. before", "Compat., with the teacher's own queries."),
+    "compatibility": Metric(
+        "Compat.",
+        "Recall at 1 of the student's features of new test images, in a gallery of the first "
+        "teacher's features of old ones.",
+    ),
     "support_inclusion": Metric(
         "Support",
         "The share of the newest test features whose best chart score is within the 95th "
@@ -39,4 +45,9 @@ METRICS = {
         "network, averaged over the later tasks.",
     ),
     "drift_after": Metric("Drift after", "The same, once the stored means are transported."),
+    "neighbors_kept": Metric(
+        "Neighbours",
+        "Among images of the previous task, the share of each one's ten nearest neighbours that "
+        "a task leaves in place, averaged over the later tasks.",
+    ),
 }

@@ -7,7 +7,7 @@ from typing import Any
 import jinja2
 
 from spma_jax.files import write_together
-from spma_jax.report import incremental_figures, shift_figures
+from spma_jax.report import incremental_figures, shift_figures, sweep_figures
 from spma_jax.report.drawing import Plot, loss_terms, styled
 from spma_jax.report.for_papers import tidy_seeds, tidy_tasks
 from spma_jax.report.formats import csv_text
@@ -41,11 +41,10 @@ def write_reports(pools: dict[str, Pool], folder: Path) -> None:
 def _report(pool: Pool, folder: Path, with_files: bool) -> _Files:
     drawn = best_of(pool, _MOST_DRAWN)
     with styled():
-        plots: dict[str, Plot] = {
-            draw.__name__: plot
-            for draw in (*_FIGURES[pool.config["protocol"]], loss_terms)
-            if (plot := draw(drawn))
-        }
+        found = {draw.__name__: draw(pool) for draw in sweep_figures.FIGURES}
+        for draw in (*_FIGURES[pool.config["protocol"]], loss_terms):
+            found[draw.__name__] = draw(drawn)
+        plots = {name: plot for name, plot in found.items() if plot}
         images = {name: plot.render("svg") for name, plot in plots.items()}
         contents: _Files = {folder / "report.html": _page(pool, plots, images)}
         if not with_files:
@@ -64,7 +63,8 @@ def _report(pool: Pool, folder: Path, with_files: bool) -> _Files:
 def _replace_reports(contents: _Files, folders: list[Path]) -> None:
     """Writes the files, and only then deletes earlier ones that could be mistaken for them."""
     write_together(contents)
-    figures = [draw.__name__ for draws in _FIGURES.values() for draw in (*draws, loss_terms)]
+    groups = (*_FIGURES.values(), sweep_figures.FIGURES, [loss_terms])
+    figures = [draw.__name__ for draws in groups for draw in draws]
     names = [f"figures/{name}.{suffix}" for name in figures for suffix in ("svg", "pdf")]
     names += [f"tables/{name}.{suffix}" for name in TABLES for suffix in ("csv", "md", "tex")]
     for path in {folder / name for folder in folders for name in names} - contents.keys():

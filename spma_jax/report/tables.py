@@ -13,8 +13,17 @@ from spma_jax.report.metrics import METRICS
 from spma_jax.report.published import PUBLISHED
 from spma_jax.training.pool import Pool, Run, by_method, ranked_metric, ranking
 
-_SUBJECTS = ("spma_plus", "spma_og", "gatf_plus", "gatf")  # in order of preference
-_COMPARED = ("old_after", "new_after", "harmonic_mean", "cka", "a_last", "a_inc", "forgetting")
+_SUBJECTS = ("gatf_plus", "gatf", "spma_plus", "spma_og")  # in order of preference
+_COMPARED = (
+    "old_after",
+    "new_after",
+    "harmonic_mean",
+    "cka",
+    "compatibility",
+    "a_last",
+    "a_inc",
+    "forgetting",
+)
 
 
 @dataclass(frozen=True)
@@ -145,7 +154,8 @@ def _ranking(pool: Pool) -> Table:
 def _differences(methods: dict[str, list[Run]], against: str | None) -> Table:
     subject = against or next(name for name in (*_SUBJECTS, *methods) if name in methods)
     own = {run["seed"]: run["metrics"] for run in methods[subject]}
-    shown = [name for name in _COMPARED if name in methods[subject][0]["metrics"]]
+    every = [run["metrics"] for runs in methods.values() for run in runs]
+    shown = [name for name in _COMPARED if all(name in metrics for metrics in every)]
     rows: list[list[Any]] = [["Difference", "Seeds", *(METRICS[name].heading for name in shown)]]
     numbers: list[list[Any]] = [
         ["difference", "seeds", *_columns(shown, Difference._fields), *_columns(shown, ["p"])]

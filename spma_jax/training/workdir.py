@@ -63,13 +63,9 @@ class Workdir:
         except Exception as error:
             raise UsageError(f"cannot use {self.path} as a workdir: {error}") from error
 
-    def stored_settings(self) -> dict[str, Any] | None:
-        """Returns the shared settings that this workdir began with, or None if it is new."""
-
-        def read() -> dict[str, Any] | None:
-            return self.record()["identity"].get("shared", {}) if self._has_record() else None
-
-        return hosts.from_leader(read)
+    def stored_record(self) -> dict[str, Any] | None:
+        """Returns config.json, or None if the workdir is new."""
+        return hosts.from_leader(lambda: self.record() if self._has_record() else None)
 
     def claim(self, config: dict[str, Any], identity: Identity, data: dict[str, Any]) -> None:
         """Records this launch, unless it would mix two experiments.

@@ -31,6 +31,15 @@ METHODS = {
     "ldc": _from("ldc:Ldc"),
     "dpcr": _from("dpcr:Dpcr"),
 }
+# These store `memory.size` training examples.
+REHEARSAL = {
+    "replay": _from("rehearsal:Replay"),
+    "icarl": _from("icarl:Icarl"),
+    "wa": _from("wa:Wa"),
+    "der_pp": _from("der_pp:DerPlusPlus"),
+    "spma_og": _from("spma_og:SpmaOg"),
+}
+METHODS |= REHEARSAL
 # These need a pretrained backbone or feature rows, and so are no part of `:baselines`.
 FOR_PRETRAINED = {
     "ncm": _from("ncm:Ncm"),

@@ -265,13 +265,16 @@ class Gatf(Strategy):
             moved, seed = before.memory, task.seed_for("push")
             if trained is not before:  # An update with no epochs moves nothing.
                 moved = jitted(_transport, self.later[-1])(trained, moved, seed)
-            classes = gaussians.merge_gaussians(moved, classes)
+            classes = jitted(gaussians.merge_gaussians)(moved, classes)
         return network_only(trained, classes)
 
     def scores(self, model: Learner[gaussians.ClassGaussians], inputs: jax.Array) -> jax.Array:
-        features, given = self.features(model, inputs), self.classifier
-        return -gaussians.class_distances(
-            features, model.memory, shrinkage=given.shrinkage, normalize=given.normalize
+        return -self.distances(model.memory, self.features(model, inputs))
+
+    def distances(self, classes: Any, features: jax.Array) -> jax.Array:
+        given = self.classifier
+        return gaussians.class_distances(
+            features, classes, shrinkage=given.shrinkage, normalize=given.normalize
         )
 
     def blank_memory(self) -> gaussians.ClassGaussians:

@@ -69,7 +69,10 @@ class GatfPlus(Strategy):
         return Pooled(means, np.zeros(classes, np.int32), spread)
 
     def scores(self, model: Learner[Pooled], inputs: jax.Array) -> jax.Array:
-        return -distances(self.features(model, inputs), model.memory, self.preset.shrinkage)
+        return -self.distances(model.memory, self.features(model, inputs))
+
+    def distances(self, classes: Pooled, features: jax.Array) -> jax.Array:
+        return distances(features, classes, self.preset.shrinkage)
 
     def mean_features(self, model: Learner, task: Task) -> np.ndarray:
         return np.stack(plain_features(self.network, model, task)).mean(0)

@@ -23,9 +23,13 @@ class Lwf(Method):
         return repr(values) if type(self).loss is Lwf.loss else ""
 
     def loss(self, batch: Batch) -> dict[str, jax.Array]:
-        old, temperature = batch.old_classes, self.settings.temperature
-        targets = jax.nn.softmax(batch.old_logits / temperature, where=old)
-        predicted = jax.nn.log_softmax(batch.logits / temperature, where=old)
-        # A cross-entropy, with no factor of the squared temperature, as the published weights need.
-        distillation = batch.mean(-jnp.sum(targets * jnp.where(old, predicted, 0), axis=1))
+        distillation = distilled(batch, self.settings.temperature)
         return super().loss(batch) | {"distillation": self.settings.distillation * distillation}
+
+
+def distilled(batch: Batch, temperature: float) -> jax.Array:
+    """A cross-entropy, with no factor of the squared temperature, as the published weights need."""
+    old = batch.old_classes
+    targets = jax.nn.softmax(batch.old_logits / temperature, where=old)
+    predicted = jax.nn.log_softmax(batch.logits / temperature, where=old)
+    return batch.mean(-jnp.sum(targets * jnp.where(old, predicted, 0), axis=1))

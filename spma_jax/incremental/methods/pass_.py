@@ -1,5 +1,6 @@
 """Prototype augmentation and self-supervision (Zhu et al., 2021)."""
 
+from dataclasses import replace
 from typing import Annotated, Any
 
 import jax
@@ -7,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from spma_jax._maths.rows import safe_sqrt
-from spma_jax.config.fields import Positive, Rate, Weight, one_of
+from spma_jax.config.fields import NonNegative, Positive, Rate, Weight, one_of
 from spma_jax.incremental.methods.prototypes import (
     blank_means,
     covariance,
@@ -15,6 +16,7 @@ from spma_jax.incremental.methods.prototypes import (
     replay_loss,
 )
 from spma_jax.incremental.strategy import OptimizerSettings
+from spma_jax.incremental.task_training import TaskTraining
 from spma_jax.method import Batch, CurrentTask, Method, Setup
 from spma_jax.models.networks import Head
 
@@ -24,6 +26,7 @@ class Pass(Method):
         optimizer: Annotated[str, one_of("sgd", "adam")] = "adam"
         learning_rate: Rate = 1e-3
         batch_share: Positive = 1.0
+        first_adam_rate: NonNegative = 0.0  # Trains the first task by Adam; 0 by the config's SGD.
         temperature: Positive = 0.1  # Divides the logits.
         distillation: Weight = 10.0  # The weight of the features' drift.
         prototypes: Weight = 10.0  # The weight of the replayed means.
@@ -32,6 +35,15 @@ class Pass(Method):
 
         def make_head(self) -> Head:
             return Head(temperature=self.temperature)
+
+        def _first_training(self, training: TaskTraining) -> TaskTraining:
+            if not (rate := self.first_adam_rate):
+                return training
+            # Under SGD, the temperature makes each step of the logits 100 times as large.
+            adam = replace(
+                training.optimizer_settings, learning_rate=rate, adam=True, clip_norm=0.0
+            )
+            return replace(training, optimizer_settings=adam)
 
     def init_memory(self, setup: Setup) -> dict[str, Any]:
         return {"means": blank_means(setup), "radius": np.zeros(())}

@@ -28,7 +28,7 @@ class Slca(Method):
         milestones: tuple[Fraction, ...] = (0.9,)  # Shares of `epochs` where the rates fall.
         alignment_epochs: CountOrZero = 5  # After each task but the first.
 
-        resets_last_norm = scores_by_head = True
+        resets_last_norm = scores_by_head = keeps_its_softmax = True
 
         def _demands(self, settings: RunSettings) -> dict[str, Any]:
             rate, head_rate = self.learning_rate, self.head_learning_rate

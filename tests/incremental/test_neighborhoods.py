@@ -1,0 +1,28 @@
+"""The diagnostics of neighbours and margins, where the answer is known."""
+
+import numpy as np
+import pytest
+from scipy.spatial.distance import cdist
+
+from spma_jax.incremental.neighborhoods import margin_bound, neighbors_kept
+
+ROWS = np.random.RandomState(0).normal(size=(200, 5))
+
+
+def test_a_rigid_move_keeps_all_neighbours_and_a_shuffle_keeps_them_by_chance():
+    turn = np.linalg.qr(ROWS[:5])[0]
+    assert neighbors_kept(ROWS, 3 * ROWS @ turn + 1) == 1
+    assert neighbors_kept(ROWS, ROWS[::-1]) == pytest.approx(10 / 199, abs=0.02)
+
+
+def test_the_bound_is_sound_and_is_tight_with_no_drift():
+    labels = np.arange(200) % 2
+    features = ROWS + 4 * np.eye(5)[labels]
+    true = np.array([*(features[labels == k].mean(0) for k in (0, 1)), [0, 0, 4, 0, 0]])
+    exact = margin_bound(cdist, true, features, labels)
+    assert (exact["right_by_the_bound"] == exact["right_by_stored_means"]).all()
+    drifted = margin_bound(cdist, true + 0.4 * ROWS[:3] * [[1], [1], [0]], features, labels)
+    assert (drifted["right_by_true_means"] == exact["right_by_true_means"]).all()
+    certain, right = drifted["right_by_the_bound"], drifted["right_by_stored_means"]
+    assert right[certain].all()
+    assert 0 < certain.sum() < right.sum()
