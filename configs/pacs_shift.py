@@ -16,15 +16,16 @@ _ER_KD_PLUS = (
 )
 # Each method's main setting: the values to try, and the best of them on validation images.
 _TUNED = {
-    "plain_ft@learning_rate": ((1e-5, 3e-5, 1e-4), 1e-4),
+    "plain_ft@learning_rate": ((1e-5, 3e-5, 1e-4), 3e-5),
     "l2_sp@l2_sp": ((0.1, 1, 10), 1),
     "wise_ft@teacher_share": ((0.25, 0.5, 0.75), 0.5),
-    "lp_ft@probe_share": ((0.25, 0.5, 0.75), 0.5),
-    "er@anchor": ((0.3, 1, 3), 1),
+    "lp_ft@probe_share": ((0.25, 0.5, 0.75), 0.25),
+    "er@anchor": ((0.3, 1, 3), 3),
     "er_kd@distillation": ((0.3, 0.9, 2.7), 0.9),
-    "spma_og@geometry": ((0.1, 1, 10), 1),
-    f"{_ER_KD_PLUS}@rate_factor": ((0.5, 1, 2), 1),
-    "spma_plus@rate_factor": ((0.5, 1, 2), 1),
+    "spma_og@geometry": ((0.1, 1, 10), 10),
+    "spma_og@chart=0@geometry": ((0.1, 1, 10), 1),
+    f"{_ER_KD_PLUS}@rate_factor": ((0.5, 1, 2), 2),
+    "spma_plus@rate_factor": ((0.5, 1, 2), 2),
 }
 
 
@@ -50,6 +51,6 @@ def get_config(variant: str = "") -> ConfigDict:
         config.seeds = (0,)
         config.methods = tuple(f"{row}={v}" for row, (tried, _) in _TUNED.items() for v in tried)
     if "budget" in variants:
-        rows = [row for row in config.methods if row.startswith(("er_kd@dis", "spma_og"))]
+        rows = [row for row in config.methods if row.startswith(("er_kd@dis", "spma_og@chart"))]
         config.methods = (*rows, *(f"{r}@anchors.per_class={n}" for r in rows for n in (1, 4, 64)))
     return config

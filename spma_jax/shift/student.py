@@ -1,5 +1,6 @@
 """Adapts one network from domain to domain. Each shift's student is the next one's teacher."""
 
+import logging
 from typing import Any
 
 import jax
@@ -14,12 +15,14 @@ from spma_jax.shift.domains import Splits
 from spma_jax.shift.hooks import HookedStudent, check_hooks
 from spma_jax.shift.methods.spma import Spma, StudentStart
 from spma_jax.shift.teacher import Teacher
-from spma_jax.training import checkpoints
+from spma_jax.training import checkpoints, hosts
 from spma_jax.training.calibration import Calibration
 from spma_jax.training.devices import Devices
 from spma_jax.training.inference import TrainedModel
 from spma_jax.training.loop import Phase, Trained, Trainer
 from spma_jax.training.procedure import Learner, Task, derive_rng, derive_seed
+
+logger = logging.getLogger(__name__)
 
 
 class Student:
@@ -64,6 +67,13 @@ class Student:
 
     def adapt(self, trainer: Trainer, phase: Phase, model: Learner, anchors: Anchors) -> Trained:
         """Trains on one shift, and returns a model whose buffer holds that domain too."""
+        preset, charts = self.plan.preset, jax.device_get(anchors.charts)
+        is_exact = (charts.counts > 0) & (charts.counts <= charts.ranks + 1)
+        if preset.chart and not preset.anchor_jitter and is_exact.any() and hosts.is_leader():
+            logger.warning(
+                f"{phase.title}: a chart has so few anchors that it fits them exactly, and its "
+                "term can then swamp the loss. Store more anchors, or set the preset's chart to 0."
+            )
         learner, seconds = trainer.fit(phase, StudentStart(model, anchors))
         per_class = self.plan.settings.anchors.per_class
         rng = derive_rng(int(phase.task.seed), "anchors")

@@ -74,6 +74,7 @@ def test_the_summary():
 def test_margins_and_confusion():
     scores = np.array([[5, 1, 2, -np.inf], [0, 1, 3, -np.inf], [0, 0, 1, -np.inf]])
     found = diagnostics.old_against_new(scores, np.arange(3), np.arange(4) == 2)
+    assert found.pop("margin_quantiles") == pytest.approx(np.linspace(-2, 3, 21)[1:-1])
     assert found == dict(margin_mean=0.5, margin_median=0.5, old_as_new=0.5, new_as_old=0)
 
 
@@ -98,7 +99,7 @@ def test_drift_tail_error_rank_and_condition():
         ({"data.num_classes": 11}, "data.source has 10 classes"),
         ({"data.class_order": "random"}, "data.class_order must be"),
         ({"data.paper_order": "0,2"}, "a shuffle of"),
-        ({"methods": "spma_og"}, "unknown method 'spma_og'"),
+        ({"methods": "er_kd"}, "unknown method 'er_kd'"),
         ({"methods": "gatf@no_ancor"}, "Did you mean 'no_anchor'?"),
         ({"methods": "finetune@full"}, "finetune has no variant 'full'"),
         ({"methods": "lwf@distilation=1"}, "Did you mean 'distillation'?"),

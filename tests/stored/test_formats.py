@@ -32,5 +32,6 @@ def test_a_stopped_workdir_exports_and_resumes(name, tmp_path, trained_phases, o
     config = ConfigDict(json.loads((workdir / "config.json").read_text())["config"])
     runs = spma_jax.run(config, workdir)["runs"]
     assert len(trained_phases) == expected["steps_left"]
-    assert runs[-1]["metrics"] == pytest.approx(expected["metrics"], abs=0.04)
+    found = {name: runs[-1]["metrics"][name] for name in expected["metrics"]}
+    assert found == pytest.approx(expected["metrics"], abs=0.04)
     assert command("export", workdir, f"--output={tmp_path / 'both'}") == 2  # two seeds by now

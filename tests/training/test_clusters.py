@@ -13,6 +13,7 @@ import pytest
 import spma_jax
 from spma_jax import cli, locks
 from spma_jax.training import hosts
+from spma_jax.training.interrupts import Interrupts
 from spma_jax.training.workdir import Workdir
 from tests import tiny
 
@@ -82,7 +83,7 @@ def test_a_lease_keeps_others_out_only_while_its_holder_lives(place, request, tm
 
 
 def test_a_holder_that_has_lost_its_lease_stops(no_flock, tmp_path):
-    with pytest.raises(KeyboardInterrupt), locks.held(tmp_path / "lock"):
+    with pytest.raises(KeyboardInterrupt), Interrupts().installed(), locks.held(tmp_path / "lock"):
         for _ in range(500):
             (tmp_path / "lock.lease").write_text("another's")
             time.sleep(0.02)
