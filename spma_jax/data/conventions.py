@@ -15,13 +15,8 @@ def clean_inputs(arrays: dict[str, np.ndarray], pixel_range: Range = ()) -> list
     if all(array.ndim == 2 for array in arrays.values()):
         return [_feature_rows(name, array) for name, array in arrays.items()]
     images = {name: _channels_last(name, array) for name, array in arrays.items()}
-    if pixel_range:
-        return [
-            array
-            if array.dtype == np.uint8
-            else np.stack([eight_bit(i, pixel_range) for i in array])
-            for array in images.values()
-        ]
+    if pixel_range and not all(_has_its_own_scale(a, pixel_range) for a in images.values()):
+        return [np.stack([eight_bit(image, pixel_range) for image in a]) for a in images.values()]
     unit = {name: a.dtype.kind in "bf" and a.max() <= 1 for name, a in images.items()}
     cleaned = [_pixels(name, array, unit[name]) for name, array in images.items()]
     if len({unit[name] for name, array in images.items() if array.dtype.kind == "f"}) > 1:
@@ -72,6 +67,13 @@ def _channels_last(name: str, images: np.ndarray) -> np.ndarray:
     if images.shape[1] in _CHANNELS and images.shape[3] in _CHANNELS:
         raise ValueError(f"{name} is {images.shape}, so its channels could be first or last")
     return images if images.shape[3] in _CHANNELS else images.transpose(0, 2, 3, 1)
+
+
+def _has_its_own_scale(images: np.ndarray, pixel_range: Range) -> bool:
+    """Whether they are plainly bytes or shares, which the range was not meant for."""
+    if images.dtype.kind in "iu":
+        return images.dtype == np.uint8 or pixel_range[1] <= 1
+    return pixel_range[1] >= 255 and bool(0 <= images.min() <= images.max() <= 1)
 
 
 def _pixels(name: str, images: np.ndarray, is_unit: bool) -> np.ndarray:

@@ -1,5 +1,6 @@
 """Judges the scale of a source's deep images, where the user has given none."""
 
+import logging
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -8,6 +9,8 @@ from PIL import Image
 
 from spma_jax.data import photos
 from spma_jax.errors import UsageError
+
+logger = logging.getLogger(__name__)
 
 _FAINTEST = 1 / 16  # of white, which would leave 17 grey levels at most
 _ADVICE = "Give the values of black and white, as in --config.data.pixel_range=0,{:.7g}"
@@ -33,16 +36,19 @@ class Peaks:
         for kind, peaks in self._by_kind.items():
             if not peaks:
                 continue
-            # The median, since a few hot pixels must not hide that the rest is dark.
-            peak, path = sorted(peaks)[(len(peaks) - 1) // 2]
-            white = 65535 if kind != "F" else 1 if peak <= 1 else 255
-            if peak < _FAINTEST * white:
-                most = max(peaks)[0]
+            (usual, _), (most, path) = sorted(peaks)[(len(peaks) - 1) // 2], max(peaks)
+            white = 65535 if kind != "F" else 1 if most <= 1 else 255
+            if most < _FAINTEST * white:
                 fitting = most if kind == "F" else max(2 ** int(most).bit_length() - 1, 255)
                 advice = photos.DEEP_COLOUR_ADVICE if kind == "colour" else _ADVICE.format(fitting)
                 raise UsageError(
-                    f"in images such as {path} no value is above {peak:g} of {white}, so they "
+                    f"in images such as {path} no value is above {most:g} of {white}, so they "
                     f"would be nearly black. {advice}"
+                )
+            if usual < _FAINTEST * white:
+                logger.warning(
+                    f"half of the images have no value above {usual:g} of {white}, and so are "
+                    f"nearly black. The brightest is {path}."
                 )
 
 

@@ -99,8 +99,10 @@ def _check_normalisation(settings: DataSettings) -> None:
     for name, values in (("mean", settings.mean), ("std", settings.std)):
         if len(values) not in (1, 3):
             raise UsageError(f"data.{name} has {len(values)} values, but must have 1 or 3")
-    if max(settings.mean) > 1 or min(settings.std) > 10:
+    if max(settings.mean) > 1:
         raise UsageError("data.mean and data.std apply to pixels in 0..1, so divide them by 255")
+    if min(settings.std) > 10:
+        logger.warning("data.std applies to pixels in 0..1, so it probably needs dividing by 255")
 
 
 def _held(domain: Domain, shape: Shape, settings: DataSettings) -> Domain:

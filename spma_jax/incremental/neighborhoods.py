@@ -12,7 +12,7 @@ from spma_jax.incremental.task_training import embed, network_only
 from spma_jax.training.inference import map_rows
 from spma_jax.training.procedure import Learner, Task
 
-_NEIGHBORS, _PER_CLASS = 10, 40
+_NEIGHBORS, _PER_CLASS, _MOST_CLASSES = 10, 40, 25
 _DRAWN_CLASSES = 10
 
 
@@ -21,6 +21,7 @@ def diagnose(
 ) -> dict[str, Any]:
     """`task` is the one that `before` learned last."""
     chosen = first_per_class(task.labels, _PER_CLASS)
+    chosen = chosen[np.isin(task.labels[chosen], np.unique(task.labels)[:_MOST_CLASSES])]
     data, labels = task.train.unaugmented(), task.labels[chosen]
     old, new = (
         map_rows(embed, strategy.network, network_only(each), data, task.rows[chosen])
