@@ -11,9 +11,10 @@ from spma_jax.incremental.strategy import Strategy
 from spma_jax.incremental.task_training import embed, network_only
 from spma_jax.training.inference import map_rows
 from spma_jax.training.procedure import Learner, Task
+from spma_jax.training.programs import jitted
 
 _NEIGHBORS, _PER_CLASS, _MOST_CLASSES = 10, 40, 25
-_DRAWN_CLASSES = 10
+_DRAWN_CLASSES, _BLOCK = 10, 128
 
 
 def diagnose(
@@ -32,10 +33,14 @@ def diagnose(
         return found
     if is_drawn:
         found["transport_view"] = _view(new, labels, strategy.class_means(before), means)
-    if distances := getattr(strategy, "distances", None):
+    if distances := getattr(type(strategy), "distances", None):
+        program = jitted(distances, strategy)
 
         def lengths(rows: np.ndarray, centres: np.ndarray) -> np.ndarray:
-            return np.sqrt(np.asarray(distances(model.memory._replace(means=centres), rows)))
+            # In blocks of one shape, so that tasks of any size share the program.
+            blocks = np.resize(rows, (-(-len(rows) // _BLOCK), _BLOCK, rows.shape[1]))
+            classes = model.memory._replace(means=centres)
+            return np.sqrt(np.concatenate([program(classes, b) for b in blocks])[: len(rows)])
 
         shares = margin_bound(lengths, np.asarray(means), new, labels)
         found |= {name: float(rows.mean()) for name, rows in shares.items()}
@@ -66,11 +71,10 @@ def margin_bound(
     `lengths(rows, means)` are Mahalanobis distances. By the triangle inequality, a mean that is
     off by e changes none of its distances by more than e.
     """
-    true = np.array(stored)
-    for label in np.unique(labels):
-        true[label] = features[labels == label].mean(0)
+    true, errors, present = np.array(stored), np.zeros(len(stored)), np.unique(labels)
+    true[present] = [features[labels == label].mean(0) for label in present]
+    errors[present] = np.diagonal(lengths(true[present], stored)[:, present])
     is_own = labels[:, None] == np.arange(len(stored))
-    errors = np.where(is_own.any(0), np.diagonal(lengths(true, stored)), 0)
 
     def is_right(distances: np.ndarray) -> np.ndarray:
         return distances[is_own] < np.where(is_own, np.inf, distances).min(1)

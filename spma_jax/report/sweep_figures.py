@@ -22,6 +22,13 @@ class Curve(NamedTuple):
     field: str
     points: dict[float, list[Run]]  # by the field's value, in rising order
 
+    @property
+    def name(self) -> str:
+        """The method, with the changes that all its points have."""
+        first, *others = (runs[0]["variant"].split("@") for runs in self.points.values())
+        shared = [change for change in first if all(change in own for own in others)]
+        return "@".join([self.method, *filter(None, shared)])
+
     def means(self, metric: str) -> list[float]:
         return [_mean(runs, metric) for runs in self.points.values()]
 
@@ -34,7 +41,7 @@ def weight_curves(pool: Pool) -> Plot | None:
     figure, (axes,) = panels(1, side=4.2)
     for curve in curves:
         old, new, style = curve.means("old_after"), curve.means("new_after"), _look(pool, curve)
-        axes.plot(old, new, **style | {"label": f"{curve.method}: {curve.field}"})
+        axes.plot(old, new, **style | {"label": f"{curve.name}: {curve.field}"})
         for value, *place in zip(curve.points, old, new, strict=True):
             label = dict(textcoords="offset points", color=style["color"], size=7)
             axes.annotate(f"{value:g}", place, (3, 3), **label)
@@ -112,7 +119,7 @@ def _mean(runs: list[Run], metric: str) -> float:
 
 def _look(pool: Pool, curve: Curve) -> dict[str, Any]:
     index = [*dict.fromkeys(run["method"] for run in pool.runs)].index(curve.method)
-    return {"color": COLOURS[index % len(COLOURS)], "marker": "o", "label": curve.method}
+    return {"color": COLOURS[index % len(COLOURS)], "marker": "o", "label": curve.name}
 
 
 FIGURES = (weight_curves, replay_budget)

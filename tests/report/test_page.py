@@ -16,7 +16,7 @@ FIGURES = {
     "shift": ["trade_off", "geometry", "features", "domains", "loss_terms"],
     "incremental": [
         *("accuracy_by_task", "accuracy_matrix", "drift", "tail_error", "margins", "confusion"),
-        "loss_terms",
+        *("neighborhoods", "margin_distribution", "margin_bound", "loss_terms"),
     ],
 }
 

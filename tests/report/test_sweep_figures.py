@@ -29,6 +29,8 @@ def test_each_curve_varies_one_field_with_the_others_at_their_best():
     pool = pooled((0.1, 0.2), (0.5, 0.0), (64, 1, 4))
     with styled():
         assert points(weight_curves(pool)) == [[0.079, 0.579], [0.2, 0.2]]
+        (line,) = replay_budget(pool).figure.axes[0].lines
+        assert line.get_label() == "spma@learning_rate=0.2@geometry=0.5"
         assert points(replay_budget(pool)) == [[1, 4, 64], [0.516, 0.519, 0.579]]
 
 
