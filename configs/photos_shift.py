@@ -8,6 +8,8 @@
 
 from ml_collections import ConfigDict
 
+from spma_jax.config.corrections import correct
+
 
 def get_config() -> ConfigDict:
     config = ConfigDict()
@@ -21,4 +23,6 @@ def get_config() -> ConfigDict:
     config.data = dict(source="photos", image_size=224, min_crop_area=0.35, flip=True)
     config.model = dict(pretrained="timm/resnet18.a1_in1k")
     config.anchors = dict(per_class=16, batch_size=16)
+    # With so few anchors a chart can fit its own exactly, and its term then swamps the loss.
+    correct(config, "presets.spma_og.chart", 0.0875, 0.0)
     return config
