@@ -140,8 +140,9 @@ def _train_missing(
         logger.info(f"Runs in {folder.path}: {finished} finished, {work}")
     if plan.frozen is not None and (left or checkpoints.exists(folder.path / "checkpoints")):
         checkpoints.save_frozen(folder.path, frozen_learner(plan.frozen))
-    if missing:
-        experiment.prepare(name for methods in missing.values() for name in methods)
+    to_train = (plan.methods[name] for methods in missing.values() for name in methods)
+    if any(method.settings.stores_features for method in to_train):
+        experiment.compute_features()  # Now, so that it stays out of the estimate of a step's time.
     setup, diverged = {"devices": launch.devices.size, "precision": settings.precision}, []
     with launch.trainer(folder, settings, steps, tell) as trainer:
         for seed, methods in missing.items():

@@ -124,10 +124,16 @@ def _orientation(image: Image.Image) -> int:
     return image.getexif().get(ExifTags.Base.Orientation, 1)
 
 
+def usual_white(peak: float, *, is_float: bool) -> int:
+    """The value of white where no range is given."""
+    if not is_float:
+        return 65535
+    return 1 if peak <= 1 else 255
+
+
 def eight_bit(values: np.ndarray, pixel_range: Range) -> np.ndarray:
     least, most = float(values.min()), float(values.max())
-    usual = 65535 if values.dtype.kind != "f" else 1 if most <= 1 else 255
-    black, white = pixel_range or (0, usual)
+    black, white = pixel_range or (0, usual_white(most, is_float=values.dtype.kind == "f"))
     slack = (white - black) / 510  # what rounding hides
     if not black - slack <= least <= most <= white + slack:
         raise UsageError(

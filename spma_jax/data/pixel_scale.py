@@ -37,7 +37,7 @@ class Peaks:
             if not peaks:
                 continue
             (usual, _), (most, path) = sorted(peaks)[(len(peaks) - 1) // 2], max(peaks)
-            white = 65535 if kind != "F" else 1 if most <= 1 else 255
+            white = photos.usual_white(most, is_float=kind == "F")
             if most < _FAINTEST * white:
                 fitting = most if kind == "F" else max(2 ** int(most).bit_length() - 1, 255)
                 advice = photos.DEEP_COLOUR_ADVICE if kind == "colour" else _ADVICE.format(fitting)
@@ -59,5 +59,5 @@ def float_range(paths: Iterable[Path]) -> photos.Range:
             if image.mode != "F":
                 break
             if peak := np.asarray(image).max():
-                return 0.0, 1.0 if peak <= 1 else 255.0
+                return 0.0, float(photos.usual_white(peak, is_float=True))
     return ()

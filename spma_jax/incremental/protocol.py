@@ -1,7 +1,7 @@
 """The class-incremental protocol: each method learns one seed's tasks in turn."""
 
 import functools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -118,10 +118,8 @@ class Experiment:
         phases = {p.folder: p.task.steps for run in runs for t in tasks for p in run.phases(t)}
         return sum(phases.values())
 
-    def prepare(self, methods: Iterable[str]) -> None:
-        """Computes any features that the methods need, before the time of a step is estimated."""
-        if any(self._plan.methods[name].settings.stores_features for name in methods):
-            _ = self._features
+    def compute_features(self) -> None:
+        _ = self._features
 
     def describe(self) -> dict[str, Any]:
         """As `Domain.describe`, with only the test images of the classes that a run learns."""

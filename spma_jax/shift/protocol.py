@@ -1,7 +1,7 @@
 """The shift protocol: one teacher for each seed on the old data, then each method on the new."""
 
 import functools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -66,10 +66,8 @@ class Experiment:
         tasks = [task for student in students for task in _shifts(student, data, seed)]
         return sum(task.steps for task in (*{p.folder: p.task for p in phases}.values(), *tasks))
 
-    def prepare(self, methods: Iterable[str]) -> None:
-        """Computes any features that the methods need, before the time of a step is estimated."""
-        if any(self._plan.methods[name].settings.stores_features for name in methods):
-            _ = self._features
+    def compute_features(self) -> None:
+        _ = self._features
 
     def describe(self) -> dict[str, Any]:
         return self._plan.data.describe()

@@ -107,7 +107,7 @@ def _replaced(value: Any, replace: Callable[[float], Any], is_traced: bool = Fal
     """A copy in which `replace` has been applied to each weight and rate but those of 0."""
     if type(value) is tuple:
         return tuple(_replaced(part, replace, is_traced) for part in value)
-    if getattr(value, "_holds_settings", False) and not isinstance(value, type):
+    if _holds_settings(value):
         kind: Any = type(value)
         traced, changed = traced_fields(kind), copy.copy(value)
         for name, part in vars(value).items():
@@ -119,6 +119,10 @@ def _replaced(value: Any, replace: Callable[[float], Any], is_traced: bool = Fal
 def _outline(value: Any) -> Hashable:
     if type(value) is tuple:
         return tuple(map(_outline, value))
-    if getattr(value, "_holds_settings", False) and not isinstance(value, type):
+    if _holds_settings(value):
         return _Parts(type(value), tuple(map(_outline, vars(value).items())))
     return value
+
+
+def _holds_settings(value: Any) -> bool:
+    return getattr(value, "_holds_settings", False) and not isinstance(value, type)
