@@ -32,6 +32,7 @@ def get_config(variant: str = "") -> ConfigDict:
         mean=(0.485, 0.456, 0.406),
         std=(0.229, 0.224, 0.225),
     )
+    correct(config, "data.whole_photo", False, True)
     config.model = dict(feature_dim=32)
     # The rates were tuned for torchvision's weights, which are far smaller than timm's own.
     correct(config, "model.pretrained", "timm/resnet18.a1_in1k", "timm/resnet18.tv_in1k")

@@ -3,12 +3,13 @@
     python launch.py --config=configs/imagenet100_incremental.py --workdir=runs/imagenet100 \\
       --config.data.source=imagenet
 
-The folder is ImageNet, or just these classes of it. Their decoded images take 27 GB of disk.
+The folder is ImageNet, or just these classes of it. Their decoded images take 60 GB of disk.
 The variant `:twenty` is the longer sequence, and `:baselines` runs every method.
 """
 
 from ml_collections import ConfigDict
 
+from spma_jax.config.corrections import correct
 from spma_jax.config.variants import (
     TRAINED_BY_LWF,
     parsed,
@@ -46,6 +47,7 @@ def get_config(variant: str = "") -> ConfigDict:
         mean=(0.485, 0.456, 0.406),
         std=(0.229, 0.224, 0.225),
     )
+    correct(config, "data.whole_photo", False, True)
     config.model = dict(stem="imagenet")
     config.presets = {name: dict(distillation=5.0) for name in TRAINED_BY_LWF}
     config.presets.dpcr.ridge = 2000.0

@@ -20,7 +20,7 @@ logger = logging.getLogger(__name__)
 _AUGMENTATION = ("data.crop_padding", "data.flip", "data.trivial_augment")
 _OF_IMAGES = (
     *("data.mean", "data.std", "data.image_size", "data.interpolation", "data.pixel_range"),
-    *("data.central_crop", "data.min_crop_area"),
+    *("data.central_crop", "data.min_crop_area", "data.whole_photo"),
 )
 _OF_ROWS = ("data.standardize", "data.row_mean", "data.row_std")
 _HOLD_OUT = ("data.test_share", "data.split_seed")

@@ -31,6 +31,11 @@ class IncrementalData(DataSettings):
     class_order: Annotated[str, one_of("paper", "sorted", "seed")] = "paper"  # Of the learning.
     paper_order: _Order = ()  # What `paper` means; else `paper_classes` if they fit, else sorted.
     num_classes: CountOrZero = 0  # Learns only the first so many classes; 0 learns all.
+    whole_photo: bool = False  # Random windows reach past the central square, up to a photo of 3:2.
+
+    @property
+    def margin(self) -> int:
+        return self.image_size * 2 // 7 if self.whole_photo and self.crops_a_window else 0
 
 
 class TransportSettings(fields.Section):

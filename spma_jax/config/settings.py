@@ -75,11 +75,17 @@ class DataSettings(Section):
 
     @property
     def stored_side(self) -> int:
-        """The side of stored images. Windows come from a larger square: 224 px from 256."""
+        """The side of stored images. Windows come from a larger square, 224 px from 256."""
         if self.crops_a_window and not self.image_size:
             field = "min_crop_area" if self.min_crop_area else "central_crop"
             raise UsageError(f"data.{field} needs a data.image_size")
-        return self.image_size * 8 // 7 if self.crops_a_window else self.image_size
+        side = self.image_size * 8 // 7 if self.crops_a_window else self.image_size
+        return side + 2 * self.margin
+
+    @property
+    def margin(self) -> int:
+        """The pixels on each side of that square, which hold the ends of an oblong photo."""
+        return 0
 
     @property
     def crops_a_window(self) -> bool:

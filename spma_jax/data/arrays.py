@@ -66,6 +66,7 @@ class Domain:
     class_names: tuple[str, ...]
     test_origin: str = "test"  # or "held-out" from the training images, or those "training" images
     float_range: tuple[float, ...] = ()  # black and white, as found in files of floats
+    margin: int = 0  # that its photos were given as they were decoded
 
     def scorable(self) -> "Domain":
         """With nothing held out, a run can only be scored on what it learns from."""

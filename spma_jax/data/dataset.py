@@ -1,6 +1,6 @@
 """A split, and the view that turns its stored rows into network inputs."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import jax
@@ -28,6 +28,8 @@ class View:
     # A crop of this size comes before the flip: random if `min_crop_area` is set, else central.
     size: int = 0
     min_crop_area: float = 0.0
+    # Whether photos lie in black frames. Not in the repr, by which cached features are found.
+    framed: bool = field(default=False, repr=False)
 
     @classmethod
     def for_training(cls, settings: DataSettings, shape: tuple[int, ...]) -> "View | None":
@@ -42,6 +44,7 @@ class View:
             std=settings.std,
             size=settings.image_size if settings.crops_a_window else 0,
             min_crop_area=settings.min_crop_area,
+            framed=bool(settings.margin),
         )
 
     def unaugmented(self) -> "View":
@@ -49,7 +52,7 @@ class View:
 
     def __call__(self, image: jax.Array, own_key: jax.Array, step_key: jax.Array) -> jax.Array:
         """Transforms one image. `own_key` is fixed for the image; `step_key` is new each step."""
-        image = image.astype(jnp.float32) / 255
+        stored, image = image, image.astype(jnp.float32) / 255
         if self.shift is not None:
             # A shifted image is a fixed example of the new domain, its augmentation included.
             noise_key, step_key = jax.random.split(own_key)
@@ -58,8 +61,7 @@ class View:
         if self.crop_padding:
             image = image_ops.random_crop(crop_key, image, self.crop_padding)
         if self.min_crop_area:
-            window_key = jax.random.fold_in(step_key, 3)
-            image = image_ops.random_resized_crop(window_key, image, self.size, self.min_crop_area)
+            image = self._random_window(jax.random.fold_in(step_key, 3), image, stored)
         elif self.size:
             image = image_ops.centre_crop(image, self.size)
         if self.flip:
@@ -67,6 +69,12 @@ class View:
         if self.trivial_augment:
             image = trivial_augment(jax.random.fold_in(step_key, 2), image)
         return (image - jnp.array(self.mean, image.dtype)) / jnp.array(self.std, image.dtype)
+
+    def _random_window(self, key: jax.Array, image: jax.Array, stored: jax.Array) -> jax.Array:
+        if not self.framed:
+            return image_ops.random_resized_crop(key, image, self.size, self.min_crop_area)
+        start = image_ops.photo_corner(stored)
+        return image_ops.random_photo_crop(key, image, start, self.size, self.min_crop_area)
 
 
 class Dataset(struct.PyTreeNode):

@@ -35,7 +35,7 @@ def read_folder(root: Path, settings: DataSettings, choose_shape: ChooseShape) -
     # The inode tells apart the local disks of hosts that share a home.
     caps = settings.train_per_class, settings.test_per_class, settings.test_share > 0
     what = root.resolve(), root.stat().st_ino, settings.paper_classes, *caps, settings.validation
-    state = [_state(path, root) for path in paths]
+    state = [_state(path, root) for path in paths], settings.margin
     decoded = _decoded(paths, shape, settings)
     images = cached(
         (*what, settings.interpolation, settings.pixel_range), state, (len(paths), *shape), decoded
@@ -44,7 +44,8 @@ def read_folder(root: Path, settings: DataSettings, choose_shape: ChooseShape) -
     names = np.array(list(map(str, paths)))
     whole = Split(images, np.concatenate([files.train.labels, files.test.labels]), names)
     learned, scored = whole.take(np.arange(count)), whole.take(np.arange(count, len(paths)))
-    return replace(files, train=learned, test=scored, float_range=float_range(paths))
+    found = replace(files, train=learned, test=scored, margin=settings.margin)
+    return replace(found, float_range=float_range(paths))
 
 
 def _named(classes: ByClass) -> Split:
@@ -66,7 +67,9 @@ def _decoded(paths: Sequence[Path], shape: Shape, settings: DataSettings) -> Ite
         with photos.opened(path) as image:
             if not settings.pixel_range:
                 peaks.add(image, path)
-            return photos.to_pixels(image, shape, settings.interpolation, settings.pixel_range)
+            return photos.to_pixels(
+                image, shape, settings.interpolation, settings.pixel_range, settings.margin
+            )
 
     with ThreadPoolExecutor(DECODING_THREADS) as pool:
         for start in range(0, len(paths), _FILES_AT_ONCE):

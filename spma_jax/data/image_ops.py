@@ -63,6 +63,30 @@ def random_resized_crop(key: jax.Array, image: jax.Array, size: int, min_area: f
     ratio = (4 / 3) ** jax.random.uniform(ratio_key, minval=-1)
     sides = jnp.minimum(jnp.sqrt(area * jnp.array([1 / ratio, ratio])), 1) * len(image)
     corner = jax.random.uniform(corner_key, (2,)) * (len(image) - sides)
+    return _resized_window(image, corner, sides, size)
+
+
+def photo_corner(image: jax.Array) -> jax.Array:
+    """The row and column at which a photo starts, in the middle of its black frame."""
+    return jnp.stack([image.any((1, 2)).argmax(), image.any((0, 2)).argmax()])
+
+
+def random_photo_crop(
+    key: jax.Array, image: jax.Array, start: jax.Array, size: int, min_area: float
+) -> jax.Array:
+    """`random_resized_crop` of a photo in a frame, by the first of ten draws that fits in it."""
+    area_key, ratio_key, corner_key = jax.random.split(key, 3)
+    start = start + 1  # Otherwise the interpolation would blend the frame in.
+    room = len(image) - 2 * start
+    areas = room.prod() * jax.random.uniform(area_key, (10, 1), minval=min_area)
+    ratios = (4 / 3) ** jax.random.uniform(ratio_key, (10, 1), minval=-1)
+    draws = jnp.sqrt(areas * jnp.hstack([1 / ratios, ratios]))
+    sides = jnp.minimum(draws[(draws <= room).all(1).argmax()], room)
+    corner = start + jax.random.uniform(corner_key, (2,)) * (room - sides)
+    return _resized_window(image, corner, sides, size)
+
+
+def _resized_window(image: jax.Array, corner: jax.Array, sides: jax.Array, size: int) -> jax.Array:
     scale, shape = size / sides, (size, size, image.shape[-1])
     return jax.image.scale_and_translate(image, shape, (0, 1), scale, -corner * scale, "linear")
 

@@ -39,9 +39,10 @@ def read_photo(
     shape: Shape,
     interpolation: str = "bilinear",
     pixel_range: Range = (),
+    margin: int = 0,
 ) -> np.ndarray:
     with opened(path) as image:
-        return to_pixels(image, shape, interpolation, pixel_range)
+        return to_pixels(image, shape, interpolation, pixel_range, margin)
 
 
 def upright_shape(path: str | os.PathLike[str]) -> Shape:
@@ -78,9 +79,16 @@ def opened(path: str | os.PathLike[str]) -> Iterator[Image.Image]:
 
 
 def to_pixels(
-    image: Image.Image, shape: Shape, interpolation: str = "bilinear", pixel_range: Range = ()
+    image: Image.Image,
+    shape: Shape,
+    interpolation: str = "bilinear",
+    pixel_range: Range = (),
+    margin: int = 0,
 ) -> np.ndarray:
-    """Turns an image upright, fills transparency with white, then resizes and centre-crops it."""
+    """Turns an image upright, fills transparency with white, then resizes and centre-crops it.
+
+    With a `margin`, the central square is so much smaller, and the photo's ends lie beside it.
+    """
     height, width, channels = shape
     if is_deep_colour(image) and pixel_range not in ((), (0, 65535)):
         raise UsageError(f"data.pixel_range cannot apply to 16-bit colour. {DEEP_COLOUR_ADVICE}")
@@ -94,16 +102,32 @@ def to_pixels(
         white = Image.new("RGBA", image.size, "white")
         image = Image.alpha_composite(white, image.convert("RGBA"))
     image = image.convert("RGB" if channels == 3 else "L")
-    image = ImageOps.fit(image, (width, height), Image.Resampling[interpolation.upper()])
-    return np.asarray(image).reshape(shape)
+    resampling = Image.Resampling[interpolation.upper()]
+    if margin:
+        return _framed(image, width - 2 * margin, margin, resampling).reshape(shape)
+    return np.asarray(ImageOps.fit(image, (width, height), resampling)).reshape(shape)
 
 
-def resized(pixels: np.ndarray, shape: Shape, interpolation: str = "bilinear") -> np.ndarray:
+def _framed(image: Image.Image, side: int, margin: int, resampling: Image.Resampling) -> np.ndarray:
+    """The photo in the middle of a black square, with its shorter side scaled to `side`."""
+    shorter = min(image.size)
+    ends = [min((length - shorter) * side // (2 * shorter), margin) for length in image.size]
+    size = side + 2 * ends[0], side + 2 * ends[1]
+    pixels = np.atleast_3d(np.array(ImageOps.fit(image, size, resampling)))
+    # A corner that is never black lets `image_ops.photo_corner` find the photo in its frame.
+    pixels[0, 0] = np.maximum(pixels[0, 0], 1)
+    return np.pad(pixels, [(margin - ends[1],) * 2, (margin - ends[0],) * 2, (0, 0)])
+
+
+def resized(
+    pixels: np.ndarray, shape: Shape, interpolation: str = "bilinear", margin: int = 0
+) -> np.ndarray:
     """Applies `to_pixels` to a uint8 array, with or without a channel axis."""
-    if pixels.shape == shape:
+    if pixels.shape == shape and not margin:
         return pixels
     is_grey = pixels.ndim == 3 and pixels.shape[-1] == 1
-    return to_pixels(Image.fromarray(pixels[..., 0] if is_grey else pixels), shape, interpolation)
+    image = Image.fromarray(pixels[..., 0] if is_grey else pixels)
+    return to_pixels(image, shape, interpolation, margin=margin)
 
 
 def _open(path: str | os.PathLike[str]) -> Image.Image:

@@ -116,8 +116,8 @@ def _held(domain: Domain, shape: Shape, settings: DataSettings) -> Domain:
             return replace(
                 split, inputs=np.zeros((0, *shape), np.uint8 if shape[1:] else np.float32)
             )
-        if images.shape[1:] != shape:
-            images = _resized(split, shape, settings.interpolation)
+        if images.shape[1:] != shape or (len(shape) == 3 and domain.margin != settings.margin):
+            images = _resized(split, shape, settings.interpolation, settings.margin)
         if not is_streamed:
             return replace(split, inputs=np.asarray(images))
         stored = images if isinstance(images, StoredImages) else StoredImages.of(lambda: images)
@@ -126,10 +126,10 @@ def _held(domain: Domain, shape: Shape, settings: DataSettings) -> Domain:
     return replace(domain, train=hold(domain.train), test=hold(domain.test))
 
 
-def _resized(split: Split, shape: Shape, interpolation: str) -> StoredImages:
+def _resized(split: Split, shape: Shape, interpolation: str, margin: int) -> StoredImages:
     """Resizes a split's images into the disk cache, since the result may not fit in memory."""
     images = split.inputs
     own = (np.asarray(images[row : row + 1])[0] for row in range(len(images)))
-    rows = (resized(image, shape, interpolation) for image in own)
+    rows = (resized(image, shape, interpolation, margin) for image in own)
     content = fingerprint(Domain(split, split.take(np.arange(0)), ()))
-    return cached((content, interpolation), None, (len(images), *shape), rows)
+    return cached((content, interpolation), margin, (len(images), *shape), rows)

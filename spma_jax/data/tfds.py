@@ -89,12 +89,12 @@ class _Reader:
         class_names = tuple(composed(classes[int(value)]) for value in whole.class_names)
         kept = selected(replace(whole, class_names=class_names), settings)
         rows = np.unique(np.concatenate([kept.train.inputs, kept.test.inputs]))
-        images = self._images(names, rows)
+        images, margin = self._images(names, rows, settings.margin)
         train, held = (
             Split(images[np.searchsorted(rows, split.inputs)], split.labels)
             for split in (kept.train, kept.test)
         )
-        return replace(kept, train=train, test=held)
+        return replace(kept, train=train, test=held, margin=margin)
 
     def _is_labelled(self, split: str) -> bool:
         """Whether a split has real labels. In a competition's test split they are all -1."""
@@ -110,21 +110,23 @@ class _Reader:
         order = order[labels[order] >= 0]
         return Split(order + number * _ROWS_OF_A_SPLIT, labels[order])
 
-    def _images(self, names: list[str], rows: np.ndarray) -> StoredImages:
+    def _images(self, names: list[str], rows: np.ndarray, margin: int) -> tuple[StoredImages, int]:
+        """Also returns their margin. Small images of one size stay as they are, and have none."""
         shape = self._builder.info.features[self._image_key].shape
         if None in shape or shape[-1] not in (1, 3) or max(shape) > LARGEST_KEPT_SIDE:
             # Of all records, so that the selection does not decide the size.
             every = (self._builder.as_dataset(split=name).as_numpy_iterator() for name in names)
             shapes = ((*r[self._image_key].shape[:2], 3) for records in every for r in records)
             shape = self._choose_shape(shapes)
+        else:
+            margin = 0
         folder = files.location(self._builder.data_dir)
         what = str(folder), names, self._interpolation, hashlib.sha256(rows.data).hexdigest()
         info = folder / "dataset_info.json"
-        state = info.read_bytes(), getattr(info.stat(), "st_mtime_ns", 0)
-        images = (
-            resized(_eight_bit(i), shape, self._interpolation) for i in self._decoded(names, rows)
-        )
-        return cached(what, state, (len(rows), *shape), images)
+        state = info.read_bytes(), getattr(info.stat(), "st_mtime_ns", 0), margin
+        decoded = map(_eight_bit, self._decoded(names, rows))
+        images = (resized(image, shape, self._interpolation, margin) for image in decoded)
+        return cached(what, state, (len(rows), *shape), images), margin
 
     def _decoded(self, names: list[str], rows: np.ndarray) -> Iterator[np.ndarray]:
         import tensorflow as tf

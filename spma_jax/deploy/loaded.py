@@ -107,22 +107,25 @@ class Loaded:
 
     def stored_input(self, image: Any) -> np.ndarray:
         """Converts an image or a feature row to the shape and type of the stored training data."""
-        shape, interpolation = self.file.input_shape, self.settings.data.interpolation
+        shape, data = self.file.input_shape, self.settings.data
         if isinstance(image, str | os.PathLike | Image.Image):
             if self.view is None:
                 raise UsageError(f"the model takes rows of {shape[0]} features, and not {image}")
             read: Any = photos.to_pixels if isinstance(image, Image.Image) else photos.read_photo
-            return read(image, shape, interpolation, self.settings.data.pixel_range)
+            return read(image, shape, data.interpolation, data.pixel_range, data.margin)
         if np.shape(image)[2:] == (4,) and self.view and np.asarray(image).dtype == np.uint8:
-            return photos.resized(np.asarray(image), shape, interpolation)  # with transparency
+            with_transparency = np.asarray(image)
+            return photos.resized(with_transparency, shape, data.interpolation, data.margin)
         try:
             given = {"the input": np.asarray(image)[None]}
-            (inputs,) = clean_inputs(given, self.settings.data.pixel_range)[0]
+            (inputs,) = clean_inputs(given, data.pixel_range)[0]
         except ValueError as error:
             raise UsageError(str(error)) from error
         if inputs.shape != shape and {inputs.ndim, len(shape)} != {3}:
             raise UsageError(f"the model takes inputs of {shape}, and not {inputs.shape}")
-        return photos.resized(inputs, shape, interpolation)
+        return (
+            photos.resized(inputs, shape, data.interpolation, data.margin) if self.view else inputs
+        )
 
     def stored_inputs(self, images: Any) -> np.ndarray:
         """`stored_input` of each. An input from `Model.preprocess` is not cropped a second time."""

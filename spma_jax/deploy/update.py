@@ -41,7 +41,7 @@ _FINISHED = "output.json"
 _FIXED = (
     *("protocol", "model.", "data.image_size", "data.min_crop_area", "data.mean", "data.std"),
     *("data.central_crop", "data.interpolation", "data.standardize", "data.row_"),
-    "data.pixel_range",
+    *("data.pixel_range", "data.whole_photo"),
     *("classifier.covariance", "classifier.rank", "sweep.", *PATH_FIELDS),
 )
 # Config fields that an update does not read: they only define a run's tasks and first network.

@@ -11,7 +11,7 @@ from spma_jax.plan import plan_method
 
 @pytest.mark.parametrize(
     ("name", "classes", "stored_side"),
-    [("tiny_imagenet", 200, 64), ("imagenet100", 100, 256), ("cub200", 200, 256)],
+    [("tiny_imagenet", 200, 64), ("imagenet100", 100, 384), ("cub200", 200, 384)],
 )
 @pytest.mark.parametrize("tasks", [10, 20])
 def test_a_benchmark_has_equal_tasks(name, classes, stored_side, tasks):
@@ -52,7 +52,7 @@ def test_the_other_configs_load(name):
 
 
 @pytest.mark.parametrize(
-    ("name", "stored_side"), [("cifar100", 224), ("cub200", 256), ("imagenet_r", 256)]
+    ("name", "stored_side"), [("cifar100", 224), ("cub200", 384), ("imagenet_r", 384)]
 )
 def test_the_published_protocol_trains_nothing_and_keeps_its_view(name, stored_side):
     settings = to_settings(spma_jax.get_config(f"{name}_pretrained"))
