@@ -69,6 +69,10 @@ def get_config(variant: str = "") -> ConfigDict:
         config.presets.efc.update(learning_rate=3e-4, head_rate_factor=10.0)
         config.presets.pass_.update(distillation=3.0, prototypes=0.5)
         config.presets.fecam = dict(head="linear")
+        correct(config, "presets.replay.learning_rate", 0.1, 0.03)
+        correct(config, "presets.icarl.learning_rate", 0.1, 0.03)
+        correct(config, "presets.der_pp.learning_rate", 0.03, 0.1)
+        correct(config, "presets.spma_og.learning_rate", 0.03, 0.01)
         correct(config, "memory.size", 2000, 400)  # 20 a class, as at full size
     if "medium" in variants:
         config.methods = ("gatf", "gatf_released", "gatf_plus", "adagauss")
