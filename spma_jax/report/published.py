@@ -30,8 +30,9 @@ PUBLISHED = {
         ),
     ),
     "incremental": Published(
-        "From a third-party summary of the GATF paper (arXiv 2606.25347), over five runs. The rows "
-        "of its ablation have the names of our variants.",
+        "From a third-party summary of the GATF paper (arXiv 2606.25347), over five runs from "
+        "scratch. The rows of its ablation have the names of our variants. Those on a frozen "
+        "ViT-B/16 are from RanPAC's tables (McDonnell et al., 2023), with one run.",
         ("a_last", "a_inc"),
         (
             ("CIFAR-100, 10 tasks", "GATF", 0.520, 0.644),
@@ -51,6 +52,9 @@ PUBLISHED = {
             ("Tiny-ImageNet, 20 tasks", "EFC", 0.284, None),
             ("ImageNet-100, 10 tasks", "GATF", 0.532, None),
             ("ImageNet-100, 20 tasks", "GATF", 0.447, None),
+            ("CIFAR-100, 10 tasks, frozen ViT-B/16", "ncm", 0.834, None),
+            ("CIFAR-100, 10 tasks, frozen ViT-B/16", "ridge", 0.870, None),
+            ("CIFAR-100, 10 tasks, frozen ViT-B/16", "ranpac", 0.890, None),
         ),
     ),
 }

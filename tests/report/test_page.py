@@ -47,6 +47,7 @@ def test_a_run_writes_a_page_that_stands_alone_and_shows_names_as_text(home, wor
     (metrics,) = tiny.metrics(home / workdir).values()
     assert all(f">{value:.3f}<" in page for value in metrics.values())
     assert "(published)" in page
+    assert ("10 tasks, frozen ViT-B/16" in page) == (protocol == "incremental")
     assert not any("mathdefault" in text for texts in figure_texts(page) for text in texts)
     if protocol == "shift":
         assert set(AWKWARD_NAMES) < set(figure_texts(page)[2])
