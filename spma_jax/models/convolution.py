@@ -96,8 +96,8 @@ def _cpu_gradients(
     if (len(kernel), stride) == (3, 2):
         _, height, width, _ = images.shape
         image_gradient = _strided_image_gradient(kernel, cotangent)[:, :height, :width]
-    else:
-        image_gradient, _ = _plain_gradients(images, kernel, cotangent, stride)
+        return image_gradient, _strided_kernel_gradient(images, cotangent)
+    image_gradient, _ = _plain_gradients(images, kernel, cotangent, stride)
     # XLA's kernel gradient transposes both, which is ten times as fast with nothing fused in.
     images, cotangent = barrier((images, cotangent))
     return image_gradient, _plain_gradients(images, kernel, cotangent, stride)[1]
@@ -128,12 +128,31 @@ def _convolve_pixel_by_pixel(images: jax.Array, kernel: jax.Array, stride: int) 
 def _strided_image_gradient(kernel: jax.Array, cotangent: jax.Array) -> jax.Array:
     """Returns the image gradient of a 3x3 convolution at stride 2.
 
-    XLA's form dilates the cotangent, and has no fast kernel. Each 2x2 block of the image affects
-    2x2 outputs, so a 2x2 convolution gives a block at a time.
+    XLA's form dilates the cotangent, and has no fast kernel. Along each axis, the even pixels meet
+    only the middle tap and the odd ones the outer two, so each parity is a small convolution.
     """
-    count, height, width, outputs = cotangent.shape
-    taps = jnp.pad(kernel, ((1, 0), (1, 0), (0, 0), (0, 0))).reshape(2, 2, 2, 2, -1, outputs)
-    taps = taps[::-1, :, ::-1].transpose(0, 2, 5, 1, 3, 4).reshape(2, 2, outputs, -1)
-    blocks = _xla_convolve(cotangent, taps, (1, 1), [(0, 1)] * 2)
-    blocks = blocks.reshape(count, height, width, 2, -1).swapaxes(2, 3)
-    return barrier(blocks).reshape(count, 2 * height, 2 * width, -1)
+    count, height, width, _ = cotangent.shape
+    taps = slice(1, 2), slice(None, None, -2)
+
+    def pixels(odd_row: int, odd_column: int) -> jax.Array:
+        part = kernel[taps[odd_row], taps[odd_column]].mT
+        if not odd_row and not odd_column:
+            return cotangent @ part[0, 0]
+        return _xla_convolve(cotangent, part, (1, 1), [(0, odd_row), (0, odd_column)])
+
+    rows = [jnp.concatenate([pixels(odd, 0), pixels(odd, 1)], -1) for odd in (0, 1)]
+    return barrier(jnp.stack(rows, 2)).reshape(count, 2 * height, 2 * width, -1)
+
+
+def _strided_kernel_gradient(images: jax.Array, cotangent: jax.Array) -> jax.Array:
+    """Returns the kernel gradient of a 3x3 convolution at stride 2, as one matrix product."""
+    images, cotangent = barrier((images, cotangent))  # or the forward pass keeps the patches
+    _, height, width, outputs = cotangent.shape
+    padded = jnp.pad(images, ((0, 0), (1, 1), (1, 1), (0, 0)))
+    taps = [
+        padded[:, y : y + 2 * height - 1 : 2, x : x + 2 * width - 1 : 2]
+        for y in range(3)
+        for x in range(3)
+    ]
+    patches = barrier(jnp.concatenate(taps, -1)).reshape(-1, 9 * images.shape[-1])
+    return (patches.T @ cotangent.reshape(-1, outputs)).reshape(3, 3, -1, outputs)

@@ -53,10 +53,8 @@ def gradients(
     image_gradient = _to_images(jnp.einsum("pto,pio->pti", patches, mirrored), images.shape)
     # Otherwise XLA transforms every layer's images during the forward pass, and keeps them all.
     images, patches = barrier((images, patches))
-    # Alone and flattened, the transpose is one fast copy. The product would do it slowly.
-    tiles = barrier(barrier(_to_points(images, _FROM_TILE)).mT.ravel())
-    tiles = tiles.reshape(_SPAN**2, images.shape[-1], -1)
-    kernel_gradient = _FROM_KERNEL.T[::-1] @ (tiles @ patches).reshape(_SPAN**2, -1)
+    products = jnp.einsum("pti,pto->pio", barrier(_to_points(images, _FROM_TILE)), patches)
+    kernel_gradient = _FROM_KERNEL.T[::-1] @ products.reshape(_SPAN**2, -1)
     return image_gradient, kernel_gradient.reshape(kernel.shape)
 
 

@@ -52,7 +52,7 @@ def test_stride_2_pads_both_sides():
     [
         pytest.param((2, 7, 8, 3), 3, 1, 3, id="plain"),
         pytest.param((2, 7, 8, 3), 7, 2, 3, id="plain, large kernel"),
-        pytest.param((2, 7, 8, 17), 3, 2, 3, id="blocks of the image's gradient"),
+        pytest.param((2, 7, 8, 17), 3, 2, 4, id="gradients at stride 2"),
         pytest.param((2, 2, 1, 17), 3, 1, 0, id="tiny"),
         pytest.param((2, 3, 4, 17), 3, 2, 0, id="tiny, with a stride"),
         pytest.param((2, 7, 8, 17), 1, 2, 0, id="one pixel"),
