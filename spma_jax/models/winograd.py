@@ -54,7 +54,7 @@ def gradients(
     # Otherwise XLA transforms every layer's images during the forward pass, and keeps them all.
     images, patches = barrier((images, patches))
     products = jnp.einsum("pti,pto->pio", barrier(_to_points(images, _FROM_TILE)), patches)
-    kernel_gradient = _FROM_KERNEL.T[::-1] @ products.reshape(_SPAN**2, -1)
+    kernel_gradient = jnp.matmul(_FROM_KERNEL.T[::-1], products.reshape(_SPAN**2, -1))
     return image_gradient, kernel_gradient.reshape(kernel.shape)
 
 
