@@ -64,7 +64,7 @@ def get_config(variant: str = "") -> ConfigDict:
         for name in ("replay", "icarl", "wa", "der_pp", "spma_og"):
             config.presets[name] = dict(epoch_share=1.0, batch_share=0.75)
         config.presets.der_pp.batch_share = 0.25
-        # Chosen with `data.validation`. docs/results.md lists what was tried.
+        # Chosen with `data.validation`, as docs/results.md describes.
         config.presets.ewc.update(clip_norm=1.0, penalty=60.0)
         config.presets.efc.update(learning_rate=3e-4, head_rate_factor=10.0)
         config.presets.pass_.update(distillation=3.0, prototypes=0.5)
@@ -84,7 +84,7 @@ def get_config(variant: str = "") -> ConfigDict:
         config.data.update(num_classes=50, trivial_augment=False)
         config.model.update(stem="imagenet", width=16, feature_dim=32)
         config.transport = dict(momentum=0.67, max_batches=4, num_samples=2000)
-        # Chosen with `data.validation`. docs/results.md lists what was tried.
+        # Chosen with `data.validation`, as docs/results.md describes.
         config.transport.finetune_learning_rate = 0.1
         config.presets = dict(
             gatf=dict(anchoring=2.0, calibration=2.0),
