@@ -20,7 +20,7 @@ from spma_jax.training import checkpoints, hosts
 from spma_jax.training.callbacks import Callback, listening, require_wandb
 from spma_jax.training.extraction import frozen_learner
 from spma_jax.training.launch import Launch, launched
-from spma_jax.training.pool import pool, scored_on
+from spma_jax.training.pool import pool, ranked_metric, scored_on
 from spma_jax.training.workdir import Workdir, run_key
 from spma_jax.unread import warn_of_unread_in_run
 
@@ -153,6 +153,7 @@ def _train_missing(
                         trainer.blow_ups.clear()
                         _add_run(folder, seed, methods[0], setup | entry)
                         name, metrics = methods.pop(0), entry["metrics"]
+                        trainer.progress.say(f"seed {seed}, {name}: {_headline(entry)}")
                         tell(dict(kind="run", method=name, seed=seed, metrics=metrics))
                 except DivergedError as error:
                     if not (settings.sweep.grid or settings.sweep.variants):
@@ -160,6 +161,12 @@ def _train_missing(
                     trainer.blow_ups.clear()
                     diverged.append(f"{methods.pop(0)} ({error})")
     return diverged
+
+
+def _headline(entry: dict[str, Any]) -> str:
+    """The table comes only after the last run, which can be hours away."""
+    metric = ranked_metric([entry])
+    return f"finished, with {metric} {entry['metrics'][metric]:.3f}"
 
 
 def _add_run(folder: Workdir, seed: int, name: str, entry: dict[str, Any]) -> None:

@@ -206,6 +206,14 @@ def test_a_launch_first_says_how_much_it_will_do(tmp_path, messages, trained_pha
     assert "Scored on 60 (the source's test set). A run learns 6 classes." in messages.text
 
 
+def test_each_run_gives_its_score_before_the_next_one_trains(tmp_path, messages):
+    first, second = spma_jax.run(tiny.digits({"seeds": "1,2"}), tmp_path)["runs"]
+    line = "seed {seed}, gatf: finished, with a_last {metrics[a_last]:.3f}".format
+    texts = line(**first), "seed 2, task 1 of 3", line(**second)
+    places = [messages.text.index(text) for text in texts]
+    assert places == sorted(places)
+
+
 def test_the_library_changes_no_setting_of_the_process(tmp_path):
     code = f"""
 import logging, os, warnings, jax, matplotlib, numpy

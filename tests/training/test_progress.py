@@ -50,5 +50,6 @@ def test_the_library_only_logs_and_the_command_names_each_task(
         "seed 1, task 1 of 3",
         "seed 1, gatf, task 2 of 3",
         "seed 1, gatf, task 3 of 3",
+        "seed 1, gatf",
     ]
     assert "seed 1, gatf, task 3 of 3" in caplog.text
