@@ -1,11 +1,18 @@
 """Tunes the C allocator and OpenBLAS for XLA's CPU back end."""
 
 import ctypes
+import os
 import platform
+import sys
 from contextlib import AbstractContextManager
 from typing import Any
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
+
+
+def usable_cores() -> int:
+    """Those that XLA sees. Under `taskset` or Slurm, they are fewer than the machine's."""
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
 
 
 def keep_freed_memory() -> None:

@@ -11,6 +11,7 @@ from typing import Any
 import jax
 
 import spma_jax
+from spma_jax.training.cpu_tuning import usable_cores
 
 _PACKAGES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy", "scikit-learn")
 
@@ -28,7 +29,7 @@ def describe_environment() -> dict[str, Any]:
         "hardware": {
             "devices": [device.device_kind for device in jax.devices()],
             "hosts": jax.process_count(),
-            "cpu_cores": os.cpu_count(),
+            "cpu_cores": usable_cores(),
             "platform": platform.platform(),
         },
     }

@@ -14,6 +14,7 @@ import jax
 import numpy as np
 
 from spma_jax.config.fields import traced_fields
+from spma_jax.training.cpu_tuning import usable_cores
 from spma_jax.training.devices import AXIS_NAME, Devices
 
 # Each holds up to some hundred memory maps, of which Linux allows a process 65,530.
@@ -83,10 +84,14 @@ def _compiled(recipe: _Recipe, shapes: Hashable) -> Any:
     def program(*arguments: Any) -> Any:
         return recipe(*arguments)
 
-    program.__name__, donated = recipe.function.__name__, (1,) if recipe.donates else ()
+    # XLA splits a CPU's loops among the cores as it compiles, but JAX's cache key lacks their
+    # number. The key does hold the name, so code for one core never serves a launch with many.
+    is_on_cpu = jax.default_backend() == "cpu"
+    program.__name__ = recipe.function.__name__ + f"_on_{usable_cores()}_cores" * is_on_cpu
+    donated = (1,) if recipe.donates else ()
     if recipe.device_count > 1:
         return jax.pmap(program, AXIS_NAME, donate_argnums=donated)
-    options = _CPU_OPTIONS if recipe.device_count and jax.default_backend() == "cpu" else None
+    options = _CPU_OPTIONS if recipe.device_count and is_on_cpu else None
     return jax.jit(program, donate_argnums=donated, compiler_options=options)
 
 

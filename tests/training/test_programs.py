@@ -1,6 +1,9 @@
 """What compiles again, and what is kept."""
 
 import gc
+import os
+import subprocess
+import sys
 from pathlib import Path
 
 import jax
@@ -9,6 +12,7 @@ import pytest
 
 import spma_jax
 from spma_jax.training import programs
+from spma_jax.training.cpu_tuning import usable_cores
 from tests import tiny
 
 SHIFT = "spma@learning_rate=0.02@geometry=0.3@weight_decay=0.1@teacher_learning_rate=0.002"
@@ -53,3 +57,26 @@ def test_programs_past_the_limit_give_their_memory_maps_back():
     count = programs._PROGRAMS_KEPT
     full = maps_after(range(count))
     assert maps_after(range(count, 3 * count)) - full < count
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux" or usable_cores() < 2, reason="needs two Linux cores")
+def test_cached_code_serves_only_launches_with_as_many_cores(tmp_path):
+    environment = os.environ | {"JAX_COMPILATION_CACHE_DIR": str(tmp_path), "JAX_PLATFORMS": "cpu"}
+
+    def cached_after_a_launch_on(cores):
+        code = f"""
+import os
+os.sched_setaffinity(0, {cores})
+import jax
+from spma_jax.training.programs import jitted
+def doubled(rows):
+    return 2 * rows
+jitted(doubled)(jax.numpy.ones(3))
+"""
+        subprocess.run([sys.executable, "-c", code], env=environment, check=True)
+        return len([*tmp_path.glob("*doubled*-cache")])
+
+    first, second, *_ = os.sched_getaffinity(0)
+    launches = [first], [second], [first, second]
+    assert [*map(cached_after_a_launch_on, launches)] == [1, 1, 2]
