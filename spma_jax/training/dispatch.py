@@ -1,7 +1,10 @@
 """Cuts a task's steps into dispatches: the runs of steps that the devices take without Python."""
 
 import functools
+import math
+import time
 from collections.abc import Iterator
+from typing import Any
 
 import jax
 import numpy as np
@@ -11,6 +14,22 @@ from spma_jax.training.step import Position
 
 # Tens of milliseconds at the papers' size, and a divisor of the steps between GATF's anchor solves.
 STEPS_ON_AN_ACCELERATOR = 10
+# Beside a longer dispatch, the time that Python takes to send the next one does not count.
+_QUICK_SECONDS = 0.1
+
+
+class Throttle:
+    """Lets a CPU queue only quick dispatches, since each holds its scratch space while queued."""
+
+    def __init__(self) -> None:
+        self._is_on_cpu = jax.default_backend() == "cpu"
+        self._is_slow, self._last_sent = True, -math.inf
+
+    def before_dispatch(self, running: Any) -> None:
+        if self._is_on_cpu and self._is_slow:
+            jax.block_until_ready(running)
+        now = time.monotonic()
+        self._is_slow, self._last_sent = now - self._last_sent > _QUICK_SECONDS, now
 
 
 def dispatch_length(task: Task, asked: int) -> int:

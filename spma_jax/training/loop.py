@@ -18,7 +18,7 @@ from spma_jax.training import checkpoints, hosts
 from spma_jax.training.callbacks import Callback
 from spma_jax.training.cpu_tuning import one_blas_thread, return_freed_memory
 from spma_jax.training.devices import Devices
-from spma_jax.training.dispatch import dispatch_length, dispatches
+from spma_jax.training.dispatch import Throttle, dispatch_length, dispatches
 from spma_jax.training.feed import Feed
 from spma_jax.training.interrupts import Interrupts
 from spma_jax.training.logs import TermLog
@@ -120,7 +120,7 @@ class _Fitting:
     origin: str
 
     def __post_init__(self) -> None:
-        self.first_step = self.step
+        self.first_step, self.throttle = self.step, Throttle()
         self.saved_step, self.saved_at = self.step, time.monotonic()
         self.began_at = self.saved_at - self.earlier_seconds
 
@@ -168,6 +168,7 @@ class _Fitting:
         batches = feed.batches(positions.batch[0] for positions in for_feed)
         for positions, data in zip(for_steps, batches, strict=True):
             placed = trainer.devices.place(positions)
+            self.throttle.before_dispatch(self.carry)
             self.carry, terms = train_steps(
                 self.carry, self.step_memory, placed, data, self.step_frozen
             )

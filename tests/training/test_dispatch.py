@@ -2,6 +2,8 @@
 
 import collections
 import logging
+import math
+import types
 
 import chex
 import jax
@@ -10,7 +12,7 @@ import pytest
 
 import spma_jax
 from spma_jax.data.dataset import Dataset
-from spma_jax.training import loop
+from spma_jax.training import dispatch, loop
 from spma_jax.training.dispatch import dispatch_length, dispatches, epoch_batches
 from spma_jax.training.procedure import Task
 from spma_jax.training.step import pack, unpack
@@ -116,13 +118,13 @@ def costs(workdir, monkeypatch, caplog, **changes):
     def counted_steps(*key):
         steps = compile_steps(*key)
 
-        def dispatch(*arguments):
+        def counted_dispatch(*arguments):
             carry, terms = steps(*arguments)
             counts["dispatches"] += 1
             queue.append(terms)
             return carry, terms
 
-        return dispatch
+        return counted_dispatch
 
     def counted(read):
         def counted_read(tree, *arguments, **named):
@@ -160,9 +162,32 @@ def costs(workdir, monkeypatch, caplog, **changes):
 def test_round_trips_grow_not_with_steps_and_compilations_not_with_tasks(
     tmp_path, monkeypatch, caplog, one_device
 ):
+    monkeypatch.setattr(dispatch, "_QUICK_SECONDS", math.inf)
     short = costs(tmp_path / "short", monkeypatch, caplog, num_tasks=10, epochs=4)
     long = costs(tmp_path / "long", monkeypatch, caplog, num_tasks=10, epochs=24)
     few = costs(tmp_path / "few", monkeypatch, caplog, num_tasks=4, epochs=4)
     assert long["dispatches"] > 3 * short["dispatches"]
     assert 0 < long["round trips"] == short["round trips"] <= 30 * 10
     assert 0 < long["compilations"] == short["compilations"] == few["compilations"]
+
+
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="needs a CPU")
+def test_the_loop_waits_for_each_slow_step_on_a_cpu(tmp_path, monkeypatch, caplog, one_device):
+    monkeypatch.setattr(dispatch, "_QUICK_SECONDS", -1)
+    counts = costs(tmp_path / "run", monkeypatch, caplog, num_tasks=2, epochs=100)
+    assert counts["round trips"] > counts["dispatches"] > 100
+
+
+@pytest.mark.parametrize(
+    ("backend", "seconds", "waits"), [("cpu", 5, 20), ("cpu", 0.001, 2), ("gpu", 5, 0)]
+)
+def test_only_a_cpus_slow_dispatches_are_not_queued(backend, seconds, waits, monkeypatch):
+    waited = []  # The clock runs only while the host waits.
+    clock = types.SimpleNamespace(monotonic=lambda: seconds * len(waited))
+    monkeypatch.setattr(dispatch, "time", clock)
+    monkeypatch.setattr(jax, "block_until_ready", waited.append)
+    monkeypatch.setattr(jax, "default_backend", lambda: backend)
+    throttle = dispatch.Throttle()
+    for step in range(20):
+        throttle.before_dispatch(step)
+    assert waited == [*range(waits)]
