@@ -184,6 +184,8 @@ class _Fitting:
             # The last step is saved after `end_task`, and so marks the phase as finished.
             if self.step < task.steps and self._should_save(steps):
                 self._save(self._state())
+                # Now and then a step cannot reuse the last one's scratch space, which then stays.
+                return_freed_memory()
                 trainer.interrupts.check()
 
     def _should_save(self, steps: range) -> bool:

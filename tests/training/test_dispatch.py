@@ -171,6 +171,17 @@ def test_round_trips_grow_not_with_steps_and_compilations_not_with_tasks(
     assert 0 < long["compilations"] == short["compilations"] == few["compilations"]
 
 
+@pytest.mark.parametrize(("seconds", "saves_in_a_phase"), [(1e9, 0), (0, tiny.STEPS - 1)])
+def test_freed_memory_is_returned_at_each_save_and_not_at_each_step(
+    seconds, saves_in_a_phase, tmp_path, monkeypatch
+):
+    returns = []
+    monkeypatch.setattr(loop, "return_freed_memory", lambda: returns.append(None))
+    spma_jax.run(tiny.config({"checkpoint_seconds": seconds, "steps_per_dispatch": 1}), tmp_path)
+    # The teacher and the student also return it at their start, first step and end.
+    assert len(returns) == 2 * (3 + saves_in_a_phase)
+
+
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="needs a CPU")
 def test_the_loop_waits_for_each_slow_step_on_a_cpu(tmp_path, monkeypatch, caplog, one_device):
     monkeypatch.setattr(dispatch, "_QUICK_SECONDS", -1)
