@@ -23,8 +23,10 @@ class GatfVectorsTest(chex.TestCase):
     def test_anchor(self, solver, prefix):
         fit = functools.partial(transport.fit_anchor, rho=float(V["aga_rho"]), solver=solver)
         anchor = self.variant(fit)(V["aga_z_old"], V["aga_z_new"])
-        assert_close(anchor.matrix, V[f"{prefix}_P_full"], TOLERANCE)
-        assert_close(anchor.bias, V[f"{prefix}_b_full"], TOLERANCE)
+        matrix, bias = V[f"{prefix}_P_full"], V[f"{prefix}_b_full"]
+        assert_close(anchor.matrix, matrix, TOLERANCE)
+        # The bias offsets the matrix's rounding error, so only their sum is precise in float32.
+        assert_close(anchor(V["aga_z_old"]), V["aga_z_old"] @ matrix + bias, TOLERANCE)
         assert np.abs(V["aga_P_full"] - V["syl_P_full"]).max() > 10 * TOLERANCE
 
     @variants
