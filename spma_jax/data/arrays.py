@@ -114,6 +114,14 @@ def first_per_class(
     return np.sort(order[places_in_class(labels[order]) < limit])
 
 
+def sample_per_class(labels: np.ndarray, count: int | np.ndarray) -> np.ndarray:
+    """The rows that a score is measured on: a random sample, and the same one in every run.
+
+    A class's first rows would be no fair sample, since files that sort together are often alike.
+    """
+    return first_per_class(labels, count, np.random.RandomState(0))
+
+
 def places_in_class(labels: np.ndarray) -> np.ndarray:
     """For each row, how many rows before it have the same label."""
     order = np.argsort(labels, kind="stable")

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import scipy
 
-from spma_jax.data.arrays import first_per_class
+from spma_jax.data.arrays import sample_per_class
 from spma_jax.incremental.strategy import Strategy
 from spma_jax.incremental.task_training import embed, network_only
 from spma_jax.training.inference import map_rows
@@ -21,7 +21,7 @@ def diagnose(
     strategy: Strategy, task: Task, before: Learner, model: Learner, is_drawn: bool
 ) -> dict[str, Any]:
     """`task` is the one that `before` learned last."""
-    chosen = first_per_class(task.labels, _PER_CLASS)
+    chosen = sample_per_class(task.labels, _PER_CLASS)
     chosen = chosen[np.isin(task.labels[chosen], np.unique(task.labels)[:_MOST_CLASSES])]
     data, labels = task.train.unaugmented(), task.labels[chosen]
     old, new = (

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from spma_jax import metrics
-from spma_jax.data.arrays import first_per_class
+from spma_jax.data.arrays import sample_per_class
 from spma_jax.data.dataset import Dataset
 from spma_jax.models.networks import Outputs
 from spma_jax.shift.anchors import Anchors
@@ -48,9 +48,9 @@ def score_student(
     old_before = domain_accuracies(teacher, data)[0]
     old_after, *new = domain_accuracies(student, data)
     new_after = statistics.fmean(new)
-    compared = first_per_class(np.asarray(data.old.test.labels), _COMPARED_PER_CLASS)
+    compared = sample_per_class(np.asarray(data.old.test.labels), _COMPARED_PER_CLASS)
     on_test = teacher.old.features[compared], student.old.features[compared]
-    supported = first_per_class(np.asarray(data.new[-1].test.labels), _SUPPORT_PER_CLASS)
+    supported = sample_per_class(np.asarray(data.new[-1].test.labels), _SUPPORT_PER_CLASS)
     new_features = student.new[-1].features[supported]
     return {
         "old_before": old_before,
@@ -72,7 +72,7 @@ def _compatibility(teacher: Outcome, querying: Outcome, data: ShiftData) -> floa
     """How well the new domains' test images search the teacher's index of the old ones."""
 
     def some(outputs: Outputs, test: Dataset) -> tuple[np.ndarray, np.ndarray]:
-        rows = first_per_class(labels := np.asarray(test.labels), _COMPARED_PER_CLASS)
+        rows = sample_per_class(labels := np.asarray(test.labels), _COMPARED_PER_CLASS)
         return outputs.features[rows], labels[rows]
 
     gallery = some(teacher.old, data.old.test)
@@ -108,7 +108,7 @@ def feature_view(teacher: Outcome, student: Outcome, data: ShiftData) -> dict[st
     every = np.arange(len(data.class_names))
     viewed = np.argsort(~np.isin(every, labels[1]), kind="stable")[:_VIEWED_CLASSES]
     counts = _VIEWED_PER_CLASS * np.isin(every, viewed)
-    old, new = (first_per_class(part, counts) for part in labels)
+    old, new = (sample_per_class(part, counts) for part in labels)
     mean = teacher.old.features[old].mean(0, np.float64)
     axes = np.linalg.svd(teacher.old.features[old] - mean)[2][:2].T
 

@@ -1,10 +1,15 @@
 """The diagnostics of neighbours and margins, where the answer is known."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 from scipy.spatial.distance import cdist
 
+from spma_jax.data.dataset import Dataset
+from spma_jax.incremental import neighborhoods
 from spma_jax.incremental.neighborhoods import margin_bound, neighbors_kept
+from spma_jax.training.procedure import Learner, Task
 
 ROWS = np.random.RandomState(0).normal(size=(200, 5))
 
@@ -13,6 +18,18 @@ def test_a_rigid_move_keeps_all_neighbours_and_a_shuffle_keeps_them_by_chance():
     turn = np.linalg.qr(ROWS[:5])[0]
     assert neighbors_kept(ROWS, 3 * ROWS @ turn + 1) == 1
     assert neighbors_kept(ROWS, ROWS[::-1]) == pytest.approx(10 / 199, abs=0.02)
+
+
+def test_a_change_to_only_the_last_images_of_a_class_is_seen(monkeypatch):
+    def map_rows(function, network, learner, data, rows):
+        return learner.params["network"][rows]
+
+    monkeypatch.setattr(neighborhoods, "map_rows", map_rows)
+    strategy = SimpleNamespace(network=None, class_means=lambda model: None)
+    task = Task(Dataset(ROWS, np.zeros(200, np.int32), 0, None), np.arange(200), 1, 1, 0)
+    changed = np.concatenate([ROWS[:100], ROWS[:99:-1]])
+    before, after = (Learner({"network": features}, {}) for features in (ROWS, changed))
+    assert neighborhoods.diagnose(strategy, task, before, after, False)["neighbors_kept"] < 0.7
 
 
 def test_the_bound_is_sound_and_is_tight_with_no_drift():
