@@ -54,4 +54,7 @@ def get_config(variant: str = "") -> ConfigDict:
     with_sound_baselines(config, pass_by_adam=False)
     if "twenty" in (variants := parsed(variant, "twenty", "baselines")):
         with_twenty_tasks(config)
+        # As in AdaGauss's script for 20 tasks. No other method here fine-tunes its adapter.
+        correct(config, "presets.adagauss.anchoring", 0.3, 1.0)
+        correct(config, "transport.finetune_learning_rate", 0.01, 0.1)
     return with_baselines(config) if "baselines" in variants else config

@@ -1,3 +1,5 @@
+from collections import Counter
+
 import numpy as np
 import pytest
 
@@ -15,11 +17,43 @@ from spma_jax.plan import plan_method
 )
 @pytest.mark.parametrize("tasks", [10, 20])
 def test_a_benchmark_has_equal_tasks(name, classes, stored_side, tasks):
-    config = spma_jax.get_config(f"{name}_incremental")
-    config.num_tasks = tasks
-    settings = to_settings(config)
+    variant = ":twenty" if tasks == 20 else ""
+    settings = to_settings(spma_jax.get_config(f"{name}_incremental{variant}"))
     assert task_sizes(settings, classes) == [classes // tasks] * tasks
     assert settings.data.stored_side == stored_side
+
+
+@pytest.mark.parametrize("name", ["cifar100", "tiny_imagenet"])
+def test_gatfs_script_for_twenty_tasks_drops_the_cycle_and_fine_tunes_the_adapter(name):
+    ten, twenty = (
+        plan_method(to_settings(spma_jax.get_config(config)), "gatf_released").preset
+        for config in (f"{name}_incremental", f"{name}_incremental:twenty")
+    )
+    assert (ten.cycle, ten.finetune_adapter) == (2, False)
+    assert vars(twenty) == vars(ten) | {"cycle": 0, "finetune_adapter": True}
+
+
+@pytest.mark.parametrize(("variant", "expected"), [("", (0.3, 0.01)), (":twenty", (1, 0.1))])
+def test_adagauss_has_its_scripts_weight_and_adapter_rate_on_cub(variant, expected):
+    settings = to_settings(spma_jax.get_config(f"cub200_incremental{variant}"))
+    plan = plan_method(settings, "adagauss")
+    assert (plan.preset.anchoring, plan.settings.transport.finetune_learning_rate) == expected
+
+
+def test_each_pacs_row_is_among_equally_many_tried_on_validation_images():
+    final, tuning = (to_settings(spma_jax.get_config(f"pacs_shift{v}")) for v in ("", ":tuning"))
+    tries = Counter(row.rpartition("=")[0] for row in tuning.methods)
+    assert len(tries) == len(final.methods)
+    assert len(set(tries.values())) == 1
+    assert {*final.methods} < {*tuning.methods}
+    assert (tuning.data.validation, final.data.validation) == (True, False)
+    assert not {*tuning.seeds} & {*final.seeds}
+
+
+def test_the_pacs_budget_runs_from_one_stored_image_to_64():
+    settings = to_settings(spma_jax.get_config("pacs_shift:budget"))
+    budgets = [plan_method(settings, row).settings.anchors.per_class for row in settings.methods]
+    assert Counter(budgets) == {1: 2, 4: 2, 16: 2, 64: 2}
 
 
 def test_imagenet100_is_learned_in_the_papers_order():
