@@ -52,16 +52,16 @@ ORDER: tuple[tuple[str, ...], ...] = (
     ("cifar10",),
     ("cifar100", "--config.seeds=1", "--config.methods=gatf"),
     ("cifar100", "--config.seeds=1"),
-    ("cifar10", "--config.seeds=7,8,9"),
+    ("cifar10", "--config.seeds=7,8,9,10,11"),
     ("baselines10", "--config.seeds=7,8,9"),
     ("baselines100", "--config.seeds=1"),
     ("cifar100",),
     ("baselines100",),
     ("ablation",),
-    ("tiny_shift",),
+    ("tiny_shift", "--config.methods=plain_ft,anchor_ce,er,spma_og"),
     ("cifar100_20",),
     *((name, "--config.methods=gatf,gatf_released,adagauss") for name in _LARGER),
-    *((name,) for name in _LARGER),
+    *((name,) for name in ("tiny_shift", *_LARGER)),
 )
 
 
