@@ -3,6 +3,7 @@
 import contextlib
 import io
 import math
+import textwrap
 import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -72,6 +73,12 @@ def panels(count: int, columns: int = 4, side: float = 2.6, **shared: Any) -> tu
     return figure, axes[:count]
 
 
+def wrapped(row: str, width: int = 30) -> str:
+    """A row's name in lines that fit over a panel, broken between its changes where it can be."""
+    lines = textwrap.wrap(row.replace("@", " @"), width, break_on_hyphens=False)
+    return "\n".join(line.replace(" @", "@") for line in lines)
+
+
 def look(pool: Pool, method: str) -> dict[str, Any]:
     """Returns a method's colour, marker and label, which are the same in every figure."""
     index = list(pool.methods).index(method)
@@ -108,7 +115,7 @@ def accuracy_matrices(pool: Pool, first: int, row: str, column: str) -> Figure:
         ]
         matrix, edges = np.mean(filled, 0), first - 0.5 + np.arange(size + 1)
         mesh = panel.pcolormesh(edges, edges, matrix, vmin=0, vmax=1, cmap="viridis")
-        panel.set(title=method, xlabel=column, ylabel=row, ylim=(edges[-1], edges[0]))
+        panel.set(title=wrapped(method), xlabel=column, ylabel=row, ylim=(edges[-1], edges[0]))
         for axis in (panel.xaxis, panel.yaxis):
             axis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
         for (down, across), value in np.ndenumerate(matrix):

@@ -7,7 +7,16 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import NullFormatter, StrMethodFormatter
 
-from spma_jax.report.drawing import COLOURS, Plot, accuracy_matrices, add_legend, band, look, panels
+from spma_jax.report.drawing import (
+    COLOURS,
+    Plot,
+    accuracy_matrices,
+    add_legend,
+    band,
+    look,
+    panels,
+    wrapped,
+)
 from spma_jax.training.pool import Pool
 
 
@@ -60,7 +69,7 @@ def margin_distribution(pool: Pool) -> Plot | None:
         shares = np.linspace(0, 1, len(by_seed[0]) + 2)[1:-1]
         panel.plot(np.mean(by_seed, 0), shares, **look(pool, method) | {"marker": None})
         panel.axvline(0, color="grey", ls=":")
-        panel.set(title=method, xlabel="Margin")
+        panel.set(title=wrapped(method), xlabel="Margin")
     axes[0].set_ylabel("Share of images below it")
     caption = "The old classes' margins after the last task. Left of the dots, an image is wrong."
     return Plot("The distribution of margins", caption, figure)
@@ -90,7 +99,7 @@ def neighborhoods(pool: Pool) -> Plot | None:
         panel.plot(*np.transpose([before, after], (2, 0, 1)), color="grey", lw=0.8, zorder=1)
         panel.scatter(*before.T, 40, "white", edgecolors=colours)
         panel.scatter(*after.T, 40, colours, edgecolors="black")
-        panel.set(title=method, xticks=[], yticks=[])
+        panel.set(title=wrapped(method), xticks=[], yticks=[])
     caption = (
         "Dots are the previous task's images under the last network, for the first seed. Rings are "
         "their stored means before the transport, and discs after it."

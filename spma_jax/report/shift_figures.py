@@ -6,9 +6,19 @@ from typing import Any
 import numpy as np
 
 from spma_jax.data.embedded import CLASSES, surface_points
-from spma_jax.report.drawing import COLOURS, Plot, accuracy_matrices, add_legend, look, panels
+from spma_jax.report.drawing import (
+    COLOURS,
+    Plot,
+    accuracy_matrices,
+    add_legend,
+    look,
+    panels,
+    wrapped,
+)
 from spma_jax.report.metrics import METRICS
 from spma_jax.training.pool import Pool, Run, feature_view
+
+_LINE_INCHES = 0.17
 
 
 def trade_off(pool: Pool) -> Plot:
@@ -35,8 +45,14 @@ def geometry(pool: Pool) -> Plot:
             panel.plot(values, [method] * len(values), **style, ls="", alpha=0.35)
             panel.plot([values.mean()], [method], **style, markersize=9)
         panel.set_xlabel(METRICS[name].heading)
-        panel.margins(0.15)
+        panel.margins(0.15, 0.7 / max(len(pool.methods) - 1, 1))
+        panel.locator_params(axis="x", nbins=4)
+    names = [wrapped(method, 50) for method in pool.methods]
+    axes[0].set_yticks(range(len(names)), names)
     axes[0].invert_yaxis()
+    # The rows are evenly spaced, so each needs the room of the tallest name.
+    lines = len(names) * max(name.count("\n") + 1 for name in names)
+    figure.set_figheight(max(figure.get_figheight(), 0.6 + _LINE_INCHES * lines))
     caption = "How much of the teacher's geometry each student keeps. Faint marks are single seeds."
     return Plot("CKA and correlation", caption, figure)
 
@@ -60,7 +76,7 @@ def features(pool: Pool) -> Plot | None:
             colours = [COLOURS[classes.index(label)] for label in first["labels"][domain]]
             x, y = np.transpose(cloud[domain])[[0, -1]]
             panel.scatter(x, y, 8, colours, marker=marker, linewidths=0.6 * (marker == "x"))
-        panel.set(title=title, xticks=[], yticks=[])
+        panel.set(title=wrapped(title), xticks=[], yticks=[])
     names = [_short(pool.class_names[label]) for label in classes]
     keys = [axes[-1].scatter([], [], 20, colour) for colour in COLOURS[: len(names)]]
     figure.legend(keys, names, loc="outside right upper")

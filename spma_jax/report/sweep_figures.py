@@ -4,11 +4,13 @@ import statistics
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+import numpy as np
+from matplotlib.collections import LineCollection
 from matplotlib.ticker import NullLocator
 
 from spma_jax.config.identity import config_values
 from spma_jax.config.settings import split_variant
-from spma_jax.report.drawing import COLOURS, Plot, add_legend, panels
+from spma_jax.report.drawing import COLOURS, Plot, add_legend, panels, wrapped
 from spma_jax.report.metrics import METRICS
 from spma_jax.training.pool import Pool, Run, ranked_metric
 
@@ -38,17 +40,22 @@ def weight_curves(pool: Pool) -> Plot | None:
         return None
     if not (curves := list(_curves(pool, lambda field: field not in _BUDGETS))):
         return None
-    figure, (axes,) = panels(1, side=4.2)
-    for curve in curves:
-        old, new, style = curve.means("old_after"), curve.means("new_after"), _look(pool, curve)
-        axes.plot(old, new, **style | {"label": f"{curve.name}: {curve.field}"})
-        for value, *place in zip(curve.points, old, new, strict=True):
+    paths = [np.transpose([c.means("old_after"), c.means("new_after")]) for c in curves]
+    # A panel each, so that one collapsed run does not squeeze every curve into a corner.
+    figure, axes = panels(len(curves), side=3.0)
+    for panel, curve, path in zip(axes, curves, paths, strict=True):
+        style = _look(pool, curve)
+        panel.plot(*path.T, **style)
+        panel.add_collection(LineCollection(paths, color="0.85", lw=1, zorder=0), autolim=False)
+        for value, place in zip(curve.points, path, strict=True):
             label = dict(textcoords="offset points", color=style["color"], size=7)
-            axes.annotate(f"{value:g}", place, (3, 3), **label)
-    axes.set(xlabel="Old accuracy", ylabel="New accuracy")
-    add_legend(figure)
+            panel.annotate(f"{value:g}", place, (3, 3), **label)
+        panel.margins(0.15)
+        title = f"{wrapped(curve.name)}\nby {curve.field}"
+        panel.set(title=title, xlabel="Old accuracy", ylabel="New accuracy")
     caption = (
-        "Means over seeds, with the setting's value at each. Other settings are at their best."
+        "Means over seeds, with the setting's value at each. Other settings are at their best. "
+        "Each panel has its own scale, and shows the other methods in grey."
     )
     return Plot("Old against new, as a setting varies", caption, figure)
 

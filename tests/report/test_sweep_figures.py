@@ -37,3 +37,15 @@ def test_each_curve_varies_one_field_with_the_others_at_their_best():
 def test_there_is_no_figure_of_what_does_not_vary():
     assert weight_curves(pooled([0.1], [0.5], [1, 4])) is None
     assert replay_budget(pooled([0.1, 0.2], [0.5], [4])) is None
+
+
+def test_a_collapsed_method_does_not_set_the_scale_of_another():
+    pool = pooled([0.7], (0.5, 0.6), [64])
+    collapsed = [
+        run | {"method": "er", "metrics": run["metrics"] | {"new_after": 0.1}} for run in pool.runs
+    ]
+    for run in collapsed:
+        run["preset"] = {path.replace("spma", "er"): v for path, v in run["preset"].items()}
+    with styled():
+        sound, broken = weight_curves(Pool(pool.records, pool.runs + collapsed, 0)).figure.axes
+    assert broken.get_ylim()[1] < 0.4 < sound.get_ylim()[0]
