@@ -68,6 +68,7 @@ def get_config(variant: str = "") -> ConfigDict:
         config.presets.ewc.update(clip_norm=1.0, penalty=60.0)
         config.presets.efc.update(learning_rate=3e-4, head_rate_factor=10.0)
         config.presets.pass_.update(distillation=3.0, prototypes=0.5)
+        correct(config, "presets.pass_.temperature", 0.1, 1.0)
         config.presets.fecam = dict(head="linear")
         correct(config, "presets.replay.learning_rate", 0.1, 0.03)
         correct(config, "presets.icarl.learning_rate", 0.1, 0.03)
