@@ -14,7 +14,7 @@ from spma_jax.config.corrections import correct
 def get_config() -> ConfigDict:
     config = ConfigDict()
     config.protocol = "shift"
-    config.methods = ("spma_og",)
+    config.methods = ("spma_og",)  # On a few photos, `spma_plus` learns too little of the new ones.
     config.teacher_epochs = 5
     config.epochs = 3
     config.batch_size = 16
