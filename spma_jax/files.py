@@ -4,14 +4,21 @@ A bucket stores each file whole, but has no rename, lock or append, and no empty
 """
 
 import contextlib
+import errno
 import os
+import re
 import shutil
+import time
 import uuid
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import cast
+from typing import BinaryIO, cast
 
 from spma_jax.errors import UsageError
+
+_LONGEST_STEM = 200  # bytes, of the 255 that a name may have
+_NO_FLOCK = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
+_SECONDS_OF_A_WRITE = 24 * 3600  # at most; with no flock, only its age shows a draft to be dead
 
 
 def location(name: str | os.PathLike[str]) -> Path:
@@ -64,34 +71,141 @@ def move(source: Path, target: Path) -> None:
         shutil.move(source, target)
 
 
+def encoded(content: bytes | str) -> bytes:
+    """Returns text as UTF-8, with escapes for the invalid Unicode that file names can have."""
+    return content.encode(errors="backslashreplace") if isinstance(content, str) else content
+
+
 def write_whole(path: Path, content: bytes | str) -> None:
-    """Text is UTF-8, with escapes for the invalid Unicode that file names can have."""
+    """Writes or replaces one of our own files. For a path that a user names, see `outputs`."""
     write_together({path: content})
 
 
 def write_together(contents: Mapping[Path, bytes | str]) -> None:
-    """On a disk, replaces none of the files until all are written."""
+    """Writes the files in order. On a disk, it replaces none until all are written."""
     drafts: dict[Path, Path] = {}
-    try:
+    with contextlib.ExitStack() as stack:
         for path, content in contents.items():
-            data = content.encode(errors="backslashreplace") if type(content) is str else content
             with writing(path):
                 if is_remote(path):
-                    path.write_bytes(cast(bytes, data))
-                    continue
-                path.parent.mkdir(parents=True, exist_ok=True)
-                drafts[path] = path.with_name(f".{path.name[:100]}.{uuid.uuid4().hex[:8]}.tmp")
-                with drafts[path].open("wb") as file:
-                    file.write(cast(bytes, data))
-                    file.flush()
-                    os.fsync(file.fileno())
+                    path.write_bytes(encoded(content))
+                else:
+                    mode = path.stat().st_mode & 0o777 if path.is_file() else 0o666
+                    drafts[path] = stack.enter_context(_draft(path, content, mode))
         for path, draft in drafts.items():
             with writing(path):
                 draft.replace(path)
-    finally:
-        for draft in drafts.values():
+
+
+def require_new(path: Path) -> None:
+    """Refuses a local path that exists, or where no file can be made."""
+    if os.path.lexists(path):
+        raise _exists(path)
+    require_folder_for(path)
+
+
+def require_folder_for(path: Path) -> None:
+    """Refuses a local path whose folder cannot be made or written in."""
+    folder = next(parent for parent in path.absolute().parents if os.path.lexists(parent))
+    if not (folder.is_dir() and os.access(folder, os.W_OK | os.X_OK)):
+        raise UsageError(f"cannot write {path}: {folder} is not a folder that you can write in")
+
+
+def write_new(path: Path, content: bytes | str, mode: int = 0o666) -> None:
+    """Writes a local file that must not exist. Of two writers at once, one is refused.
+
+    The file never has wider permissions than `mode`, even while it is written.
+    """
+    require_new(path)
+    with writing(path), _draft(path, content, mode) as draft:
+        try:
+            _rename_if_free(draft, path)
+        except FileExistsError:
+            raise _exists(path) from None
+
+
+def hidden_beside(path: Path, suffix: str) -> Path:
+    """Returns the path of a hidden file that belongs to `path`."""
+    name = path.name
+    while len(os.fsencode(name)) > _LONGEST_STEM:
+        name = name[:-1]
+    return path.with_name(f".{name}.{suffix}")
+
+
+def clear_drafts(path: Path) -> None:
+    """Deletes what killed writers of a local file have left. A live one has its draft locked."""
+    pattern = re.compile(re.escape(hidden_beside(path, "").name) + r"[0-9a-f]{8}\.tmp")
+    for draft in path.parent.glob(".*.tmp"):
+        if pattern.fullmatch(draft.name):
+            with contextlib.suppress(OSError), draft.open("r+b") as file:
+                if flock(file) or time.time() - draft.stat().st_mtime > _SECONDS_OF_A_WRITE:
+                    draft.unlink()
+
+
+def flock(file: BinaryIO, *, shared: bool = False, wait: bool = False) -> bool:
+    """Locks a file until it is closed. Returns False if its file system has no such locks.
+
+    Raises:
+      BlockingIOError: if another holds the lock, unless it is to `wait`.
+    """
+    try:
+        import fcntl
+
+        kind = fcntl.LOCK_SH if shared else fcntl.LOCK_EX
+        fcntl.flock(file, kind if wait else kind | fcntl.LOCK_NB)
+    except ImportError:
+        return False
+    except OSError as error:
+        if error.errno not in _NO_FLOCK:
+            raise
+        return False
+    return True
+
+
+def is_at(file: BinaryIO, path: Path) -> bool:
+    """Returns False if the open file has since been deleted or replaced."""
+    try:
+        return os.path.samestat(os.fstat(file.fileno()), path.stat())
+    except FileNotFoundError:
+        return False
+
+
+@contextlib.contextmanager
+def _draft(path: Path, content: bytes | str, mode: int) -> Iterator[Path]:
+    """Yields a locked, hidden file beside `path` with the content, and deletes it afterwards."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    clear_drafts(path)
+    while True:
+        draft = hidden_beside(path, f"{uuid.uuid4().hex[:8]}.tmp")
+        try:
+            with open(draft, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
+                is_locked = flock(file, wait=True)
+                if not is_at(file, draft):  # Another writer cleared it before it was locked.
+                    continue
+                file.write(encoded(content))
+                file.flush()
+                os.fsync(file.fileno())
+                if not is_locked:
+                    file.close()  # Such systems may not rename an open file.
+                yield draft
+                return
+        finally:
             with contextlib.suppress(OSError):
                 draft.unlink()
+
+
+def _rename_if_free(draft: Path, path: Path) -> None:
+    try:
+        os.link(draft, path)
+    except FileExistsError:
+        raise
+    except OSError:  # FAT and mounted buckets have no hard links.
+        path.touch(exist_ok=False)
+        draft.replace(path)
+
+
+def _exists(path: Path) -> UsageError:
+    return UsageError(f"{path} exists already. Delete it, or choose another --output.")
 
 
 @contextlib.contextmanager

@@ -2,7 +2,6 @@
 
 import _thread
 import contextlib
-import errno
 import json
 import logging
 import os
@@ -19,7 +18,6 @@ logger = logging.getLogger(__name__)
 
 _SECONDS_BETWEEN_BEATS = 5.0
 _BEATS_UNTIL_DEAD = 12
-_NO_FLOCK = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
 
 
 class InUseError(Exception):
@@ -28,21 +26,17 @@ class InUseError(Exception):
 
 def held(path: Path) -> contextlib.AbstractContextManager[object]:
     """Takes the lock at once, or raises `InUseError`. Leaving the context frees it."""
-    if not files.is_remote(path):
+    while not files.is_remote(path):
         path.parent.mkdir(parents=True, exist_ok=True)
-        file = path.open("ab")
-        try:
-            import fcntl
-
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            return file
-        except BlockingIOError:
-            file.close()
-            raise InUseError from None
-        except (ImportError, OSError) as error:
-            file.close()
-            if isinstance(error, OSError) and error.errno not in _NO_FLOCK:
-                raise
+        with contextlib.ExitStack() as stack:
+            file = stack.enter_context(path.open("ab"))
+            try:
+                if not files.flock(file):
+                    break
+            except BlockingIOError:
+                raise InUseError from None
+            if files.is_at(file, path):  # Its last holder may have deleted it.
+                return stack.pop_all()
     return _Lease(path.with_name(f"{path.name}.lease"))
 
 
@@ -59,7 +53,11 @@ def in_turn(path: Path, work: str) -> Iterator[None]:
             has_waited = True
             time.sleep(_SECONDS_BETWEEN_BEATS / 10)
     with lock:
-        yield
+        try:
+            yield
+        finally:
+            if not files.is_remote(path):
+                path.unlink(missing_ok=True)
 
 
 class _Lease:

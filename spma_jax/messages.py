@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import re
 import sys
 from collections.abc import Iterator
 from typing import Any
@@ -9,12 +10,21 @@ from typing import Any
 from tqdm import tqdm
 
 _LIBRARY = logging.getLogger("spma_jax")
+# What a terminal obeys, what turns the direction of writing, and a file name's invalid bytes.
+_NOT_TEXT = re.compile(
+    r"(?!\r$)[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]", re.MULTILINE
+)
+
+
+def as_text(text: str) -> str:
+    """Spells out the control codes, but for line ends and tabs, so that no terminal obeys them."""
+    return _NOT_TEXT.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
 class _AboveTheBars(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        prefix = "warning: " * (record.levelno >= logging.WARNING)
-        tqdm.write(prefix + record.getMessage(), file=sys.stderr)
+        prefix = "warning: " if record.levelno >= logging.WARNING else ""
+        tqdm.write(prefix + as_text(record.getMessage()), file=sys.stderr)
 
 
 @contextlib.contextmanager

@@ -9,6 +9,7 @@ from typing import Any
 
 from spma_jax.errors import UsageError
 from spma_jax.files import writing
+from spma_jax.messages import as_text
 from spma_jax.training.interrupts import Interrupts
 
 EXIT_DIVERGED = 1
@@ -32,11 +33,16 @@ def show(text: str) -> None:
     try:
         with writing("the standard output"):
             # Unbuffered, Python ignores a short write, and only the line end's then fails.
-            print(text.encode(errors="backslashreplace").decode(), flush=True)
+            print(as_text(text), flush=True)
     except OSError:
         # Python would try the rest again as it exits, and change the exit code.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         raise
+
+
+def say(message: str) -> None:
+    """Prints a message to standard error."""
+    print(as_text(message), file=sys.stderr)
 
 
 @contextlib.contextmanager
