@@ -81,7 +81,8 @@ class Receipt:
 
     def note(self, path: Path, kind: str, *digests: str) -> None:
         """Records what the file may hold. The next `write` stores that."""
-        self._entries.setdefault(kind, {})[self._name(path)] = sorted({*digests} - {""})
+        if any(digests):
+            self._entries.setdefault(kind, {})[self._name(path)] = sorted({*digests} - {""})
 
     def require_replaceable(self, path: Path, kind: str) -> None:
         if not files.is_remote(path):

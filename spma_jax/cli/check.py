@@ -3,9 +3,9 @@
 import argparse
 from typing import Any
 
-from spma_jax.cli.models import as_path, say
-from spma_jax.cli.shared import add_command, loading_jax, show
-from spma_jax.files import write_whole
+from spma_jax.cli.models import as_path
+from spma_jax.cli.shared import add_command, loading_jax, say, show
+from spma_jax.outputs import require_writable, write_output
 
 
 def add_commands(commands: Any) -> None:
@@ -22,8 +22,7 @@ def check(arguments: argparse.Namespace) -> None:
         from spma_jax.config.settings import DataSettings
         from spma_jax.data import overview
         from spma_jax.data.sources import read_images
-        from spma_jax.deploy.model_file import require_unused
-    require_unused(arguments.output, ".png")
+    seen = require_writable(arguments.output, "check")
     kind = field_types(DataSettings())["pixel_range"]
     ends = checked("data.pixel_range", arguments.ends, kind, from_text=True)
     settings = DataSettings(source=arguments.source, pixel_range=ends)
@@ -33,5 +32,5 @@ def check(arguments: argparse.Namespace) -> None:
     lines += [f"  {' = '.join(group)}" for group in groups]
     show("\n".join(lines))
     if len(domain.input_shape) == 3:
-        write_whole(arguments.output, overview.contact_sheet(domain))
+        write_output(arguments.output, overview.contact_sheet(domain), "check", seen)
         say(f"wrote {arguments.output}")

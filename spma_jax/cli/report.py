@@ -1,14 +1,14 @@
 """`spma-jax report`."""
 
 import argparse
-import sys
 from dataclasses import replace
 from typing import Any
 
-from spma_jax.cli.shared import add_command, loading_jax, show
+from spma_jax.cli.shared import add_command, loading_jax, say, show
 from spma_jax.errors import unknown
 from spma_jax.files import location
 from spma_jax.report.formats import markdown_text
+from spma_jax.report.saving import PAGE, require_page_writable
 
 
 def add_commands(commands: Any) -> None:
@@ -34,8 +34,8 @@ def report(arguments: argparse.Namespace) -> None:
     if len(pools) > 1:
         write_reports(pools, folder)
         show(markdown_text(splits_table(pools).rows))
-        return print(f"wrote {folder / 'tables'}, and a report of each split", file=sys.stderr)
+        return say(f"wrote {folder / 'tables'}, and a report of each split")
     (pooled,) = pools.values()
-    write_report(pooled, folder, with_files=True)
+    write_report(pooled, folder, with_files=True, seen=require_page_writable(folder))
     show(results_table(pooled.runs))
-    print(f"wrote {folder / 'report.html'}, with tables/ and figures/ beside it", file=sys.stderr)
+    say(f"wrote {folder / PAGE}, with tables/ and figures/ beside it")

@@ -6,12 +6,12 @@ from typing import Any
 
 import jinja2
 
-from spma_jax.files import write_together
 from spma_jax.report import incremental_figures, shift_figures, sweep_figures
 from spma_jax.report.drawing import Plot, loss_terms, styled
 from spma_jax.report.for_papers import tidy_seeds, tidy_tasks
 from spma_jax.report.formats import csv_text
 from spma_jax.report.metrics import METRICS
+from spma_jax.report.saving import PAGE, save
 from spma_jax.report.tables import TABLES, shown_metrics, splits_table, tables
 from spma_jax.training.pool import Pool, best_of, scored_on
 
@@ -24,8 +24,10 @@ _FIGURES: dict[str, tuple[Any, ...]] = {
 }
 
 
-def write_report(pool: Pool, folder: Path, *, with_files: bool) -> None:
-    _replace_reports(_report(pool, folder, with_files), [folder] * with_files)
+def write_report(pool: Pool, folder: Path, *, with_files: bool, seen: str | None = None) -> None:
+    """Writes the page, and `with_files` also tables/ and figures/. `seen` is as for `save`."""
+    possible = _possible_files(folder)
+    save(folder, _report(pool, folder, with_files), possible, possible if with_files else (), seen)
 
 
 def write_reports(pools: dict[str, Pool], folder: Path) -> None:
@@ -35,7 +37,8 @@ def write_reports(pools: dict[str, Pool], folder: Path) -> None:
     contents: _Files = {folder / "tables" / f"splits.{suffix}": text for suffix, text in joint}
     for pool, own in zip(pools.values(), folders, strict=True):
         contents |= _report(pool, own, with_files=True)
-    _replace_reports(contents, folders)
+    possible = [path for own in folders for path in _possible_files(own)]
+    save(folder, contents, possible, possible, None)
 
 
 def _report(pool: Pool, folder: Path, with_files: bool) -> _Files:
@@ -46,7 +49,7 @@ def _report(pool: Pool, folder: Path, with_files: bool) -> _Files:
             found[draw.__name__] = draw(drawn)
         plots = {name: plot for name, plot in found.items() if plot}
         images = {name: plot.render("svg") for name, plot in plots.items()}
-        contents: _Files = {folder / "report.html": _page(pool, plots, images)}
+        contents: _Files = {folder / PAGE: _page(pool, plots, images)}
         if not with_files:
             return contents
         for name, plot in plots.items():
@@ -60,15 +63,13 @@ def _report(pool: Pool, folder: Path, with_files: bool) -> _Files:
     return contents
 
 
-def _replace_reports(contents: _Files, folders: list[Path]) -> None:
-    """Writes the files, and only then deletes earlier ones that could be mistaken for them."""
-    write_together(contents)
+def _possible_files(folder: Path) -> list[Path]:
+    """Returns every table and figure that a report can have."""
     groups = (*_FIGURES.values(), sweep_figures.FIGURES, [loss_terms])
     figures = [draw.__name__ for draws in groups for draw in draws]
     names = [f"figures/{name}.{suffix}" for name in figures for suffix in ("svg", "pdf")]
     names += [f"tables/{name}.{suffix}" for name in TABLES for suffix in ("csv", "md", "tex")]
-    for path in {folder / name for folder in folders for name in names} - contents.keys():
-        path.unlink(missing_ok=True)
+    return [folder / name for name in (*names, "tables/seeds.csv", "tables/tasks.csv")]
 
 
 def _page(pool: Pool, plots: dict[str, Plot], images: dict[str, bytes]) -> str:
