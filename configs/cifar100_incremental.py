@@ -10,12 +10,11 @@ same images. They combine, as in `:small,baselines`. docs/config.md lists every 
 import numpy as np
 from ml_collections import ConfigDict
 
-from spma_jax.config.corrections import correct
 from spma_jax.config.variants import (
     TRAINED_BY_LWF,
     parsed,
     with_baselines,
-    with_sound_baselines,
+    with_gatfs_holdout,
     with_twenty_tasks,
 )
 
@@ -67,14 +66,13 @@ def get_config(variant: str = "") -> ConfigDict:
         # Chosen with `data.validation`, as docs/results.md describes.
         config.presets.ewc.update(clip_norm=1.0, penalty=60.0)
         config.presets.efc.update(learning_rate=3e-4, head_rate_factor=10.0)
-        config.presets.pass_.update(distillation=3.0, prototypes=0.5)
-        correct(config, "presets.pass_.temperature", 0.1, 1.0)
+        config.presets.pass_.update(distillation=3.0, prototypes=0.5, temperature=1.0)
         config.presets.fecam = dict(head="linear")
-        correct(config, "presets.replay.learning_rate", 0.1, 0.03)
-        correct(config, "presets.icarl.learning_rate", 0.1, 0.03)
-        correct(config, "presets.der_pp.learning_rate", 0.03, 0.1)
-        correct(config, "presets.spma_og.learning_rate", 0.03, 0.01)
-        correct(config, "memory.size", 2000, 400)  # 20 a class, as at full size
+        config.presets.replay.learning_rate = 0.03
+        config.presets.icarl.learning_rate = 0.03
+        config.presets.der_pp.learning_rate = 0.1
+        config.presets.spma_og.learning_rate = 0.01
+        config.memory = dict(size=400)  # 20 a class, as at full size
     if "medium" in variants:
         config.methods = ("gatf", "gatf_released", "gatf_plus", "adagauss")
         config.seeds = (11, 12, 13)
@@ -93,7 +91,7 @@ def get_config(variant: str = "") -> ConfigDict:
             gatf_plus=dict(anchoring=2.0),
             adagauss=dict(anchoring=1.5),
         )
-    with_sound_baselines(config)
+    with_gatfs_holdout(config)
     if "twenty" in variants:
         with_twenty_tasks(config, released_script=True)
     if "baselines" in variants:

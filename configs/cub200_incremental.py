@@ -9,12 +9,11 @@ The folder is the original download, unpacked. The variant `:twenty` is the long
 
 from ml_collections import ConfigDict
 
-from spma_jax.config.corrections import correct
 from spma_jax.config.variants import (
     TRAINED_BY_LWF,
     parsed,
     with_baselines,
-    with_sound_baselines,
+    with_gatfs_holdout,
     with_twenty_tasks,
 )
 
@@ -32,10 +31,10 @@ def get_config(variant: str = "") -> ConfigDict:
         mean=(0.485, 0.456, 0.406),
         std=(0.229, 0.224, 0.225),
     )
-    correct(config, "data.whole_photo", False, True)
+    config.data.whole_photo = True
     config.model = dict(feature_dim=32)
     # The rates were tuned for torchvision's weights, which are far smaller than timm's own.
-    correct(config, "model.pretrained", "timm/resnet18.a1_in1k", "timm/resnet18.tv_in1k")
+    config.model.pretrained = "timm/resnet18.tv_in1k"
     config.first_learning_rate = config.learning_rate = 0.01
     config.head_rate_factor = 10.0
     config.transport = dict(rate_factor=5.0)
@@ -48,13 +47,12 @@ def get_config(variant: str = "") -> ConfigDict:
     for name in TRAINED_BY_LWF:  # as ADC was published
         config.presets[name] = dict(learning_rate=0.005, distillation=20.0)
     # As published for ImageNet's photos
-    correct(config, "presets.pass_.temperature", 0.1, 1.0)
-    correct(config, "presets.efc.learning_rate", 1e-4, 1e-5)
-    correct(config, "presets.efc.head_rate_factor", 1.0, 10.0)
-    with_sound_baselines(config, pass_by_adam=False)
+    config.presets.pass_ = dict(temperature=1.0, first_adam_rate=0.0)
+    config.presets.efc = dict(learning_rate=1e-5, head_rate_factor=10.0)
+    with_gatfs_holdout(config)
     if "twenty" in (variants := parsed(variant, "twenty", "baselines")):
         with_twenty_tasks(config)
         # As in AdaGauss's script for 20 tasks. No other method here fine-tunes its adapter.
-        correct(config, "presets.adagauss.anchoring", 0.3, 1.0)
-        correct(config, "transport.finetune_learning_rate", 0.01, 0.1)
+        config.presets.adagauss.anchoring = 1.0
+        config.transport.finetune_learning_rate = 0.1
     return with_baselines(config) if "baselines" in variants else config

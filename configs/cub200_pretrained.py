@@ -8,7 +8,6 @@ The folder is the original download, unpacked. The published runs use another sp
 import numpy as np
 from ml_collections import ConfigDict
 
-from spma_jax.config.corrections import correct
 from spma_jax.config.variants import published_vit_protocol
 
 
@@ -18,5 +17,5 @@ def get_config() -> ConfigDict:
     config.model.pretrained = "timm/vit_base_patch16_224.augreg_in21k_ft_in1k"
     # The methods that train nothing see the central 224 px of 256.
     config.data.update(min_crop_area=0.05, flip=True)
-    correct(config, "data.whole_photo", False, True)
+    config.data.whole_photo = True
     return config

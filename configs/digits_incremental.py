@@ -7,9 +7,6 @@
 
 from ml_collections import ConfigDict
 
-from spma_jax.config.corrections import correct
-from spma_jax.config.variants import with_sound_baselines
-
 
 def get_config() -> ConfigDict:
     config = ConfigDict()
@@ -25,5 +22,5 @@ def get_config() -> ConfigDict:
     # A task has few steps, and at the usual rate AdaGauss's adapter barely lowers the drift.
     config.transport = dict(finetune_learning_rate=0.1)
     # Among two classes alone, `finetune` never outscores the first task's confident logits.
-    correct(config, "softmax_over", "task", "seen")
-    return with_sound_baselines(config)
+    config.softmax_over = "seen"
+    return config

@@ -9,12 +9,11 @@ The variant `:twenty` is the longer sequence, and `:baselines` runs every method
 
 from ml_collections import ConfigDict
 
-from spma_jax.config.corrections import correct
 from spma_jax.config.variants import (
     TRAINED_BY_LWF,
     parsed,
     with_baselines,
-    with_sound_baselines,
+    with_gatfs_holdout,
     with_twenty_tasks,
 )
 
@@ -47,13 +46,13 @@ def get_config(variant: str = "") -> ConfigDict:
         mean=(0.485, 0.456, 0.406),
         std=(0.229, 0.224, 0.225),
     )
-    correct(config, "data.whole_photo", False, True)
+    config.data.whole_photo = True
     config.model = dict(stem="imagenet")
     config.presets = {name: dict(distillation=5.0) for name in TRAINED_BY_LWF}
     config.presets.dpcr.ridge = 2000.0
     config.presets.efc = dict(learning_rate=1e-5, head_rate_factor=10.0)
-    config.presets.pass_ = dict(temperature=1.0)
-    with_sound_baselines(config, pass_by_adam=False)
+    config.presets.pass_ = dict(temperature=1.0, first_adam_rate=0.0)
+    with_gatfs_holdout(config)
     if "twenty" in (variants := parsed(variant, "twenty", "baselines")):
         with_twenty_tasks(config)
     return with_baselines(config) if "baselines" in variants else config

@@ -9,7 +9,6 @@ give a folder with its train/ and test/.
 import numpy as np
 from ml_collections import ConfigDict
 
-from spma_jax.config.corrections import correct
 from spma_jax.config.variants import published_vit_protocol
 
 
@@ -19,5 +18,5 @@ def get_config() -> ConfigDict:
     config.model.pretrained = "timm/vit_base_patch16_224.augreg_in21k_ft_in1k"
     # The methods that train nothing see the central 224 px of 256.
     config.data.update(min_crop_area=0.05, flip=True)
-    correct(config, "data.whole_photo", False, True)
+    config.data.whole_photo = True
     return config

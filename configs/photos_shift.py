@@ -8,8 +8,6 @@
 
 from ml_collections import ConfigDict
 
-from spma_jax.config.corrections import correct
-
 
 def get_config() -> ConfigDict:
     config = ConfigDict()
@@ -24,5 +22,5 @@ def get_config() -> ConfigDict:
     config.model = dict(pretrained="timm/resnet18.a1_in1k")
     config.anchors = dict(per_class=16, batch_size=16)
     # With so few anchors a chart can fit its own exactly, and its term then swamps the loss.
-    correct(config, "presets.spma_og.chart", 0.0875, 0.0)
+    config.presets = dict(spma_og=dict(chart=0.0))
     return config

@@ -4,12 +4,11 @@ import dataclasses
 import logging
 import math
 import os
-from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from ml_collections import ConfigDict
 
-from spma_jax.config.corrections import as_begun
+from spma_jax.config.choices import Choices, resumed
 from spma_jax.config.loading import to_settings
 from spma_jax.config.settings import split_variant
 from spma_jax.data.overview import understood
@@ -41,26 +40,40 @@ def run(
 
     Raises:
       ValueError: for a mistake in the config, the data or the workdir, before any training.
-      FloatingPointError: if a loss stops being finite. A sweep first finishes its other rows.
+      FloatingPointError: if a run diverges or predicts one class, once the others have finished.
+        The variants of a sweep may fail without it. results.json lists all under "failed".
       KeyboardInterrupt: on Ctrl-C or SIGTERM, once a checkpoint is saved.
       MemoryError: with advice, if the host or a device runs out of memory.
     """
-    return run_with_flags(config, workdir, {}, callback)
+    outcome = launch_run(config, workdir, hosts.on_all(lambda: Choices.of(config)), callback)
+    outcome.raise_if_failed()
+    return outcome.results
 
 
-def run_with_flags(
+class Outcome(NamedTuple):
+    results: dict[str, Any]  # the contents of results.json
+    failures: list[str]  # why each run failed that was expected to succeed
+
+    def raise_if_failed(self) -> None:
+        if self.failures:
+            raise DivergedError("\n".join(self.failures))
+
+
+def launch_run(
     config: ConfigDict,
     workdir: str | os.PathLike[str],
-    replaced: Mapping[str, Any],
+    choices: Choices,
     callback: Callback | None = None,
-) -> dict[str, Any]:
-    """`replaced` has the config's own value of each field that a flag has changed."""
+) -> Outcome:
+    """Does the work of `run`, given what the user has set of the config."""
     with launched() as launch:
         given = hosts.on_all(lambda: to_settings(config))
         hosts.on_all(lambda: require_wandb(given))
         folder = hosts.on_all(lambda: Workdir(workdir).of_job(given.sweep))
         protocol, record = PROTOCOLS[given.protocol], folder.stored_record()
-        given = hosts.on_all(lambda: as_begun(given, record, replaced))
+        if record:
+            started = folder.started_methods()
+            given = hosts.on_all(lambda: resumed(given, choices, record, started))
         stored = record["identity"].get("shared", {}) if record else None
         plan = hosts.on_all(lambda: make_plan(given, protocol.read_data, stored))
         experiment = hosts.on_all(lambda: protocol.experiment(plan, launch.devices))
@@ -71,21 +84,15 @@ def run_with_flags(
             folder.claim(dataclasses.asdict(plan.settings), plan.identity, data | found)
             if hosts.is_leader():
                 logger.info(understood(plan.data, found=found))
-                warn_of_unread_in_run(plan, given, replaced)
+                warn_of_unread_in_run(plan, given, choices.changed)
             with listening(plan.settings, folder.path, callback) as tell:
-                diverged = _train_missing(plan, experiment, folder, launch, tell)
+                failures = _train_missing(plan, experiment, folder, launch, tell)
             if hosts.is_leader():
                 logger.info(scored_on(found))
             results = folder.results()
-            # At the end, where they are read together with the results.
-            every = (text for run in results["runs"] for text in run.get("warnings", ()))
-            for text in [*dict.fromkeys(every)] * hosts.is_leader():
-                logger.warning(text)
             if results["runs"]:
                 hosts.from_leader(lambda: _write_report(folder))
-            if diverged:
-                raise DivergedError(f"the sweep has finished, but for {'; '.join(diverged)}")
-            return results
+            return Outcome(results, _unexpected(failures, plan, results))
 
 
 def _write_report(folder: Workdir) -> None:
@@ -130,8 +137,8 @@ def _missing(plan: Plan, experiment: Any, folder: Workdir) -> dict[int, list[str
 
 def _train_missing(
     plan: Plan, experiment: Any, folder: Workdir, launch: Launch, tell: Callback
-) -> list[str]:
-    """Returns the rows of a sweep that diverged. Outside a sweep, the first ends the launch."""
+) -> list[tuple[str, str]]:
+    """Trains the runs that have no result. Returns the method and the reason of each failure."""
     settings, missing = plan.settings, _missing(plan, experiment, folder)
     steps = sum(experiment.steps(seed, methods) for seed, methods in missing.items())
     finished, left = len(folder.results()["runs"]), sum(map(len, missing.values()))
@@ -143,24 +150,31 @@ def _train_missing(
     to_train = (plan.methods[name] for methods in missing.values() for name in methods)
     if any(method.settings.stores_features for method in to_train):
         experiment.compute_features()  # Now, so that it stays out of the estimate of a step's time.
-    setup, diverged = {"devices": launch.devices.size, "precision": settings.precision}, []
+    setup, failures = {"devices": launch.devices.size, "precision": settings.precision}, []
     with launch.trainer(folder, settings, steps, tell) as trainer:
         for seed, methods in missing.items():
             while methods:
                 try:
                     for entry in experiment.run(trainer, seed, tuple(methods)):
-                        entry |= {"warnings": trainer.blow_ups[:]} if trainer.blow_ups else {}
-                        trainer.blow_ups.clear()
                         _add_run(folder, seed, methods[0], setup | entry)
                         name, metrics = methods.pop(0), entry["metrics"]
                         trainer.progress.say(f"seed {seed}, {name}: {_headline(entry)}")
                         tell(dict(kind="run", method=name, seed=seed, metrics=metrics))
                 except DivergedError as error:
-                    if not (settings.sweep.grid or settings.sweep.variants):
-                        raise
-                    trainer.blow_ups.clear()
-                    diverged.append(f"{methods.pop(0)} ({error})")
-    return diverged
+                    name = methods.pop(0)
+                    folder.add_failure(_naming(seed, name) | {"reason": str(error)})
+                    failures.append((name, str(error)))
+                    trainer.progress.say(f"seed {seed}, {name}: failed. {error}")
+    return failures
+
+
+def _unexpected(failures: list[tuple[str, str]], plan: Plan, results: dict[str, Any]) -> list[str]:
+    """Returns the reasons of the failures, but for the variants that a sweep meant to try."""
+    sweep = plan.settings.sweep
+    # One of several jobs may well have drawn only such variants.
+    is_exploring = (sweep.grid or sweep.variants) and (results["runs"] or sweep.jobs > 1)
+    reasons = (reason for name, reason in failures if not (is_exploring and "@" in name))
+    return list(dict.fromkeys(reasons))  # Methods that share a first phase fail with it.
 
 
 def _headline(entry: dict[str, Any]) -> str:
@@ -172,5 +186,9 @@ def _headline(entry: dict[str, Any]) -> str:
 def _add_run(folder: Workdir, seed: int, name: str, entry: dict[str, Any]) -> None:
     if not all(map(math.isfinite, entry["metrics"].values())):
         raise DivergedError(f"seed {seed}, {name} has non-finite metrics")
+    folder.add_run(_naming(seed, name) | entry)
+
+
+def _naming(seed: int, name: str) -> dict[str, Any]:
     method, variant = split_variant(name)
-    folder.add_run({"method": method, "variant": variant, "seed": seed} | entry)
+    return {"method": method, "variant": variant, "seed": seed}

@@ -5,8 +5,8 @@ import os
 from typing import Any
 
 from spma_jax.cli.shared import EXIT_USAGE, add_command, loading_jax, overrides, show
-from spma_jax.config.fields import leaves
-from spma_jax.config.loading import get_config, override
+from spma_jax.config.choices import Choices
+from spma_jax.config.loading import as_written, completed, override
 from spma_jax.errors import UsageError
 
 _DETERMINISTIC = "--xla_gpu_deterministic_ops=true"
@@ -42,20 +42,23 @@ def train(arguments: argparse.Namespace) -> None:
     if arguments.deterministic:
         os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} {_DETERMINISTIC}".strip()
     with loading_jax():
-        from spma_jax.experiment import run_with_flags
+        from spma_jax.experiment import launch_run
         from spma_jax.report.tables import results_table
         from spma_jax.training import hosts
-    config = get_config(arguments.config)
-    own, replaced = leaves(config.to_dict()), dict[str, Any]()
-    for path, text in overrides(arguments.overrides):
+    config = as_written(arguments.config)
+    # Taken before the config is completed, to tell a file's own fields from the defaults.
+    written, flags = config.to_dict(), dict(overrides(arguments.overrides))
+    config = completed(config)
+    for path, text in flags.items():
         override(config, path, text)
-        replaced |= {path: own[path]} if path in own else {}
     if several_hosts:
         hosts.join(*place, arguments.cluster)
     with hosts.leaving_after_a_lone_fault(EXIT_USAGE):
-        results = run_with_flags(config, arguments.workdir, replaced)
-    if hosts.is_leader():
-        show(results_table(results["runs"]))
+        choices = hosts.on_all(lambda: Choices.of(config, written, flags))
+        outcome = launch_run(config, arguments.workdir, choices)
+    if hosts.is_leader() and outcome.results["runs"]:
+        show(results_table(outcome.results["runs"]))
+    outcome.raise_if_failed()
 
 
 def _wants_several_hosts(arguments: argparse.Namespace, place: tuple[Any, ...]) -> bool:

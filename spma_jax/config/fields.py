@@ -111,6 +111,10 @@ def checked(path: str, value: Any, kind: Any, *, from_text: bool = False) -> Any
             if isinstance(rule, Rule) and not rule.holds(value):
                 raise UsageError(f"{path} must be {rule.wording}, got {brief(value)}")
         return value
+    if type(None) in arguments:  # X | None
+        if value is None or (from_text and value.lower() == "none"):
+            return None
+        return checked(path, value, arguments[0], from_text=from_text)
     if origin is dict:
         if not isinstance(value, Mapping):
             raise UsageError(f"{path} must be a dict, got {value!r}")

@@ -1,11 +1,9 @@
 """An experiment's identity: the settings and data that two launches must share to be the same."""
 
-import dataclasses
 import json
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from spma_jax.config.defaults import defaults
 from spma_jax.config.fields import flatten
 from spma_jax.config.settings import Settings, is_own, preset_field, split_variant
 
@@ -18,15 +16,19 @@ PATH_FIELDS = ("data.source", "data.new_sources", "model.pretrained", "model.fac
 _FREE_TO_CHANGE = {
     *("seeds", "methods", "checkpoint_seconds", "log_every", "diagnostics"),
     *("steps_per_dispatch", "data.stream_above_gb", *PATH_FIELDS),
-    *("calibrate", "keep_tasks", "wandb_project", "corrected"),
+    *("calibrate", "keep_tasks", "wandb_project", "base"),
 }
+
+
+def is_shared(path: str) -> bool:
+    """Returns True for a field that alters every method's results."""
+    return path not in _FREE_TO_CHANGE and not path.startswith(("presets.", "sweep."))
 
 
 def shared_identity(settings: Settings) -> dict[str, Any]:
     """The settings that alter every method's results, as JSON."""
-    fields = {path: value for path, (value, _) in flatten(settings).items()}
-    free = _FREE_TO_CHANGE | {path for path in fields if path.startswith(("presets.", "sweep."))}
-    return json.loads(json.dumps({path: fields[path] for path in fields if path not in free}))
+    fields = {path: value for path, (value, _) in flatten(settings).items() if is_shared(path)}
+    return json.loads(json.dumps(fields))
 
 
 def method_identity(
@@ -57,18 +59,15 @@ def content_key(name: str) -> str:
 def differences(
     first: Identity, second: Identity, methods: Iterable[str]
 ) -> list[tuple[str, Any, Any]]:
-    """Returns (name, first value, second value) for each shared or `methods` setting that differs.
-
-    A field that an older identity lacks counts as its default.
-    """
+    """Returns (name, first value, second value) where shared or `methods` settings differ."""
     if first["shared"]["protocol"] != (protocol := second["shared"]["protocol"]):
         return [("protocol", first["shared"]["protocol"], protocol)]
-    common = sorted(first.keys() & second.keys() & set(methods))
-    presets = dataclasses.asdict(defaults(protocol).presets)
-    usual = {"shared": shared_identity(defaults(protocol))}
-    usual |= {name: method_identity(name, presets[preset_field(name)], {}) for name in common}
     found = []
-    for group, default in usual.items():
-        a, b = default | first[group], default | second[group]
-        found += [(name, a.get(name), b.get(name)) for name in a | b if a.get(name) != b.get(name)]
+    for group in ("shared", *sorted(first.keys() & second.keys() & set(methods))):
+        a, b = first[group], second[group]
+        for name in a | b:
+            # A user's own method gains any field that is added to the settings that it extends.
+            is_added = name.startswith("presets.") and not (name in a and name in b)
+            if a.get(name) != b.get(name) and not is_added:
+                found.append((name, a.get(name), b.get(name)))
     return found

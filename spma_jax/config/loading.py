@@ -25,12 +25,25 @@ def get_config(name: str) -> ConfigDict:
       name: a built-in config such as "cifar10_shift", or the path of a .py file that defines
         `get_config`. A suffix such as ":small" is passed to that function.
     """
+    return completed(as_written(name))
+
+
+def as_written(name: str) -> ConfigDict:
+    """Returns the config of that name, with only the fields that its file sets."""
     head, extension, tail = name.rpartition(".py")
     rest, _, variant = tail.partition(":")
     path = Path(head + extension + rest).expanduser() if extension else _built_in(rest)
     if not path.is_file():
         raise UsageError(f"config file {str(path)!r} does not exist")
     config = _execute(path, variant)
+    to_settings(config)
+    if path.resolve().parent == _built_in_folder():
+        config.base = f"{path.stem}:{variant}" if variant else path.stem
+    return config
+
+
+def completed(config: ConfigDict) -> ConfigDict:
+    """Adds every field that the config leaves out, in place, and locks it."""
     resolved = dataclasses.asdict(to_settings(config))
     with config.unlocked():
         _complete(config, resolved)
@@ -63,11 +76,14 @@ def _defaults(config: ConfigDict) -> Settings:
     return defaults(str(config.get("protocol", "")))
 
 
-def _built_in(name: str) -> Path:
+def _built_in_folder() -> Path:
     # A wheel holds the configs inside the package, and a checkout beside it.
-    package = Path(__file__).parents[1]
-    folder = package / "configs" if (package / "configs").is_dir() else package.parent / "configs"
-    paths = {path.stem: path for path in folder.glob("*.py")}
+    package = Path(__file__).resolve().parents[1]
+    return package / "configs" if (package / "configs").is_dir() else package.parent / "configs"
+
+
+def _built_in(name: str) -> Path:
+    paths = {path.stem: path for path in _built_in_folder().glob("*.py")}
     if name not in paths:
         raise unknown("config", name, paths)
     return paths[name]
@@ -90,7 +106,7 @@ def _complete(config: ConfigDict, resolved: Mapping[str, Any]) -> None:
     for name, value in resolved.items():
         if isinstance(value, Mapping) and name in config:
             _complete(config[name], value)
-        elif type(config.get(name)) is not type(value):
+        elif name not in config or type(config[name]) is not type(value):
             # Also retypes a field: `weight_decay = 0` would refuse a later 0.1.
             if name in config:
                 del config[name]

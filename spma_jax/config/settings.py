@@ -1,8 +1,4 @@
-"""The settings that every protocol has. A field's comment is its entry in the config reference.
-
-A default is part of the stored format: a workdir that predates a field is taken to have used
-that field's default.
-"""
+"""The settings that every protocol has. A field's comment is its entry in the config reference."""
 
 import dataclasses
 import keyword
@@ -10,12 +6,12 @@ from collections.abc import Mapping
 from typing import Annotated, Any
 
 from spma_jax.config import limits
+from spma_jax.config.data import DataSettings
 from spma_jax.config.fields import (
     AT_MOST_EPOCHS,
     DISTINCT,
     Count,
     CountOrZero,
-    Fraction,
     NonNegative,
     Positive,
     Rule,
@@ -31,7 +27,7 @@ OWN = "own"  # the field of `presets` for every method that a user has written
 _SAME_FOR_ALL = (
     *("protocol", "methods", "seeds", "precision", "checkpoint_seconds", "log_every", "sweep."),
     *("steps_per_dispatch", "diagnostics", "data.", "shift.", "num_tasks", "first_task_classes"),
-    *("corrected", "model.", "task_sizes", "calibrate", "keep_tasks", "wandb_project"),
+    *("base", "model.", "task_sizes", "calibrate", "keep_tasks", "wandb_project"),
 )
 _FREE_FOR_EACH = (
     "model.feature_dim",
@@ -41,59 +37,10 @@ _FREE_FOR_EACH = (
     "model.adapter_width",
 )
 _BACKBONES = ("resnet18", "resnet34", "resnet50", "vit", "dinov2", "mlp")
-_RANGE = Rule(lambda ends: not ends or (len(ends) == 2 and ends[0] < ends[1]), "LOW,HIGH")
 _FEW = Rule(lambda seeds: len(seeds) <= limits.SEEDS, f"at most {limits.SEEDS:,} values")
 _Seeds = Annotated[tuple[Seed, ...], _FEW, DISTINCT]
 _Epochs = Annotated[CountOrZero, AT_MOST_EPOCHS]
 _Layer = Annotated[str, one_of("latent", "backbone")]
-_Standardize = Annotated[str, one_of("auto", "always", "never")]
-_IMAGE_SIZE = Rule(lambda side: side == 0 or 4 <= side <= 1024, "0, or between 4 and 1024")
-
-
-class DataSettings(Section):
-    source: str = "tfds:cifar10"  # A folder, archive, .csv or .npz; tfds:NAME, digits or ribbon.
-    train_per_class: CountOrZero = 0  # Keeps the first so many of each class; 0 keeps all.
-    test_per_class: CountOrZero = 0  # The same for the test set.
-    crop_padding: CountOrZero = 0  # Pads training images by so many pixels, and crops at random.
-    flip: bool = False  # Mirrors training images at random.
-    mean: tuple[float, ...] = (0.0,)  # Subtracted from pixels in 0..1: one value, or three.
-    std: tuple[Positive, ...] = (1.0,)  # Divides them after that.
-    stream_above_gb: NonNegative = 2.0  # Images that take more than this stay off the device.
-    image_size: Annotated[int, _IMAGE_SIZE] = 0  # The side of the network's input; 0 chooses.
-    min_crop_area: Fraction = 0.0  # Trains on random windows of at least this share; 0 for none.
-    trivial_augment: bool = False  # Applies TrivialAugmentWide, after the crop and the flip.
-    test_share: Fraction = 0.2  # The share to hold out of a source with no test set; 0 for none.
-    split_seed: Seed = 0  # Draws that hold-out.
-    validation: bool = False  # Scores on held-out training images, and reads no test image.
-    interpolation: Annotated[str, one_of("bilinear", "bicubic")] = "bilinear"  # Of stored images.
-    pixel_range: Annotated[tuple[float, ...], _RANGE] = ()  # Black and white, in deep image files.
-    central_crop: bool = False  # Shows the network the central 7/8 of each image's side.
-    paper_classes: tuple[str, ...] = ()  # If the source has all these classes, keeps only them.
-    standardize: _Standardize = "auto"  # Feature rows; auto spares the heads that train nothing.
-    row_mean: tuple[float, ...] = ()  # Subtracted from each feature; by default its training mean.
-    row_std: tuple[Positive, ...] = ()  # Divides it after that.
-
-    @property
-    def stored_side(self) -> int:
-        """The side of stored images. Windows come from a larger square, 224 px from 256."""
-        if self.crops_a_window and not self.image_size:
-            field = "min_crop_area" if self.min_crop_area else "central_crop"
-            raise UsageError(f"data.{field} needs a data.image_size")
-        side = self.image_size * 8 // 7 if self.crops_a_window else self.image_size
-        return side + 2 * self.margin
-
-    @property
-    def margin(self) -> int:
-        """The pixels on each side of that square, which hold the ends of an oblong photo."""
-        return 0
-
-    @property
-    def crops_a_window(self) -> bool:
-        return bool(self.min_crop_area or self.central_crop)
-
-    @property
-    def is_augmented(self) -> bool:
-        return bool(self.crop_padding or self.flip or self.trivial_augment or self.min_crop_area)
 
 
 class ModelSettings(Section):
@@ -174,7 +121,7 @@ class Settings(Section):
     calibrate: bool = True  # Records held-out scores, from which a model gets its probabilities.
     keep_tasks: bool = False  # Keeps the model after every task or shift, for `export --task`.
     wandb_project: str = ""  # Logs to this project of Weights & Biases too.
-    corrected: dict[str, Any] = dataclasses.field(default_factory=dict)  # (Old, new) by field.
+    base: str = ""  # The built-in config that this one starts from. `get_config` sets it.
     data: DataSettings = DataSettings()
     model: ModelSettings = ModelSettings()
     sweep: Sweep = Sweep()

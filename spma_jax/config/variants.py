@@ -2,7 +2,6 @@
 
 from ml_collections import ConfigDict
 
-from spma_jax.config.corrections import correct
 from spma_jax.config.defaults import registry
 
 TRAINED_BY_LWF = ("lwf", "sdc", "ldc", "adc", "dpcr")
@@ -18,12 +17,9 @@ def with_baselines(config: ConfigDict) -> ConfigDict:
     return config
 
 
-def with_sound_baselines(config: ConfigDict, *, pass_by_adam: bool = True) -> ConfigDict:
-    """Corrects defaults that weaken a baseline. They stay the defaults for stored runs' sake."""
-    correct(config, "presets.ldc.map_ridge", 0.0, 0.01)
-    if pass_by_adam:
-        correct(config, "presets.pass_.first_adam_rate", 0.0, 1e-3)
-    return config
+def with_gatfs_holdout(config: ConfigDict) -> None:
+    """Leaves a tenth of each class unlearned by GATF and its variants, as its authors do."""
+    config.update(presets={name: {"holdout": 0.1} for name in _GATF})
 
 
 def with_twenty_tasks(config: ConfigDict, *, released_script: bool = False) -> None:

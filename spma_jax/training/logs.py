@@ -29,7 +29,6 @@ class TermLog:
     ) -> None:
         self._files = None if folder is None else _Files(folder, resumed_step)
         self._task, self._log_every, self._tell = task, log_every, tell
-        self.blow_up = ""  # says how the total left all bounds, if it did while staying finite
         self._first_total: float | None = None
         self._pending: collections.deque[tuple[range, Any]] = collections.deque()
 
@@ -42,7 +41,7 @@ class TermLog:
             self._record(*self._pending.popleft())
 
     def flush(self) -> None:
-        """Waits for every queued step. Raises `DivergedError` if one was not finite."""
+        """Waits for every queued step. Raises `DivergedError` if one has diverged."""
         while self._pending:
             self._record(*self._pending.popleft())
 
@@ -58,8 +57,8 @@ class TermLog:
 
     def _watch(self, total: float, step: int) -> None:
         first = self._first_total = total if self._first_total is None else self._first_total
-        if total > _BLOW_UP * max(abs(first), 1) and not self.blow_up:
-            self.blow_up = f"its loss rose from {first:.3g} to {total:.3g} by step {step}"
+        if total > _BLOW_UP * max(abs(first), 1):
+            raise DivergedError(f"its loss rose from {first:.3g} to {total:.3g} by step {step}")
 
     def _record(self, steps: range, terms: Any) -> None:
         terms = jax.device_get(terms)

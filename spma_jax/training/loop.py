@@ -96,14 +96,12 @@ class Trainer:
             fitting.place(state)
             del learner, state, saved  # They would stay alive beside the step's own copy.
             try:
-                trained = fitting.run()
+                return fitting.run()
             except DivergedError as error:
                 last = fitting.saved_step
                 outcome = f"Its checkpoint of step {last} is kept." if last else "It saved nothing."
-                raise DivergedError(f"{title} diverged: {error}. {outcome}") from None
-        if log.blow_up:
-            self.blow_ups.append(f"{title} has diverged: {log.blow_up}. Try a lower learning rate.")
-        return trained
+                advice = f"{outcome} Try a lower learning rate."
+                raise DivergedError(f"{title} diverged: {error}. {advice}") from None
 
 
 @dataclass

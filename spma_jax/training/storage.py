@@ -8,7 +8,7 @@ from spma_jax.errors import DamagedError, UsageError
 from spma_jax.files import write_whole
 
 # Shared by config.json, results.json, the logs and the checkpoints.
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 def require_known_format(record: Any, origin: Path, newest: int = FORMAT_VERSION) -> None:

@@ -10,6 +10,7 @@ from typing import Any
 from spma_jax import files, locks
 from spma_jax.config.identity import Identity, differences
 from spma_jax.config.settings import Sweep, join_variant
+from spma_jax.config.stored import complete_config, complete_identity
 from spma_jax.errors import DamagedError, UsageError, brief
 from spma_jax.training import hosts
 from spma_jax.training.checkpoints import REBUILD
@@ -82,7 +83,17 @@ class Workdir:
         """Reads config.json on this host, without a broadcast to the others."""
         if not self._config_path.exists():
             raise UsageError(f"{self.path} is not a workdir: it has no config.json")
-        return read_json(self._config_path, keys=("config", "data", "identity", "environments"))
+        record = read_json(self._config_path, keys=("config", "data", "identity", "environments"))
+        try:
+            config = complete_config(record["config"])
+            identity = complete_identity(record["identity"], config["protocol"])
+        except (AttributeError, KeyError, TypeError) as error:
+            raise DamagedError(f"cannot read {self._config_path}: it is incomplete") from error
+        return record | {"config": config, "identity": identity}
+
+    def started_methods(self) -> list[str]:
+        """Returns the methods that have a checkpoint or a result here."""
+        return hosts.from_leader(lambda: sorted(self._started() & self.record()["identity"].keys()))
 
     def results(self) -> dict[str, Any]:
         return hosts.from_leader(self.read_results)
@@ -91,10 +102,24 @@ class Workdir:
         """Adds the run, or replaces an earlier one of its method and seed."""
 
         def write() -> None:
-            runs = {run_key(each): each for each in (*self.read_results()["runs"], run)}
-            write_json(self._results_path, {"runs": list(runs.values())})
+            results = self.read_results()
+            runs = {run_key(each): each for each in (*results["runs"], run)}
+            self._write_results(list(runs.values()), _without(results.get("failed", []), run))
 
         hosts.from_leader(write)
+
+    def add_failure(self, failure: dict[str, Any]) -> None:
+        """Records a run's `method`, `variant`, `seed` and `reason`, apart from the results."""
+
+        def write() -> None:
+            results = self.read_results()
+            failed = [*_without(results.get("failed", []), failure), failure]
+            self._write_results(results["runs"], failed)
+
+        hosts.from_leader(write)
+
+    def _write_results(self, runs: list[Any], failed: list[Any]) -> None:
+        write_json(self._results_path, {"runs": runs, "failed": failed})
 
     def _claim(self, config: dict[str, Any], identity: Identity, data: dict[str, Any]) -> None:
         stored: dict[str, Any] = {"identity": {}, "environments": []}
@@ -118,7 +143,7 @@ class Workdir:
     def read_results(self) -> dict[str, Any]:
         """Reads results.json on this host, without a broadcast to the others."""
         if not self._results_path.exists():
-            return {"format_version": FORMAT_VERSION, "runs": []}
+            return {"format_version": FORMAT_VERSION, "runs": [], "failed": []}
         try:
             results = read_json(self._results_path, keys=("runs",))
             if not (isinstance(results["runs"], list) and all(map(_is_run, results["runs"]))):
@@ -138,14 +163,17 @@ class Workdir:
                 "methods and seeds are rebuilt from their checkpoints."
             )
 
-    def _require_same(self, stored: Identity, identity: Identity) -> None:
+    def _started(self) -> set[str]:
         seeds = files.children(self.path / "checkpoints")
         started = {folder.name for seed in seeds for folder in files.children(seed)}
         with contextlib.suppress(DamagedError):
             started |= {run_key(run)[1] for run in self.read_results()["runs"]}
+        return started
+
+    def _require_same(self, stored: Identity, identity: Identity) -> None:
         changes = [
             f"{name} was {brief(before)} and is now {brief(now)}"
-            for name, before, now in differences(stored, identity, started)
+            for name, before, now in differences(stored, identity, self._started())
         ]
         if changes:
             raise UsageError(
@@ -156,6 +184,10 @@ class Workdir:
 
 def run_key(run: dict[str, Any]) -> tuple[int, str]:
     return run["seed"], join_variant(run["method"], run["variant"])
+
+
+def _without(runs: list[dict[str, Any]], run: dict[str, Any]) -> list[dict[str, Any]]:
+    return [each for each in runs if run_key(each) != run_key(run)]
 
 
 def _is_run(run: Any) -> bool:

@@ -10,7 +10,7 @@ from spma_jax.method import CurrentTask
 
 class Ldc(MovedMeans):
     class Settings(Lwf.Settings):
-        map_ridge: NonNegative = 0.0  # Pulls the map to the identity; relative to the mean square.
+        map_ridge: NonNegative = 0.01  # Pulls the map to the identity, in mean squares.
 
     def moved(self, means: np.ndarray, task: CurrentTask) -> np.ndarray:
         return means @ linear_map(*feature_pairs(task), self.settings.map_ridge)

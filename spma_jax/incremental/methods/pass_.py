@@ -26,7 +26,7 @@ class Pass(Method):
         optimizer: Annotated[str, one_of("sgd", "adam")] = "adam"
         learning_rate: Rate = 1e-3
         batch_share: Positive = 1.0
-        first_adam_rate: NonNegative = 0.0  # Trains the first task by Adam; 0 by the config's SGD.
+        first_adam_rate: NonNegative = 1e-3  # Trains the first task by Adam; 0 by the config's SGD.
         temperature: Positive = 0.1  # Divides the logits.
         distillation: Weight = 10.0  # The weight of the features' drift.
         prototypes: Weight = 10.0  # The weight of the replayed means.
