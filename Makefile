@@ -1,4 +1,4 @@
-# make install [PYTHON=python3.12] [EXTRAS=cuda]   builds .venv, with the dev and tfds extras too
+# make install [PYTHON=python3.12] [EXTRAS=cuda]   builds .venv, with the tools for tests and TFDS too
 # make demo | test | test-all | lint | docs        installs what it needs into .venv, and runs there
 # make reproduce                                   the same, for the papers' full-size experiments
 # make bench | bench-{features,maths,compile}      the same, with a second environment beside it
@@ -16,7 +16,8 @@ python := $(or $(USE),.venv/bin/python)
 # An interpreter with PyTorch. Its CUDA libraries would clash with JAX's in one environment.
 TORCH ?= $(or $(USE),.venv-torch/bin/python)
 pins := pyproject.toml constraints.txt constraints-py311.txt
-# $(call needs,dev tfds) are the stamps in .venv of those extras, and of EXTRAS.
+tfds := tfds tensorflow opencv
+# $(call needs,dev docs) are the stamps in .venv of those extras, and of EXTRAS.
 needs = $(if $(USE),,$(addprefix .venv/.has-,$(1) $(subst $(comma), ,$(EXTRAS))))
 for_device := $(if $(EXTRAS)$(wildcard .venv/.has-cuda12),,$(filter-out cpu,$(PLATFORM)))
 needs_torch := $(if $(filter .venv-torch/%,$(TORCH)),.venv-torch/.has-torch)
@@ -33,10 +34,10 @@ demo: $(call needs,core)
 	$(python) launch.py --config=configs/digits_incremental.py --workdir=$(RUNS)/digits; digits=$$?; \
 	wait $$!; ribbon=$$?; echo; grep -v ' steps, ' $(RUNS)/ribbon.log; exit $$((digits | ribbon))
 
-test: $(call needs,dev tfds)
+test: $(call needs,dev $(tfds))
 	$(python) -m pytest --numprocesses=2 --dist=loadfile -m "not slow" $(ARGS)
 
-test-all: $(call needs,dev tfds)
+test-all: $(call needs,dev $(tfds))
 	$(python) -m pytest --numprocesses=2 --dist=loadfile $(ARGS)
 
 docs: $(call needs,docs)
@@ -47,7 +48,7 @@ test-gpu: $(call needs,dev $(for_device))
 	JAX_PLATFORMS=$(PLATFORM) $(python) -m pytest tests/maths tests/models \
 		tests/training/test_dispatch.py tests/data/test_trivial_augment.py tests/data/test_views.py $(ARGS)
 
-gpu-check: $(call needs,dev tfds $(for_device)) $(needs_torch)
+gpu-check: $(call needs,dev $(tfds) $(for_device)) $(needs_torch)
 	$(python) -m benchmarks.gpu_check --platform=$(PLATFORM) --torch=$(TORCH) $(ARGS)
 
 lint: $(call needs,dev)
@@ -68,12 +69,12 @@ bench-maths: $(call needs,core) $(needs_torch)
 bench-compile: $(if $(USE),,.venv-compile/.has-compiler)
 	JAX_PLATFORMS=cpu $(or $(USE),.venv-compile/bin/python) -m benchmarks.compiled $(ARGS)
 
-reproduce: $(call needs,tfds)
+reproduce: $(call needs,$(tfds))
 	$(python) -m benchmarks.reproduce --runs=$(RUNS)/full $(ARGS)
 
 install:
-	PYTHON="$(PYTHON)" scripts/install.sh .venv dev,tfds$(if $(EXTRAS),$(comma)$(EXTRAS)) --compile-bytecode
-	@touch $(addprefix .venv/.has-,core dev tfds $(subst $(comma), ,$(EXTRAS)))
+	PYTHON="$(PYTHON)" scripts/install.sh .venv dev,tfds,tensorflow,opencv$(if $(EXTRAS),$(comma)$(EXTRAS)) --compile-bytecode
+	@touch $(addprefix .venv/.has-,core dev $(tfds) $(subst $(comma), ,$(EXTRAS)))
 
 .venv/.has-%: $(pins)
 	PYTHON="$(if $(wildcard .venv/bin/python),,$(PYTHON))" scripts/install.sh .venv "$(filter-out core,$*)"

@@ -13,7 +13,9 @@
 # Two minutes before the limit, this reaches the tasks themselves. Sent to srun, it would kill them.
 #SBATCH --signal=TERM@120
 
-srun --kill-on-bad-exit=0 spma-jax train --cluster=slurm "$@"
+# Some versions of Slurm do not pass --cpus-per-task on to srun, and each task would get one core.
+srun --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}" --kill-on-bad-exit=0 \
+  spma-jax train --cluster=slurm "$@"
 status=$?
 # 75 means that the run has saved and stopped. `scancel` ends this script before it gets here.
 if [ "$status" -eq 75 ]; then

@@ -14,7 +14,7 @@ if [ -n "${PYTHON:-}" ] || [ ! -x "$folder/bin/python" ]; then
   # pyenv's shims run only its selected versions.
   for bin in "${PYENV_ROOT:-$HOME/.pyenv}"/versions/3.1[1-3]*/bin; do PATH=$bin:$PATH; done
   # The newest tested one that is here, or that uv can download. Python 3.11 gets an older JAX.
-  if [ -n "${PYTHON:-}" ]; then wanted=("$PYTHON"); else wanted=(3.13 3.12 3.11); fi
+  if [ -n "${PYTHON:-}" ]; then wanted=("$PYTHON"); else wanted=(3.13 3.12 '>=3.11.4,<3.12'); fi
   for python in "${wanted[@]}"; do
     failure=$("$uv" venv --quiet --clear --python "$python" "$folder" 2>&1) && failure= && break
   done

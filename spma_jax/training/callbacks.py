@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import os
+import uuid
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -27,7 +28,7 @@ def require_wandb(settings: Settings) -> None:
 
 @contextlib.contextmanager
 def listening(settings: Settings, workdir: Path, callback: Callback | None) -> Iterator[Callback]:
-    """Yields the function that tells every listener. Only the leader's have anything to hear."""
+    """Yields a function that hands an event to every listener. Only process 0 has any."""
     listeners = [callback] if callback and hosts.is_leader() else []
 
     def tell(event: dict[str, Any]) -> None:
@@ -41,7 +42,7 @@ def listening(settings: Settings, workdir: Path, callback: Callback | None) -> I
 
 
 def _wandb(settings: Settings, workdir: Path, stack: contextlib.ExitStack) -> list[Callback]:
-    """One W&B run for the launch, in which each phase has its own axis of steps."""
+    """Starts a W&B run for the launch, in which each phase has its own axis of steps."""
     if not hosts.is_leader():
         return []
     import wandb
@@ -49,13 +50,24 @@ def _wandb(settings: Settings, workdir: Path, stack: contextlib.ExitStack) -> li
     local = Path() if files.is_remote(workdir) else workdir
     name = workdir.name or workdir.absolute().name
     options: Any = {"name": name, "dir": os.environ.get("WANDB_DIR", local)}
+    if wandb.run is not None:  # WANDB_RUN_ID and WANDB_RESUME are meant for the caller's run.
+        options |= {"id": uuid.uuid4().hex[:8], "resume": "allow"}
     try:
         run = wandb.init(
-            project=settings.wandb_project, config=dataclasses.asdict(settings), **options
+            project=settings.wandb_project,
+            config=dataclasses.asdict(settings),
+            reinit="create_new",  # Beside any run of the caller's, which stays `wandb.run`.
+            **options,
         )
     except wandb.Error as error:
         raise UsageError(f"cannot start Weights & Biases: {error}") from error
-    stack.enter_context(run)
+
+    def finish(kind: type[BaseException] | None, *_: object) -> None:
+        # An interrupted launch has saved its work, for the next one to resume.
+        has_failed = kind is not None and not issubclass(kind, KeyboardInterrupt)
+        run.finish(exit_code=int(has_failed))
+
+    stack.push(finish)
     phases: set[str] = set()
 
     def log(event: dict[str, Any]) -> None:

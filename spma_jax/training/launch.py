@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import jax
 
 from spma_jax.config.settings import Settings
+from spma_jax.errors import UsageError
 from spma_jax.training import hosts
 from spma_jax.training.callbacks import Callback
 from spma_jax.training.devices import Devices
@@ -49,13 +50,18 @@ class Launch:
             try:
                 yield trainer
             finally:  # Those that no finished run has taken into its results.
-                for message in trainer.blow_ups * hosts.is_leader():
+                for message in trainer.blow_ups if hosts.is_leader() else ():
                     logger.warning(message)
 
 
 @contextlib.contextmanager
 def launched() -> Iterator[Launch]:
     devices = Devices.all()
+    if devices.hosts != hosts.count():  # A TPU pod's hosts find each other's devices unasked.
+        raise UsageError(
+            f"the devices are on {devices.hosts} hosts, which have not been joined. Give "
+            "--cluster, or from Python call jax.distributed.initialize first."
+        )
     if warning := unused_gpu_warning():
         logger.warning(warning)
     interrupts = Interrupts(hosts.any_of if devices.hosts > 1 else None)
