@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from spma_jax.config.defaults import defaults
 from spma_jax.config.fields import freeze, nested
 from spma_jax.config.identity import PATH_FIELDS, config_values, content_key
 from spma_jax.config.settings import Settings, split_variant
+from spma_jax.config.stored import stored_settings
 from spma_jax.deploy.model_file import ModelFile
 from spma_jax.errors import DamagedError, UsageError, unknown
 from spma_jax.protocols import PROTOCOLS
@@ -127,4 +127,4 @@ def _settings(record: dict[str, Any], method: str, seed: int) -> Settings:
             config[section][field] = [Path(item).name for item in value]
     # The last launch may have had other values for a method that it did not run.
     values = nested(config_values(record["identity"], method))
-    return freeze(freeze(defaults(config["protocol"]), config), values)
+    return freeze(stored_settings(config), values)

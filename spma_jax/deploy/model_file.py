@@ -13,9 +13,8 @@ from typing import Any
 import numpy as np
 import safetensors.numpy
 
-from spma_jax.config.defaults import defaults
-from spma_jax.config.fields import freeze
 from spma_jax.config.settings import Settings
+from spma_jax.config.stored import stored_settings
 from spma_jax.deploy import header
 from spma_jax.errors import UsageError
 from spma_jax.files import write_whole
@@ -120,7 +119,7 @@ def read_model_file(path: str | os.PathLike[str]) -> ModelFile:
         if _checksum(description, arrays) != metadata["checksum"]:
             raise ValueError("its checksum is wrong")
     try:
-        settings = freeze(defaults(description["settings"]["protocol"]), description["settings"])
+        settings = stored_settings(description["settings"])
     except (UsageError, KeyError) as error:
         raise UsageError(f"{path} needs a newer spma_jax: {error}") from error
     names, shape = (tuple(description[key]) for key in ("class_names", "input_shape"))
