@@ -15,6 +15,7 @@ from spma_jax.data.overview import understood
 from spma_jax.errors import DivergedError, UsageError
 from spma_jax.plan import Plan, make_plan
 from spma_jax.protocols import PROTOCOLS
+from spma_jax.report.saving import require_page_writable
 from spma_jax.training import checkpoints, hosts
 from spma_jax.training.callbacks import Callback, listening, require_wandb
 from spma_jax.training.extraction import frozen_learner
@@ -79,6 +80,7 @@ def launch_run(
         experiment = hosts.on_all(lambda: protocol.experiment(plan, launch.devices))
         _require_equal_hosts(plan)
         with folder.locked():
+            hosts.from_leader(lambda: require_page_writable(folder.path))
             found = experiment.describe()
             data = {"class_names": plan.data.class_names, "input_shape": plan.data.input_shape}
             folder.claim(dataclasses.asdict(plan.settings), plan.identity, data | found)
@@ -180,7 +182,10 @@ def _unexpected(failures: list[tuple[str, str]], plan: Plan, results: dict[str, 
 def _headline(entry: dict[str, Any]) -> str:
     """The table comes only after the last run, which can be hours away."""
     metric = ranked_metric([entry])
-    return f"finished, with {metric} {entry['metrics'][metric]:.3f}"
+    line = f"finished, with {metric} {entry['metrics'][metric]:.3f}"
+    if held_out := entry.get("held_out_examples"):
+        line += f"; learned {entry['learned_examples']:,} examples and held out {held_out:,}"
+    return line
 
 
 def _add_run(folder: Workdir, seed: int, name: str, entry: dict[str, Any]) -> None:

@@ -54,7 +54,8 @@ class TransportSettings(fields.Section):
 class ClassifierSettings(fields.Section):
     shrinkage: NonNegative = 3.0  # Adds so many times the mean variance to each variance.
     normalize: bool = True  # Compares unit vectors, under the correlation matrix.
-    covariance: _Covariance = "full"  # In GATF and AdaGauss. diagonal needs normalize=False.
+    covariance: _Covariance = "full"  # In GATF and AdaGauss.
+    weigh_diagonal: bool = True  # Under normalize, diagonal variances still weigh the features.
     rank: Count = 16  # Of a low_rank covariance.
 
 

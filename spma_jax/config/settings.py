@@ -41,6 +41,8 @@ _FEW = Rule(lambda seeds: len(seeds) <= limits.SEEDS, f"at most {limits.SEEDS:,}
 _Seeds = Annotated[tuple[Seed, ...], _FEW, DISTINCT]
 _Epochs = Annotated[CountOrZero, AT_MOST_EPOCHS]
 _Layer = Annotated[str, one_of("latent", "backbone")]
+_Activation = Annotated[str, one_of("gelu", "gelu_tanh", "quick_gelu", "relu", "silu")]
+_BatchNorm = Annotated[str, one_of("masked", "plain")]
 
 
 class ModelSettings(Section):
@@ -58,6 +60,9 @@ class ModelSettings(Section):
     heads: Count = 1  # Its attention heads.
     patch_size: Count = 16  # The side of its patches, in pixels.
     norm_epsilon: Positive = 1e-6  # Of its LayerNorms.
+    activation: _Activation = "gelu"  # Of its MLPs.
+    pooling: Annotated[str, one_of("token", "mean")] = "token"  # The class token, or the patches.
+    batch_norm: _BatchNorm = "masked"  # In your own backbone; plain counts a batch's padding too.
 
     @property
     def is_transformer(self) -> bool:

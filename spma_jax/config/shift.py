@@ -33,6 +33,7 @@ class AnchorSettings(Section):
     batch_size: Count = 96  # Anchors replayed in each step.
     num_charts: Count = 8  # K, the number of charts.
     chart_rank: Count = 8  # R, the principal directions of each.
+    chart_eps: NonNegative = 0.0  # The least noise variance of a chart; 0 suits it to the anchors.
 
 
 class LossSettings(Section):

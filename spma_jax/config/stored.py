@@ -4,6 +4,7 @@ format1.json gives each field the value that it had wherever format 1 does not s
 values never change, and so the live defaults are free to.
 """
 
+import dataclasses
 import functools
 import json
 from collections.abc import Mapping
@@ -11,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from spma_jax.config.defaults import defaults
-from spma_jax.config.fields import freeze, leaves
+from spma_jax.config.fields import freeze, leaves, nested
 from spma_jax.config.identity import Identity, is_shared, method_identity
 from spma_jax.config.settings import Settings, preset_field
 
@@ -44,8 +45,10 @@ def complete_identity(identity: Identity, protocol: str) -> Identity:
 
 @functools.cache
 def format1_values(protocol: str) -> Mapping[str, Any]:
-    """Returns the frozen table's part for a protocol, nested as a config is."""
-    return json.loads(Path(__file__).with_name("format1.json").read_bytes())[protocol]
+    """Returns the frozen table's values of today's fields, nested as a config is."""
+    table = json.loads(Path(__file__).with_name("format1.json").read_bytes())[protocol]
+    known = leaves(dataclasses.asdict(defaults(protocol)))
+    return nested({path: value for path, value in leaves(table).items() if path in known})
 
 
 def _merged(below: Mapping[str, Any], above: Mapping[str, Any]) -> dict[str, Any]:

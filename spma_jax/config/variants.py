@@ -13,7 +13,7 @@ def with_baselines(config: ConfigDict) -> ConfigDict:
     """Sets the config to run every method that needs no pretraining, all on the same images."""
     config.methods = registry(config.protocol).BASELINES
     if config.protocol == "incremental":
-        config.update(presets={name: {"holdout": 0.0} for name in _GATF})
+        config.update(presets={name: {"holdout": 0.0, "holdout_examples": 0} for name in _GATF})
     return config
 
 

@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from spma_jax.config.fields import (
+    CountOrZero,
     Fraction,
     NonNegative,
     Positive,
@@ -37,6 +38,7 @@ class IncrementalMethodSettings(MethodSettings):
     """What every incremental method has. Attributes with no annotation are not config fields."""
 
     holdout: Fraction = 0.0  # The share of each class, rounded down, that is never learned from.
+    holdout_examples: CountOrZero = 0  # With no such share, so many are held out to calibrate.
 
     # How a `Method`'s network is trained. "Frozen" means after the first task.
     head = "linear"

@@ -16,13 +16,14 @@ from spma_jax.config.settings import join_variant
 from spma_jax.errors import UsageError, brief
 from spma_jax.training.logs import parsed_line
 from spma_jax.training.storage import read_json
-from spma_jax.training.workdir import Workdir
+from spma_jax.training.workdir import Workdir, run_key
 
 logger = logging.getLogger(__name__)
 
 Run = dict[str, Any]  # an entry of results.json
 
 _SPLIT = ("num_tasks", "first_task_classes", "task_sizes")
+_CROSS_VALIDATED = "{} examples, each scored by a fit that left it out (cross-validation)"
 
 
 def by_method(runs: Iterable[Run]) -> dict[str, list[Run]]:
@@ -38,6 +39,7 @@ class Pool:
     runs: list[Run]  # each with its "workdir", its "logs" folder and its method's "preset"
     repeats: int  # runs left out, since an earlier workdir has the same method and seed
     against: str | None = None  # the method that the others are compared with
+    failed: Sequence[Run] = ()  # each with its "method", "variant", "seed" and "reason"
 
     @property
     def methods(self) -> dict[str, list[Run]]:
@@ -59,9 +61,12 @@ class Pool:
 def pool(workdirs: Sequence[str | os.PathLike[str]], may_differ: Sequence[str] = ()) -> Pool:
     records, count = [], 0
     runs: dict[tuple[str, int], Run] = {}
+    failed: dict[tuple[int, str], Run] = {}
     earlier: list[tuple[Path, Identity, set[str]]] = []
     for folder in (job for path in workdirs for job in Workdir(path).with_jobs()):
-        record, methods = folder.record(), by_method(folder.read_results()["runs"])
+        record, results = folder.record(), folder.read_results()
+        methods = by_method(results["runs"])
+        failed |= {run_key(run): run for run in results.get("failed", ())}
         for path, identity, others in earlier:
             found = differences(identity, record["identity"], others & methods.keys())
             if found := [entry for entry in found if entry[0] not in may_differ]:
@@ -78,7 +83,8 @@ def pool(workdirs: Sequence[str | os.PathLike[str]], may_differ: Sequence[str] =
                 count += 1
     if not runs:
         raise UsageError(f"there is no finished run in {', '.join(map(str, workdirs))}")
-    return Pool(records, list(runs.values()), count - len(runs))
+    still_failed = [run for (seed, name), run in failed.items() if (name, seed) not in runs]
+    return Pool(records, list(runs.values()), count - len(runs), failed=still_failed)
 
 
 def pools_by_split(workdirs: Sequence[str | os.PathLike[str]]) -> dict[str, Pool]:
@@ -102,7 +108,12 @@ def _split_name(pooled: Pool) -> str:
 
 def scored_on(data: dict[str, Any]) -> str:
     """Says how many images the accuracies are of, given config.json's `data`."""
-    parts = [f"{count} {origin} images" for count, origin in data.get("scored_on", ())]
+    parts = [
+        _CROSS_VALIDATED.format(count)
+        if origin == "cross-validated"
+        else f"{count} {origin} images"
+        for count, origin in data.get("scored_on", ())
+    ]
     is_flattering = any(origin == "training" for _, origin in data.get("scored_on", ()))
     warning = " Nothing was held out, so they are too high." * is_flattering
     return f"Accuracies are of {' and '.join(parts)}.{warning}" if parts else ""

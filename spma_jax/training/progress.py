@@ -5,7 +5,7 @@ import time
 
 from tqdm import tqdm
 
-from spma_jax.messages import progress_bar
+from spma_jax.messages import as_text, progress_bar
 
 logger = logging.getLogger(__name__)
 
@@ -33,7 +33,7 @@ class Progress:
 
     def start_phase(self, folder: str, title: str) -> None:
         self.folder, self._title = folder, title
-        self._bar.set_description_str(title)
+        self._bar.set_description_str(as_text(title))
 
     def skip(self, steps: int) -> None:
         """Removes already trained steps from the total, so they do not skew the time estimate."""
