@@ -26,6 +26,7 @@ def build_chart_memory(
     *,
     num_charts: int = 8,
     rank: int = 8,
+    eps: float | None = None,
     seed: int = 0,
     where: ArrayLike | None = None,
 ) -> ChartMemory:
@@ -43,6 +44,7 @@ def build_chart_memory(
       features: (..., n, d) teacher features, or any iterable of such batches.
       num_charts: K. With fewer distinct rows than that, the remaining charts are empty.
       rank: the most principal directions that a chart keeps.
+      eps: as for `fit_charts`.
       seed: for the starts of K-means.
       where: (..., n) mask of the rows to fit. For batches, yield only the rows to keep.
 
@@ -62,12 +64,13 @@ def build_chart_memory(
     if _is_one_array(features):
         if not len(rows := _finite_rows(features, where)):
             raise ValueError(_NO_ROWS)
-        return chart_fitting.cluster_and_fit(rows, num_charts, rank, seed)
+        return chart_fitting.cluster_and_fit(rows, num_charts, rank, eps, seed)
     if where is not None:
         raise ValueError("`where` needs one array. For batches, yield `batch[mask]` instead.")
     assert isinstance(features, Iterable)
     batches = (_finite_rows(batch, None) for batch in features)
-    if (memory := chart_fitting.cluster_and_fit_batches(batches, num_charts, rank, seed)) is None:
+    memory = chart_fitting.cluster_and_fit_batches(batches, num_charts, rank, eps, seed)
+    if memory is None:
         raise ValueError(_NO_ROWS)
     return memory
 
@@ -79,7 +82,7 @@ def fit_charts(
     *,
     num_charts: int,
     rank: int = 8,
-    eps: float = 1e-3,
+    eps: float | None = None,
     where: ArrayLike | None = None,
     axis_name: str | None = None,
 ) -> ChartMemory:
@@ -97,7 +100,9 @@ def fit_charts(
       assignments: (..., n) cluster of each row, from 0. A row outside 0..K-1 is ignored.
       num_charts: K, static under `jit`. A chart with no rows is empty.
       rank: R, static under `jit`. A chart of m rows keeps min(R, m - 1, d) directions.
-      eps: the least `noise`.
+      eps: the least `noise`. By default it is the paper's 0.001. A chart of at most 2 (R + 1)
+        rows, which are too few to measure their noise, then gets at least the variance that a
+        feature has within all the charts.
       where: (..., n) mask of the rows to fit.
       axis_name: of the `pmap` or `shard_map` whose devices share the rows.
 

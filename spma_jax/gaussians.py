@@ -192,7 +192,8 @@ def class_distances(
       shrinkage: a rounding error's worth is always added, so that a singular covariance gives
         finite distances.
       normalize: scales z and the mean to length 1, and uses the correlation matrix. Diagonal
-        covariances then play no part. Static under `jit`.
+        covariances, which have no correlations, are scaled to a determinant of 1 instead.
+        Static under `jit`.
 
     Returns:
       (..., n, classes) distances. A class that has not been seen is infinitely far.

@@ -82,10 +82,7 @@ def solve_psd_sylvester(a: ArrayLike, b: ArrayLike, c: ArrayLike, *, rho: float)
     a, b, c = a.astype(dtype), jnp.asarray(rho, dtype) * b, c.astype(dtype)
     (a_values, v), (b_values, u) = (jnp.linalg.eigh(jax.lax.stop_gradient(m)) for m in (a, b))
     denominators = a_values[:, None] + b_values
-    noise = jax.lax.platform_dependent(
-        tpu=lambda: _TPU_EIGENVALUE_NOISE, default=lambda: _EIGENVALUE_NOISE
-    )
-    singular = denominators <= noise * jnp.finfo(dtype).eps * denominators.max()
+    singular = _are_zero(denominators)
 
     def solve(_: object, right_side: jax.Array) -> jax.Array:
         spectral = product(product(v.T, right_side), u) / jnp.where(singular, jnp.inf, denominators)
@@ -94,6 +91,14 @@ def solve_psd_sylvester(a: ArrayLike, b: ArrayLike, c: ArrayLike, *, rho: float)
     return jax.lax.custom_linear_solve(
         lambda x: product(a, x) + product(x, b), c, solve, symmetric=True
     )
+
+
+def _are_zero(eigenvalues: jax.Array) -> jax.Array:
+    """Returns a mask of the eigenvalues that rounding alone could have made."""
+    noise = jax.lax.platform_dependent(
+        tpu=lambda: _TPU_EIGENVALUE_NOISE, default=lambda: _EIGENVALUE_NOISE
+    )
+    return eigenvalues <= noise * jnp.finfo(eigenvalues.dtype).eps * eigenvalues.max()
 
 
 @on_any_mesh
@@ -112,6 +117,9 @@ def fit_anchor(
 
         mean(r W r.T) + rho |matrix|^2.
 
+    Between spaces of one width, directions in which the rows do not vary are left as they are. With
+    n <= d, it fits the drift new - old in that way, so the penalty pulls towards the identity.
+
     Args:
       old_features: (..., n, d), from the frozen network.
       new_features: (..., n, e), from the current one.
@@ -122,7 +130,7 @@ def fit_anchor(
       axis_name: of the `pmap` or `shard_map` whose devices share the rows.
 
     Returns:
-      The map. Where the rows leave its matrix open, as with n <= d, it is the smallest that fits.
+      The map. Between spaces of two widths, it is the smallest that fits.
 
     Examples:
       >>> old = jax.random.normal(jax.random.key(0), (50, 4))
@@ -143,8 +151,22 @@ def fit_anchor(
     def moment(left: jax.Array, right: jax.Array) -> jax.Array:
         return product(left.T, right) / jnp.maximum(mask.sum(), 1)
 
-    metric = moment(new, new) if solver == "sylvester" else jnp.eye(new.shape[1], dtype=new.dtype)
-    matrix = solve_psd_sylvester(moment(old, old), metric, moment(old, new), rho=rho)
+    covariance, identity = moment(old, old), jnp.eye(new.shape[1], dtype=new.dtype)
+
+    def solve(target: jax.Array) -> jax.Array:
+        metric = moment(target, target) if solver == "sylvester" else identity
+        return solve_psd_sylvester(covariance, metric, moment(old, target), rho=rho)
+
+    if old.shape == new.shape:
+        # The smallest map would flatten other inputs in the directions that these rows lack.
+        has_few_rows = mask.sum() <= old.shape[1]
+        matrix = solve(jnp.where(has_few_rows, new - old, new))
+        variances, directions = jnp.linalg.eigh(covariance)
+        unseen = jnp.where(_are_zero(variances), directions, 0)
+        restored = product(unseen, product(unseen.T, identity - matrix))
+        matrix += jnp.where(has_few_rows, identity, restored)
+    else:
+        matrix = solve(new)
     return AffineMap(matrix, new_mean - product(old_mean, matrix))
 
 

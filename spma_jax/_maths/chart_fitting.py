@@ -14,8 +14,7 @@ from spma_jax._maths.blocks import map_in_blocks, summarise_groups
 from spma_jax._maths.chart_scoring import ChartMemory, measure
 from spma_jax._maths.rows import centre_rows
 
-NOISE_FLOOR = 1e-3
-
+_LEAST_NOISE = 1e-3
 _FEW_ROWS, _MOST_BLOCK_ROWS = 1024, 8192
 _MEASURED_VALUES = 2**19  # of the rows that meet each chart in turn, and should stay in the cache
 _CLUSTERED_VALUES, _CHUNK_VALUES = 2**25, 2**23
@@ -31,19 +30,21 @@ class _Scatter(NamedTuple):
 
 @functools.partial(jax.jit, static_argnames=("num_charts", "rank"))
 def fit(
-    rows: jax.Array, clusters: jax.Array, num_charts: int, rank: int, eps: float
+    rows: jax.Array, clusters: jax.Array, num_charts: int, rank: int, eps: float | None
 ) -> ChartMemory:
     """Fits (n, d) rows. One whose cluster is `num_charts` is left out."""
     memory = _charts(_scatters(rows, clusters, num_charts), rank, eps)
     return _with_quantiles(memory, clusters, _row_fits(rows, clusters, memory))
 
 
-def cluster_and_fit(rows: np.ndarray, num_charts: int, rank: int, seed: int) -> ChartMemory:
-    return fit(rows, kmeans.cluster(rows, num_charts, seed), num_charts, rank, NOISE_FLOOR)
+def cluster_and_fit(
+    rows: np.ndarray, num_charts: int, rank: int, eps: float | None, seed: int
+) -> ChartMemory:
+    return fit(rows, kmeans.cluster(rows, num_charts, seed), num_charts, rank, eps)
 
 
 def cluster_and_fit_batches(
-    batches: Iterable[np.ndarray], num_charts: int, rank: int, seed: int
+    batches: Iterable[np.ndarray], num_charts: int, rank: int, eps: float | None, seed: int
 ) -> ChartMemory | None:
     """`cluster_and_fit` through a temporary file, or None if there are no rows."""
     with tempfile.TemporaryFile() as file:
@@ -65,17 +66,21 @@ def cluster_and_fit_batches(
                 yield np.frombuffer(content, dtype).reshape(-1, dim)
 
         if count * dim <= _CLUSTERED_VALUES:
-            return cluster_and_fit(np.concatenate(list(chunks())), num_charts, rank, seed)
+            return cluster_and_fit(np.concatenate(list(chunks())), num_charts, rank, eps, seed)
         is_drawn = np.random.RandomState(seed).permutation(count) < _CLUSTERED_VALUES // dim
         parts = zip(chunks(), np.split(is_drawn, range(chunk_rows, count, chunk_rows)), strict=True)
         sample = np.concatenate([chunk[drawn] for chunk, drawn in parts])
         found = kmeans.cluster(sample, num_charts, seed)
         centres = np.stack([sample[found == k].mean(0, np.float64) for k in np.unique(found)])
-        return _fit_chunks(chunks, centres, num_charts, rank)
+        return _fit_chunks(chunks, centres, num_charts, rank, eps)
 
 
 def _fit_chunks(
-    chunks: Callable[[], Iterator[np.ndarray]], centres: np.ndarray, num_charts: int, rank: int
+    chunks: Callable[[], Iterator[np.ndarray]],
+    centres: np.ndarray,
+    num_charts: int,
+    rank: int,
+    eps: float | None,
 ) -> ChartMemory:
     clusters = [kmeans.nearest(chunk, centres) for chunk in chunks()]
 
@@ -87,7 +92,7 @@ def _fit_chunks(
 
     # Waiting for each chunk keeps the next ones out of memory.
     scatters = (jax.block_until_ready(_scatters(*chunk, num_charts)) for chunk in padded_chunks())
-    memory = _charts(functools.reduce(_merged_charts, scatters), rank, NOISE_FLOOR)
+    memory = _charts(functools.reduce(_merged_charts, scatters), rank, eps)
     fits = np.concatenate([np.asarray(_row_fits(*chunk, memory)) for chunk in padded_chunks()])
     every_cluster = np.concatenate(clusters)
     return _with_quantiles(memory, every_cluster, fits[: len(every_cluster)])
@@ -129,7 +134,7 @@ def _merged_charts(a: _Scatter, b: _Scatter) -> _Scatter:
 
 
 @functools.partial(jax.jit, static_argnames="rank")
-def _charts(scatters: _Scatter, rank: int, eps: float) -> ChartMemory:
+def _charts(scatters: _Scatter, rank: int, eps: float | None) -> ChartMemory:
     """The memory, with its quantiles still zero."""
 
     def chart(scatter: _Scatter) -> tuple[jax.Array, ...]:
@@ -142,10 +147,30 @@ def _charts(scatters: _Scatter, rank: int, eps: float) -> ChartMemory:
         kept = jnp.arange(len(spectrum)) < own_rank
         noise = spectrum.sum(where=~kept) / jnp.maximum(jnp.minimum(count, len(mean)) - own_rank, 1)
         basis, variances = (directions * kept[:, None])[:rank].T, (spectrum * kept)[:rank]
-        return mean, basis, variances, jnp.maximum(noise, eps), own_rank, count
+        return mean, basis, variances, noise, own_rank, count
 
     unset = jnp.zeros((len(scatters.counts), 2), scatters.means.dtype)
-    return ChartMemory._make([*jax.lax.map(chart, scatters), unset, unset, unset[0]])
+    memory = ChartMemory._make([*jax.lax.map(chart, scatters), unset, unset, unset[0]])
+    least = _least_noise(scatters, rank) if eps is None else eps
+    return memory._replace(noise_variances=jnp.maximum(memory.noise_variances, least))
+
+
+def _least_noise(scatters: _Scatter, rank: int) -> jax.Array:
+    """Returns each chart's noise floor: for one with few rows, a feature's usual variance.
+
+    The directions of such a chart absorb nearly all of its rows' spread. What they leave says
+    nothing of the noise, and the least drift off them would score as enormous.
+    """
+    counts, dim = scatters.counts.astype(scatters.means.dtype), scatters.means.shape[1]
+    rows = jnp.maximum(counts.sum(), 1)
+    centre = (counts[:, None] * scatters.means).sum(0) / rows
+    within = jnp.square(scatters.factors).sum()
+    between = (counts[:, None] * jnp.square(scatters.means - centre)).sum()
+    # Each chart's mean uses up one row, for which the variance of all rows stands in. So the
+    # estimate holds down to one row a chart.
+    variance = (within + (counts > 0).sum() * (within + between) / rows) / (rows * dim)
+    has_few_rows = counts <= 2 * (min(rank, dim) + 1)
+    return jnp.maximum(jnp.where(has_few_rows, variance, 0), _LEAST_NOISE)
 
 
 @jax.jit

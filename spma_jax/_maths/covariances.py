@@ -123,7 +123,10 @@ def cholesky_factor(matrix: jax.Array, shrinkage: ArrayLike, normalize: bool) ->
 
 
 def whitening(covariance: Covariances, shrinkage: ArrayLike, normalize: bool) -> Whitening:
-    """For one class's entry, under the matrix that `cholesky_factor` factors."""
+    """For one class's entry, under the matrix that `cholesky_factor` factors.
+
+    A diagonal covariance has no correlations, so `normalize` scales it to a determinant of 1.
+    """
     if not isinstance(covariance, DiagonalCovariances | LowRankCovariances):
         factor = cholesky_factor(as_matrix(covariance), shrinkage, normalize)
         identity = jnp.eye(len(factor), dtype=factor.dtype)
@@ -132,11 +135,11 @@ def whitening(covariance: Covariances, shrinkage: ArrayLike, normalize: bool) ->
     variances = rest if factors is None else rest + jnp.square(factors).sum(1)
     added = _added_variance(variances, shrinkage)
     scales = jax.lax.rsqrt(rest + added)
-    directions = None
-    if factors is not None:
-        # After scaling, the matrix is I + U s^2 U.T, whose inverse root is known.
-        axes, spreads, _ = jnp.linalg.svd(factors * scales[:, None], full_matrices=False)
-        directions = axes * jnp.sqrt(jnp.maximum(1 - jax.lax.rsqrt(1 + jnp.square(spreads)), 0))
+    if factors is None:
+        return Whitening(scales / jnp.exp(jnp.log(scales).mean()) if normalize else scales)
+    # After scaling, the matrix is I + U s^2 U.T, whose inverse root is known.
+    axes, spreads, _ = jnp.linalg.svd(factors * scales[:, None], full_matrices=False)
+    directions = axes * jnp.sqrt(jnp.maximum(1 - jax.lax.rsqrt(1 + jnp.square(spreads)), 0))
     return Whitening(scales * jnp.sqrt(variances + added) if normalize else scales, directions)
 
 

@@ -53,7 +53,11 @@ class Anchors(struct.PyTreeNode):
         cls, data: Dataset, teacher: Outputs, settings: AnchorSettings, seed: int
     ) -> "Anchors":
         charts = build_chart_memory(
-            teacher.features, num_charts=settings.num_charts, rank=settings.chart_rank, seed=seed
+            teacher.features,
+            num_charts=settings.num_charts,
+            rank=settings.chart_rank,
+            eps=settings.chart_eps or None,
+            seed=seed,
         )
         return cls(data, teacher, charts)
 

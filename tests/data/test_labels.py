@@ -82,8 +82,8 @@ def test_ordinary_names_pass():
         "-1",
         "1.5",
         "None",
-        "猫（黒）",
-    ]  # noqa: RUF001
+        "猫\uff08黒\uff09",
+    ]
     assert _cleaned(*names) == names
 
 

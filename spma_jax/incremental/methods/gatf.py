@@ -17,7 +17,7 @@ import numpy as np
 import optax
 
 from spma_jax import gaussians, losses, transport
-from spma_jax.config.fields import Fraction, Weight, one_of
+from spma_jax.config.fields import Weight, one_of
 from spma_jax.config.incremental import ClassifierSettings, TransportSettings
 from spma_jax.errors import UsageError
 from spma_jax.incremental import task_training
@@ -37,7 +37,6 @@ _ANCHOR_FIELDS = ("transport.rho", "transport.momentum", "transport.refreshes", 
 
 
 class GatfSettings(IncrementalMethodSettings):
-    holdout: Fraction = 0.1
     solver: Annotated[str, one_of("sylvester", "ridge", "none")] = "sylvester"  # Of the anchor.
     zero_init: Annotated[str, one_of(*_ZEROED_LAYERS)] = "last"  # The residual's zeroed layers.
     anchoring: Weight = 5.0  # The weight of the distiller's error.
@@ -157,16 +156,8 @@ class GatfTraining(TaskTraining):
         # Padding gives tasks of any size one compiled solve.
         padded = np.arange(min(limit, len(task.train.labels)))
         old, new = (features[padded % len(rows)] for features in pairs)
-        fit, options = (
-            jitted(_fit_anchor, self.preset.solver),
-            (self.settings.rho, padded < len(rows)),
-        )
-        if len(rows) > self.network.feature_dim:
-            return fit(old, new, *options)
-        # So few rows span only some directions. The smallest map would flatten the old classes
-        # in the others, where the smallest drift leaves them be.
-        drift = fit(old, new - old, *options)
-        return drift._replace(matrix=drift.matrix + jnp.eye(self.network.feature_dim))
+        fit = jitted(_fit_anchor, self.preset.solver)
+        return fit(old, new, self.settings.rho, padded < len(rows))
 
     def memory_for_steps(self, memory: GatfMemory) -> GatfMemory:
         return memory._replace(old=jitted(task_training.for_prediction, self.network)(memory.old))
@@ -273,6 +264,8 @@ class Gatf(Strategy):
 
     def distances(self, classes: Any, features: jax.Array) -> jax.Array:
         given = self.classifier
+        if given.covariance == "diagonal" and given.normalize and not given.weigh_diagonal:
+            classes = classes._replace(covariances=jax.tree.map(jnp.ones_like, classes.covariances))
         return gaussians.class_distances(
             features, classes, shrinkage=given.shrinkage, normalize=given.normalize
         )

@@ -8,7 +8,7 @@ import numpy as np
 
 from spma_jax import losses
 from spma_jax.charts import ChartMemory, build_chart_memory, fit_charts
-from spma_jax.config.fields import Count, Weight
+from spma_jax.config.fields import Count, NonNegative, Weight
 from spma_jax.incremental.methods.rehearsal import RehearsalSettings
 from spma_jax.method import Arrays, Batch, CurrentTask, Method, Setup
 from spma_jax.training.procedure import zeros_like
@@ -31,6 +31,7 @@ class SpmaOg(Method):
         final_beta: Weight = 0.25  # The last epoch's factor on `anchor`.
         num_charts: Count = 8  # Fitted anew to the stored examples after each task.
         chart_rank: Count = 8  # The principal directions of each.
+        chart_eps: NonNegative = 0.0  # Its least noise; 0 chooses it by the features' scale.
 
         counters_drift = True
         fixed_fields = ("num_charts", "chart_rank")
@@ -45,7 +46,8 @@ class SpmaOg(Method):
         assert task.replay is not None
         count, rank = self.settings.num_charts, self.settings.chart_rank
         features, seed = task.replay.features().astype(np.float32), task.rng.randint(2**31)
-        charts = build_chart_memory(features, num_charts=count, rank=rank, seed=seed)
+        eps = self.settings.chart_eps or None
+        charts = build_chart_memory(features, num_charts=count, rank=rank, eps=eps, seed=seed)
         return {"charts": charts._asdict()}
 
     def loss(self, batch: Batch) -> dict[str, jax.Array]:
