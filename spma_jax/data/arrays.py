@@ -1,27 +1,29 @@
 """Labelled arrays on the host, as every source delivers them."""
 
 import hashlib
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from spma_jax.config.fields import share_of
+from spma_jax.data.groups import in_whole_groups
 from spma_jax.errors import UsageError
 
 
 @dataclass(frozen=True, eq=False)
 class StoredImages:
-    """Some rows of a uint8 NHWC array. Indexing picks rows, and only `np.asarray` reads them."""
+    """Some rows of an array of inputs. Indexing picks rows, and only `np.asarray` reads them."""
 
     # Called for each read, since an open memory map's pages would count as the process's memory.
-    open: Callable[[], np.ndarray]
+    open: Callable[[], Any]
     rows: np.ndarray
     image_shape: tuple[int, ...]
 
     @classmethod
-    def of(cls, open_array: Callable[[], np.ndarray]) -> "StoredImages":
+    def of(cls, open_array: Callable[[], Any]) -> "StoredImages":
         count, *image_shape = open_array().shape
         return cls(open_array, np.arange(count), tuple(image_shape))
 
@@ -39,22 +41,50 @@ class StoredImages:
         return np.asarray(self.open()[self.rows], dtype)
 
 
-_ROWS_HASHED_AT_ONCE = 1024
+Inputs = np.ndarray | StoredImages  # uint8 NHWC images, or float32 feature rows
+
+_BYTES_HASHED_AT_ONCE = 2**24
 
 
 @dataclass(frozen=True)
 class Split:
-    inputs: np.ndarray | StoredImages  # uint8 NHWC images, or float32 feature rows
+    inputs: Inputs
     labels: np.ndarray  # int32 indices into the class names
     paths: np.ndarray | None = None  # of the rows' files, if they have any
 
-    def take(self, rows: np.ndarray) -> "Split":
-        paths = None if self.paths is None else self.paths[rows]
-        return Split(self.inputs[rows], self.labels[rows], paths)
+    def take(self, rows: np.ndarray | slice) -> "Split":
+        """Returns those rows. A mapped file's are not read, so that only the last choice is."""
+        paths, inputs = None if self.paths is None else self.paths[rows], self.inputs
+        if isinstance(inputs, np.memmap):
+            inputs = StoredImages.of(lambda: self.inputs)
+        return Split(inputs[rows], self.labels[rows], paths)
 
-    def capped(self, per_class: int) -> "Split":
-        """Keeps the first `per_class` rows of each class; 0 keeps all."""
-        return self.take(first_per_class(self.labels, per_class)) if per_class else self
+    def capped(self, per_class: int, seed: int | None = None) -> "Split":
+        """Keeps `per_class` rows of each class, in order: the first, or a draw by `seed`.
+
+        0 keeps all.
+        """
+        if not per_class:
+            return self
+        rng = None if seed is None else np.random.RandomState(seed)
+        rows = first_per_class(self.labels, per_class, rng)
+        return self if len(rows) == len(self.labels) else self.take(rows)
+
+    def divided(self, rows: np.ndarray) -> tuple["Split", "Split"]:
+        """Returns all other rows, and `rows`. `joined` puts the two together without a copy."""
+        if not len(rows):
+            return self, self.take(rows)
+        others = np.delete(np.arange(len(self.labels)), rows)
+        ordered = self.take(np.concatenate([others, rows]))
+        return ordered.take(slice(len(others))), ordered.take(slice(len(others), None))
+
+    def joined(self, other: "Split") -> "Split":
+        """Returns these rows, followed by the other split's."""
+        paths = None
+        if self.paths is not None and other.paths is not None:
+            paths = np.concatenate([self.paths, other.paths])
+        labels = np.concatenate([self.labels, other.labels])
+        return Split(_joined(self.inputs, other.inputs), labels, paths)
 
 
 @dataclass(frozen=True)
@@ -67,6 +97,15 @@ class Domain:
     test_origin: str = "test"  # or "held-out" from the training images, or those "training" images
     float_range: tuple[float, ...] = ()  # black and white, as found in files of floats
     margin: int = 0  # that its photos were given as they were decoded
+    is_reserve: bool = False  # The test rows are held out only for methods that train a network.
+    train_cap: int = 0  # the most rows of a class that `rejoined` may give; 0 for no limit
+
+    def rejoined(self) -> "Domain":
+        """Returns the domain with its reserve after the training rows, and no test set."""
+        if not self.is_reserve:
+            return self
+        whole = self.train.joined(self.test).capped(self.train_cap)
+        return replace(self, train=whole, test=whole.take(np.arange(0)), is_reserve=False)
 
     def scorable(self) -> "Domain":
         """With nothing held out, a run can only be scored on what it learns from."""
@@ -91,15 +130,28 @@ class Domain:
 
     def matched_to(self, names: tuple[str, ...], origin: str, owner: str) -> "Domain":
         """Relabels the data with indices into `names`. Errors say that `owner` has those names."""
-        if strangers := [name for name in self.class_names if name not in names]:
-            raise UsageError(f"{origin} has the classes {strangers[:10]}, which {owner} lacks")
-        places = np.array([names.index(name) for name in self.class_names], np.int32)
+        index = {name: label for label, name in enumerate(names)}
+        if lacking := [name for name in self.class_names if name not in index]:
+            raise UsageError(f"{origin} has the classes {lacking[:10]}, which {owner} lacks")
+        places = np.array([index[name] for name in self.class_names], np.int32)
         train, test = (replace(s, labels=places[s.labels]) for s in (self.train, self.test))
         return replace(self, train=train, test=test, class_names=names)
 
-    def capped(self, train_per_class: int, test_per_class: int) -> "Domain":
-        train, test = self.train.capped(train_per_class), self.test.capped(test_per_class)
-        return replace(self, train=train, test=test)
+
+def _joined(first: Inputs, second: Inputs) -> Inputs:
+    """Concatenates inputs. Rows of one store, or the two ends of one array, are not copied."""
+    if isinstance(first, StoredImages) and isinstance(second, StoredImages):
+        if first.open is second.open:
+            return replace(first, rows=np.concatenate([first.rows, second.rows]))
+    elif isinstance(first, np.ndarray) and isinstance(second, np.ndarray):
+        whole = first.base
+        if isinstance(whole, np.ndarray) and whole.ndim:
+            halves = whole[: len(first)], whole[len(first) :]
+            if [a.__array_interface__ for a in halves] == [
+                a.__array_interface__ for a in (first, second)
+            ]:
+                return whole
+    return np.concatenate([first, second])
 
 
 def first_per_class(
@@ -134,13 +186,33 @@ def share_per_class(labels: np.ndarray, share: float, rng: np.random.RandomState
     return first_per_class(labels, counts, rng)
 
 
+def held_out_share(
+    inputs: Inputs, labels: np.ndarray, share: float, rng: np.random.RandomState, grouped: bool
+) -> np.ndarray:
+    """`share_per_class`. If `grouped`, equal examples are all among its rows, or none is."""
+    rows = share_per_class(labels, share, rng)
+    return in_whole_groups(rows, row_digests(inputs), labels) if grouped and len(rows) else rows
+
+
+def row_digests(inputs: Inputs) -> np.ndarray:
+    """Returns a 128-bit digest of each stored row. Rows of equal values have equal digests."""
+    # Adding 0 turns -0.0 into 0.0.
+    rows = (row for chunk in _chunks(inputs) for row in chunk + chunk.dtype.type(0))
+    return np.fromiter((hashlib.sha256(row.data).digest()[:16] for row in rows), "S16", len(inputs))
+
+
+def _chunks(inputs: Inputs) -> Iterator[np.ndarray]:
+    size = max(_BYTES_HASHED_AT_ONCE // (4 * math.prod(inputs.shape[1:]) or 1), 1)
+    for start in range(0, len(inputs), size):
+        yield np.ascontiguousarray(inputs[start : start + size])
+
+
 def fingerprint(*domains: Domain) -> str:
     """Returns a digest of the inputs and labels that is independent of their file format."""
     digest = hashlib.sha256()
     for split in (split for domain in domains for split in (domain.train, domain.test)):
         digest.update(repr(split.inputs.shape).encode())
-        for start in range(0, len(split.inputs), _ROWS_HASHED_AT_ONCE):
-            rows = split.inputs[start : start + _ROWS_HASHED_AT_ONCE]
-            digest.update(np.ascontiguousarray(rows).data)
+        for rows in _chunks(split.inputs):
+            digest.update(rows.data)
         digest.update(np.ascontiguousarray(split.labels).data)
     return f"sha256:{digest.hexdigest()}"

@@ -4,10 +4,13 @@ import contextlib
 import os
 import re
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 
 import numpy as np
 from PIL import ExifTags, Image, ImageOps, JpegImagePlugin
 
+from spma_jax.config.settings import DataSettings
+from spma_jax.data import hdr
 from spma_jax.errors import UsageError
 
 Shape = tuple[int, ...]  # (height, width, channels)
@@ -24,25 +27,85 @@ SUFFIXES = frozenset(
     for suffix in (
         *("jpg", "jpeg", "jpe", "jfif", "mpo", "png", "apng", "gif", "bmp", "dib", "tif", "tiff"),
         *("webp", "avif", "jp2", "j2k", "ppm", "pgm", "pbm", "pnm", "tga", "heic", "heif"),
+        "hif",
     )
 )
 # Pillow would hand some other formats to outside programs.
 _FORMATS = ("JPEG", "PNG", "GIF", "BMP", "DIB", "TIFF", "WEBP", "AVIF", "JPEG2000", "PPM", "TGA")
-_JPEG_START = b"\xff\xd8\xff"
+_JPEG_START, _HEADER_BYTES = b"\xff\xd8\xff", 2**14
 # What turns an image upright, for the EXIF orientations from 2 on.
 _TURNS = "FLIP_LEFT_RIGHT ROTATE_180 FLIP_TOP_BOTTOM TRANSPOSE ROTATE_270 TRANSVERSE ROTATE_90"
 _UPRIGHT = {tag: Image.Transpose[name] for tag, name in enumerate(_TURNS.split(), 2)}
 
 
-def read_photo(
-    path: str | os.PathLike[str],
-    shape: Shape,
-    interpolation: str = "bilinear",
-    pixel_range: Range = (),
-    margin: int = 0,
-) -> np.ndarray:
-    with opened(path) as image:
-        return to_pixels(image, shape, interpolation, pixel_range, margin)
+@dataclass(frozen=True)
+class Framing:
+    """All that decides an image's stored pixels, but their shape. Caches key on its `repr`."""
+
+    interpolation: str = "bilinear"
+    pixel_range: Range = ()
+    fit: str = "crop"  # as `data.fit`
+    margin: int = 0  # The central square is so much smaller, and the photo's ends lie beside it.
+    maps_hdr: bool = True
+
+    @classmethod
+    def of(cls, settings: DataSettings) -> "Framing":
+        fit = "crop" if settings.crops_centre else settings.fit
+        maps_hdr = settings.pixels == "checked"
+        return cls(settings.interpolation, settings.pixel_range, fit, settings.margin, maps_hdr)
+
+    def read(self, path: str | os.PathLike[str], shape: Shape) -> np.ndarray:
+        """Returns `pixels` of an image file."""
+        with opened(path) as image:
+            return self.pixels(image, shape)
+
+    def pixels(self, image: Image.Image, shape: Shape) -> np.ndarray:
+        """Turns an image upright, fills transparency with white, and fits it to `shape`."""
+        height, width, channels = shape
+        image = self._opaque(image).convert("RGB" if channels == 3 else "L")
+        resampling = Image.Resampling[self.interpolation.upper()]
+        if self.margin:
+            return _framed(image, width - 2 * self.margin, self.margin, resampling).reshape(shape)
+        fitted = _padded if self.fit == "pad" else ImageOps.fit
+        return np.asarray(fitted(image, (width, height), resampling)).reshape(shape)
+
+    def resized(self, pixels: np.ndarray, shape: Shape) -> np.ndarray:
+        """Returns `pixels` of a uint8 array, with or without a channel axis."""
+        if pixels.shape == shape and not self.margin:
+            return pixels
+        is_grey = pixels.ndim == 3 and pixels.shape[-1] == 1
+        return self.pixels(Image.fromarray(pixels[..., 0] if is_grey else pixels), shape)
+
+    def _opaque(self, image: Image.Image) -> Image.Image:
+        """Returns the image upright, with 8 bits a channel and no transparency."""
+        if is_deep_colour(image) and self.pixel_range not in ((), (0, 65535)):
+            raise UsageError(
+                f"data.pixel_range cannot apply to 16-bit colour. {DEEP_COLOUR_ADVICE}"
+            )
+        image.load()  # Loading already applies a TIFF's orientation.
+        # `exif_transpose` also rewrites the tags, and fails on any that is malformed.
+        if (turn := _UPRIGHT.get(_orientation(image))) is not None:
+            image = image.transpose(turn)
+        colours = image.info.get(hdr.PROFILE) if self.maps_hdr else None
+        if is_deep(image):  # `convert` would clip the values, and not scale them.
+            image = Image.fromarray(eight_bit(np.asarray(image), self.pixel_range))
+        if colours:
+            image = hdr.to_srgb(image, colours)
+        if not image.has_transparency_data:
+            return image
+        return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+
+
+def read_photo(path, shape, interpolation="bilinear", pixel_range=(), margin=0):  # type: ignore[no-untyped-def]
+    return Framing(interpolation, pixel_range, "crop", margin).read(path, shape)
+
+
+def to_pixels(image, shape, interpolation="bilinear", pixel_range=(), margin=0):  # type: ignore[no-untyped-def]
+    return Framing(interpolation, pixel_range, "crop", margin).pixels(image, shape)
+
+
+def resized(pixels, shape, interpolation="bilinear", margin=0):  # type: ignore[no-untyped-def]
+    return Framing(interpolation, (), "crop", margin).resized(pixels, shape)
 
 
 def upright_shape(path: str | os.PathLike[str]) -> Shape:
@@ -53,12 +116,12 @@ def upright_shape(path: str | os.PathLike[str]) -> Shape:
 
 
 def is_deep(image: Image.Image) -> bool:
-    """Whether its pixels are floats or wide integers, whose scale the file does not say."""
+    """Returns True for pixels of floats or wide integers, whose scale the file does not say."""
     return image.mode.startswith(("I", "F"))
 
 
 def is_deep_colour(image: Image.Image) -> bool:
-    """Whether it has 16 bits in each of several channels. Pillow reads only the upper 8."""
+    """Returns True for 16 bits in each of several channels. Pillow reads only the upper 8."""
     return not is_deep(image) and bool(re.search(";16[BLN]", repr(getattr(image, "tile", ""))))
 
 
@@ -78,34 +141,15 @@ def opened(path: str | os.PathLike[str]) -> Iterator[Image.Image]:
         raise UsageError(f"cannot read the image {path}: {error}") from error
 
 
-def to_pixels(
-    image: Image.Image,
-    shape: Shape,
-    interpolation: str = "bilinear",
-    pixel_range: Range = (),
-    margin: int = 0,
-) -> np.ndarray:
-    """Turns an image upright, fills transparency with white, then resizes and centre-crops it.
-
-    With a `margin`, the central square is so much smaller, and the photo's ends lie beside it.
-    """
-    height, width, channels = shape
-    if is_deep_colour(image) and pixel_range not in ((), (0, 65535)):
-        raise UsageError(f"data.pixel_range cannot apply to 16-bit colour. {DEEP_COLOUR_ADVICE}")
-    image.load()  # Loading already applies a TIFF's orientation.
-    # `exif_transpose` also rewrites the tags, and fails on any that is malformed.
-    if (turn := _UPRIGHT.get(_orientation(image))) is not None:
-        image = image.transpose(turn)
-    if is_deep(image):  # `convert` would clip the values, and not scale them.
-        image = Image.fromarray(eight_bit(np.asarray(image), pixel_range))
-    if image.has_transparency_data:
-        white = Image.new("RGBA", image.size, "white")
-        image = Image.alpha_composite(white, image.convert("RGBA"))
-    image = image.convert("RGB" if channels == 3 else "L")
-    resampling = Image.Resampling[interpolation.upper()]
-    if margin:
-        return _framed(image, width - 2 * margin, margin, resampling).reshape(shape)
-    return np.asarray(ImageOps.fit(image, (width, height), resampling)).reshape(shape)
+def _padded(image: Image.Image, size: tuple[int, int], resampling: Image.Resampling) -> Image.Image:
+    """The whole photo, in the middle of a grey ground of `size`."""
+    # `ImageOps.pad` fails on a strip that would be less than a pixel wide.
+    scale = min(size[0] / image.width, size[1] / image.height)
+    width, height = (max(round(side * scale), 1) for side in image.size)
+    ground = Image.new(image.mode, size, "grey")
+    corner = (size[0] - width) // 2, (size[1] - height) // 2
+    ground.paste(image.resize((width, height), resampling), corner)
+    return ground
 
 
 def _framed(image: Image.Image, side: int, margin: int, resampling: Image.Resampling) -> np.ndarray:
@@ -119,29 +163,27 @@ def _framed(image: Image.Image, side: int, margin: int, resampling: Image.Resamp
     return np.pad(pixels, [(margin - ends[1],) * 2, (margin - ends[0],) * 2, (0, 0)])
 
 
-def resized(
-    pixels: np.ndarray, shape: Shape, interpolation: str = "bilinear", margin: int = 0
-) -> np.ndarray:
-    """Applies `to_pixels` to a uint8 array, with or without a channel axis."""
-    if pixels.shape == shape and not margin:
-        return pixels
-    is_grey = pixels.ndim == 3 and pixels.shape[-1] == 1
-    image = Image.fromarray(pixels[..., 0] if is_grey else pixels)
-    return to_pixels(image, shape, interpolation, margin=margin)
-
-
 def _open(path: str | os.PathLike[str]) -> Image.Image:
+    """Opens a file by what it holds, since photos are often renamed and not converted."""
     with open(path, "rb") as file:
-        start = file.read(len(_JPEG_START))
+        header = file.read(_HEADER_BYTES)
     # The largest phone cameras pass the limit of `Image.open`, which is the whole process's.
-    if start == _JPEG_START:
+    if header.startswith(_JPEG_START):
         return JpegImagePlugin.JpegImageFile(path)
-    if not os.fspath(path).lower().endswith((".heic", ".heif")):
-        return Image.open(path, formats=_FORMATS)
-    import pillow_heif
+    if _is_heic(header):
+        import pillow_heif
 
-    # Built directly, since registering the format would change Pillow for the whole process.
-    return pillow_heif.HeifImageFile(os.fspath(path))
+        # Built directly, since registering the format would change Pillow for the whole process.
+        return pillow_heif.HeifImageFile(os.fspath(path))
+    image = Image.open(path, formats=_FORMATS)
+    hdr.note_colours(image, header)
+    return image
+
+
+def _is_heic(header: bytes) -> bool:
+    """Returns True for a HEIF container, unless its list of brands makes it an AVIF."""
+    brands = header[8 : int.from_bytes(header[:4])]
+    return header[4:8] == b"ftyp" and not re.search(b"avi[fs]", brands)
 
 
 def _orientation(image: Image.Image) -> int:

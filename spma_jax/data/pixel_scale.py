@@ -1,6 +1,5 @@
 """Judges the scale of a source's deep images, where the user has given none."""
 
-import logging
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -9,8 +8,6 @@ from PIL import Image
 
 from spma_jax.data import photos
 from spma_jax.errors import UsageError
-
-logger = logging.getLogger(__name__)
 
 _FAINTEST = 1 / 16  # of white, which would leave 17 grey levels at most
 _ADVICE = "Give the values of black and white, as in --config.data.pixel_range=0,{:.7g}"
@@ -28,7 +25,8 @@ class Peaks:
         elif photos.is_deep(image) and (peak := float(np.asarray(image).max())):
             self._by_kind[image.mode[0]].append((peak, path))
 
-    def require_usual_scale(self) -> None:
+    def require_usual_scale(self, *, of_most: bool) -> None:
+        """Refuses images that would all be nearly black, or with `of_most` half of them."""
         floats = self._by_kind["F"]
         if floats and min(floats)[0] <= 1 < max(floats)[0]:
             mixed = f"{min(floats)[1]} has floats up to 1, but {max(floats)[1]} above"
@@ -45,10 +43,11 @@ class Peaks:
                     f"in images such as {path} no value is above {most:g} of {white}, so they "
                     f"would be nearly black. {advice}"
                 )
-            if usual < _FAINTEST * white:
-                logger.warning(
-                    f"half of the images have no value above {usual:g} of {white}, and so are "
-                    f"nearly black. The brightest is {path}."
+            if of_most and usual < _FAINTEST * white:
+                raise UsageError(
+                    f"half of the images have no value above {usual:g} of {white}, so they would "
+                    f"be nearly black, but {path} reaches {most:g}. Save them all on one scale. "
+                    f"If they are meant to be so dark, give --config.data.pixel_range=0,{white}"
                 )
 
 

@@ -19,7 +19,7 @@ from spma_jax.data.folders import read_folder
 from spma_jax.data.image_cache import cached
 from spma_jax.data.listing import composed
 from spma_jax.data.numpy_files import is_npy_folder, read_npy_folder, read_npz
-from spma_jax.data.photos import LARGEST_KEPT_SIDE, ChooseShape, Shape, resized
+from spma_jax.data.photos import LARGEST_KEPT_SIDE, ChooseShape, Framing, Shape
 from spma_jax.data.selection import selected
 from spma_jax.data.tfds import read_tfds
 from spma_jax.errors import UsageError
@@ -90,7 +90,7 @@ def _choose_shape(settings: DataSettings, stem: str, own_shapes: Iterator[Shape]
     if max(first) <= LARGEST_KEPT_SIDE and all(shape == first for shape in own_shapes):
         return first
     side = _USUAL_SIDE[stem]
-    logger.warning(f"{settings.source}: scaled to {side} px. data.image_size changes that.")
+    logger.info(f"{settings.source}: scaled to {side} px. data.image_size changes that.")
     return side, side, 3
 
 
@@ -99,10 +99,9 @@ def _check_normalisation(settings: DataSettings) -> None:
     for name, values in (("mean", settings.mean), ("std", settings.std)):
         if len(values) not in (1, 3):
             raise UsageError(f"data.{name} has {len(values)} values, but must have 1 or 3")
-    if max(settings.mean) > 1:
+    is_std_of_bytes = min(settings.std) > 10 and settings.pixels == "checked"
+    if max(settings.mean) > 1 or is_std_of_bytes:
         raise UsageError("data.mean and data.std apply to pixels in 0..1, so divide them by 255")
-    if min(settings.std) > 10:
-        logger.warning("data.std applies to pixels in 0..1, so it probably needs dividing by 255")
 
 
 def _held(domain: Domain, shape: Shape, settings: DataSettings) -> Domain:
@@ -117,19 +116,23 @@ def _held(domain: Domain, shape: Shape, settings: DataSettings) -> Domain:
                 split, inputs=np.zeros((0, *shape), np.uint8 if shape[1:] else np.float32)
             )
         if images.shape[1:] != shape or (len(shape) == 3 and domain.margin != settings.margin):
-            images = _resized(split, shape, settings.interpolation, settings.margin)
+            images = _resized(split, shape, Framing.of(settings))
         if not is_streamed:
             return replace(split, inputs=np.asarray(images))
         stored = images if isinstance(images, StoredImages) else StoredImages.of(lambda: images)
         return replace(split, inputs=stored)
 
-    return replace(domain, train=hold(domain.train), test=hold(domain.test))
+    if not domain.is_reserve:
+        return replace(domain, train=hold(domain.train), test=hold(domain.test))
+    # In one piece, so that `Domain.rejoined` copies nothing.
+    whole, first = hold(domain.train.joined(domain.test)), len(domain.train.labels)
+    return replace(domain, train=whole.take(slice(first)), test=whole.take(slice(first, None)))
 
 
-def _resized(split: Split, shape: Shape, interpolation: str, margin: int) -> StoredImages:
+def _resized(split: Split, shape: Shape, framing: Framing) -> StoredImages:
     """Resizes a split's images into the disk cache, since the result may not fit in memory."""
     images = split.inputs
     own = (np.asarray(images[row : row + 1])[0] for row in range(len(images)))
-    rows = (resized(image, shape, interpolation, margin) for image in own)
+    rows = (framing.resized(image, shape) for image in own)
     content = fingerprint(Domain(split, split.take(np.arange(0)), ()))
-    return cached((content, interpolation), margin, (len(images), *shape), rows)
+    return cached((content, framing), None, (len(images), *shape), rows)

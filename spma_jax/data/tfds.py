@@ -14,8 +14,8 @@ from spma_jax.config.settings import DataSettings
 from spma_jax.data.arrays import Domain, Split, StoredImages
 from spma_jax.data.image_cache import cached
 from spma_jax.data.listing import composed
-from spma_jax.data.photos import LARGEST_KEPT_SIDE, ChooseShape, resized
-from spma_jax.data.selection import labelled_domain, selected
+from spma_jax.data.photos import LARGEST_KEPT_SIDE, ChooseShape, Framing
+from spma_jax.data.selection import labelled_domain, sampled, separated
 from spma_jax.errors import UsageError, unknown
 
 _TEST_SPLITS = ("test", "validation", "val")
@@ -28,16 +28,17 @@ _LOCAL_DATA_ADVICE = (
 
 def read_tfds(name: str, settings: DataSettings, choose_shape: ChooseShape) -> Domain:
     """Downloads and prepares the data set if need be, then decodes the images that are kept."""
-    with _tfds() as tfds:
+    with _tfds(name) as tfds:
         family = name.split(":")[0].split("/")[0]
         if family not in (known := tfds.list_builders(with_community_datasets=False)):
             raise unknown("TFDS data set", family, known)
         try:
-            reader = _Reader(tfds, _prepared(tfds, name), choose_shape, settings.interpolation)
-            return reader.domain(settings)
+            return _Reader(tfds, _prepared(tfds, name), choose_shape).domain(settings)
         except (UsageError, MemoryError):
             raise
         except Exception as error:  # TFDS passes on whatever its downloader or TensorFlow raised.
+            if isinstance(error, ImportError) and "cv2" in str(error):
+                raise _not_installed(name, "opencv") from error
             raise UsageError(
                 f"cannot download or read tfds:{name} ({type(error).__name__}: {error}). "
                 + _LOCAL_DATA_ADVICE
@@ -56,10 +57,7 @@ def _prepared(tfds: Any, name: str) -> Any:
 
 
 class _Reader:
-    def __init__(
-        self, tfds: Any, builder: Any, choose_shape: ChooseShape, interpolation: str
-    ) -> None:
-        self._interpolation = interpolation
+    def __init__(self, tfds: Any, builder: Any, choose_shape: ChooseShape) -> None:
         self._tfds, self._builder, self._choose_shape = tfds, builder, choose_shape
         features, supervised = builder.info.features, builder.info.supervised_keys or (None, None)
 
@@ -87,14 +85,14 @@ class _Reader:
         whole = labelled_domain(splits[0], splits[-1] if test else None, settings, source)
         classes = self._builder.info.features[self._label_key].names
         class_names = tuple(composed(classes[int(value)]) for value in whole.class_names)
-        kept = selected(replace(whole, class_names=class_names), settings)
+        kept = sampled(replace(whole, class_names=class_names), settings)
         rows = np.unique(np.concatenate([kept.train.inputs, kept.test.inputs]))
-        images, margin = self._images(names, rows, settings.margin)
+        images, margin = self._images(names, rows, Framing.of(settings))
         train, held = (
             Split(images[np.searchsorted(rows, split.inputs)], split.labels)
             for split in (kept.train, kept.test)
         )
-        return replace(kept, train=train, test=held, margin=margin)
+        return separated(replace(kept, train=train, test=held, margin=margin), settings)
 
     def _is_labelled(self, split: str) -> bool:
         """Whether a split has real labels. In a competition's test split they are all -1."""
@@ -110,8 +108,10 @@ class _Reader:
         order = order[labels[order] >= 0]
         return Split(order + number * _ROWS_OF_A_SPLIT, labels[order])
 
-    def _images(self, names: list[str], rows: np.ndarray, margin: int) -> tuple[StoredImages, int]:
-        """Also returns their margin. Small images of one size stay as they are, and have none."""
+    def _images(
+        self, names: list[str], rows: np.ndarray, framing: Framing
+    ) -> tuple[StoredImages, int]:
+        """Returns the decoded rows and their margin. Small images of one size stay as they are."""
         shape = self._builder.info.features[self._image_key].shape
         if None in shape or shape[-1] not in (1, 3) or max(shape) > LARGEST_KEPT_SIDE:
             # Of all records, so that the selection does not decide the size.
@@ -119,14 +119,14 @@ class _Reader:
             shapes = ((*r[self._image_key].shape[:2], 3) for records in every for r in records)
             shape = self._choose_shape(shapes)
         else:
-            margin = 0
+            framing = Framing()
         folder = files.location(self._builder.data_dir)
-        what = str(folder), names, self._interpolation, hashlib.sha256(rows.data).hexdigest()
+        what = str(folder), names, framing, hashlib.sha256(rows.data).hexdigest()
         info = folder / "dataset_info.json"
-        state = info.read_bytes(), getattr(info.stat(), "st_mtime_ns", 0), margin
+        state = info.read_bytes(), getattr(info.stat(), "st_mtime_ns", 0)
         decoded = map(_eight_bit, self._decoded(names, rows))
-        images = (resized(image, shape, self._interpolation, margin) for image in decoded)
-        return cached(what, state, (len(rows), *shape), images), margin
+        images = (framing.resized(image, shape) for image in decoded)
+        return cached(what, state, (len(rows), *shape), images), framing.margin
 
     def _decoded(self, names: list[str], rows: np.ndarray) -> Iterator[np.ndarray]:
         import tensorflow as tf
@@ -149,17 +149,24 @@ def _eight_bit(pixels: np.ndarray) -> np.ndarray:
     return np.round(pixels / 257 if pixels.dtype == np.uint16 else pixels * 255).astype(np.uint8)
 
 
+def _not_installed(name: str, extras: str) -> UsageError:
+    return UsageError(
+        f'tfds:{name} needs more packages. In the clone, run: pip install ".[{extras}]"'
+    )
+
+
 @contextlib.contextmanager
-def _tfds() -> Iterator[Any]:
+def _tfds(name: str) -> Iterator[Any]:
     is_ours = "tensorflow" not in sys.modules
     try:
         import tensorflow as tf
         import tensorflow_datasets as tfds
     except ImportError as error:
-        raise UsageError(
-            f"TFDS sources need the tfds extra ({error}). In a clone, run: "
-            f'pip install ".[tfds]". {_LOCAL_DATA_ADVICE}'
-        ) from error
+        if error.name == "tensorflow":
+            raise _not_installed(name, "tfds,tensorflow") from error
+        if error.name == "tensorflow_datasets":  # The user's own TensorFlow stays.
+            raise _not_installed(name, "tfds") from error
+        raise UsageError(f"cannot import TFDS ({error}). {_LOCAL_DATA_ADVICE}") from error
     if is_ours:  # It would reserve the GPU's memory. A program that uses it decides that itself.
         tf.config.set_visible_devices([], "GPU")
     # Otherwise each builder first asks a cloud bucket for metadata, and stalls a host offline.

@@ -1,15 +1,18 @@
 """The shift protocol's data: an old domain, and new ones with the same classes."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from spma_jax.config.settings import DataSettings
 from spma_jax.config.shift import ShiftSettings
-from spma_jax.data.arrays import Domain, fingerprint
+from spma_jax.data.arrays import Domain, fingerprint, row_digests
 from spma_jax.data.dataset import Dataset, View
 from spma_jax.data.embedded import ribbon_domains
-from spma_jax.data.selection import selected
+from spma_jax.data.labels import matched
+from spma_jax.data.selection import selected, unlearned
 from spma_jax.data.sources import read_images, read_more
 from spma_jax.errors import UsageError
 from spma_jax.training.extraction import Extractor
@@ -78,18 +81,32 @@ def read_data(settings: ShiftSettings) -> tuple[ShiftData, dict[str, str]]:
         old, new = read_images(data, settings.model.stem), []
     digests = {"data.source": fingerprint(old, *new)}
     if data.new_sources:
-        read = (
-            (source, read_more(source, data, old.input_shape).scorable())
-            for source in data.new_sources
-        )
-        new = [domain.matched_to(old.class_names, source, data.source) for source, domain in read]
+        new = [_new_domain(source, old, data) for source in data.new_sources]
         digests["data.new_sources"] = fingerprint(*new)
+        if data.group_equal:
+            old, *new = _without_learned([old, *new], [data.source, *data.new_sources])
     elif len(old.input_shape) == 1 and not is_ribbon:
         raise UsageError("feature rows have no synthetic shift, so they need data.new_sources")
     splits = Splits.of(old, settings)
     later = tuple(Splits.of(domain, settings) for domain in new) or (_shifted(splits, settings),)
     origins = tuple(domain.test_origin for domain in (old, *(new or [old])))
     return ShiftData(splits, later, old.class_names, origins, old.float_range, not new), digests
+
+
+def _new_domain(source: str, old: Domain, settings: DataSettings) -> Domain:
+    domain = read_more(source, settings, old.input_shape).scorable()
+    names = matched(domain.class_names, old.class_names, settings.labels, source)
+    return replace(domain, class_names=names).matched_to(old.class_names, source, settings.source)
+
+
+def _without_learned(domains: list[Domain], sources: list[str]) -> Iterator[Domain]:
+    """Yields each domain without the test examples that any of them trains on."""
+    learned = np.concatenate([row_digests(domain.train.inputs) for domain in domains])
+    for domain, source in zip(domains, sources, strict=True):
+        if domain.test_origin == "training":
+            yield domain
+        else:
+            yield replace(domain, test=unlearned(domain.test, learned, source)).scorable()
 
 
 def _shifted(splits: Splits, settings: ShiftSettings) -> Splits:
