@@ -17,7 +17,7 @@ from sklearn.datasets import load_sample_images
 from benchmarks.cases import Side, seconds
 from spma_jax.config.defaults import defaults
 from spma_jax.config.settings import DataSettings, ModelSettings
-from spma_jax.data.photos import resized
+from spma_jax.data.photos import Framing
 from spma_jax.models.pretrained import load_pretrained
 from spma_jax.training.cpu_tuning import keep_freed_memory
 from spma_jax.training.extraction import Extractor
@@ -47,7 +47,7 @@ def both_sides(entry: str, count: int, torch_python: str) -> Iterator[tuple]:
     model, data, variables, _ = load_pretrained(*given)
     settings = replace(defaults("incremental"), model=model, data=data, precision="float32")
     shape = (data.image_size, data.image_size, 3)
-    photos = np.stack([resized(photo, shape) for photo in load_sample_images().images])
+    photos = np.stack([Framing().resized(photo, shape) for photo in load_sample_images().images])
     pixels, extractor = np.resize(photos, (count, *shape)), Extractor(settings, shape, variables)
     with tempfile.TemporaryDirectory() as folder:
         mean, std = np.array([data.mean, data.std], np.float32)

@@ -13,7 +13,7 @@ class DamagedError(UsageError):
 
 
 class DivergedError(FloatingPointError):
-    """Training produced a NaN or an infinity."""
+    """Training produced a NaN or an infinity, or a classifier with only one answer."""
 
 
 class Interrupted(KeyboardInterrupt):

@@ -39,7 +39,8 @@ def is_remote(path: Path) -> bool:
 
 
 def children(folder: Path) -> list[Path]:
-    return sorted(folder.iterdir()) if folder.is_dir() else []
+    # In a bucket, gcsfuse stores a placeholder for each folder, which is listed as that folder.
+    return sorted(set(folder.iterdir()) - {folder}) if folder.is_dir() else []
 
 
 def remove(path: Path) -> None:
@@ -56,7 +57,7 @@ def copy(source: Path, target: Path) -> None:
     """Copies a file or a whole folder, into or out of a bucket too."""
     if not source.is_dir():
         return write_whole(target, source.read_bytes())
-    for child in source.iterdir():
+    for child in children(source):
         copy(child, target / child.name)
 
 
@@ -215,3 +216,14 @@ def writing(path: Path | str, advice: str = "") -> Iterator[None]:
         yield
     except OSError as error:
         raise OSError(f"cannot write {path}: {error.strerror or error}{advice}") from error
+
+
+@contextlib.contextmanager
+def bucket_errors() -> Iterator[None]:
+    """Turns the errors of a bucket's client into OSError, as a disk's are."""
+    try:
+        yield
+    except Exception as error:
+        if type(error).__module__.startswith(("gcsfs", "google.auth", "aiohttp")):
+            raise OSError(f"the bucket gave {type(error).__name__}: {error}") from error
+        raise

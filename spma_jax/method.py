@@ -1,7 +1,7 @@
 """`spma_jax.Method`, which baselines and users' own methods subclass, and what its hooks get."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
@@ -17,6 +17,8 @@ from spma_jax.training.inference import map_rows
 from spma_jax.training.procedure import Learner, Task, derive_rng, derive_seed
 
 Arrays = dict[str, Any]
+
+_VALUES_IN_A_CHUNK, _FEWEST_IN_A_CHUNK = 2**22, 4096
 
 
 class _DefaultSettings:
@@ -74,6 +76,14 @@ class Method:
     def _familiarity(self, query: "Query") -> jax.Array:
         """How well each row fits any known class, for a method whose best score does not say."""
         return self.scores(query).max(1)
+
+    def _drawn_scores(self, memory: Arrays) -> tuple[np.ndarray, np.ndarray] | None:
+        """The scores and labels of made-up examples, if an update can change the scores' scale."""
+        return None
+
+    def _after_removal(self, memory: Arrays) -> Arrays:
+        """The memory without any trace that it can lose of classes whose own entries are gone."""
+        return memory
 
     def _overrides(self, hook: str) -> bool:
         return getattr(type(self), hook) is not getattr(Method, hook)
@@ -208,8 +218,17 @@ class CurrentTask:
 
     def class_means(self, features: np.ndarray) -> np.ndarray:
         """Returns the mean feature of each class, shaped (classes, d). Absent ones get zeros."""
-        members = self.labels == np.arange(len(self.new_classes))[:, None]
-        return members @ features / np.maximum(members.sum(1, keepdims=True), 1)
+        counts = np.bincount(self.labels, minlength=len(self.new_classes))
+        sums = np.zeros((len(counts), features.shape[1]))
+        np.add.at(sums, self.labels, features)
+        return sums / np.maximum(counts, 1)[:, None]
+
+    def _chunks(self, width: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Yields `features()` and `labels` in parts, sized for rows of `width` values."""
+        size = max(_VALUES_IN_A_CHUNK // width, _FEWEST_IN_A_CHUNK)
+        for part in (slice(start, start + size) for start in range(0, len(self.labels), size)):
+            features = self._map(_features, self.network, self._task.rows[part], False)
+            yield features.astype(np.float64), self.labels[part]
 
     def _map(self, function: Any, network: Any, rows: np.ndarray, augmented: bool) -> np.ndarray:
         data = self._task.train if augmented else self._task.train.unaugmented()

@@ -53,6 +53,7 @@ class OwnMethod(Method):
                 if "settings" in vars(method) and not isinstance(found, type):
                     raise TypeError("only the config gives `settings`, so name the class itself")
                 freeze(method.Settings(), asdict(method.Settings()), "Settings.")
+                _require_optimizer_read(method)
         except Exception as error:
             raise UsageError(f"cannot use {entry}: {type(error).__name__}: {error}") from error
         own = cls(method, code, digest, isinstance(found, type))
@@ -106,6 +107,15 @@ class OwnMethod(Method):
 
     def _final_head(self, task: CurrentTask) -> Arrays:
         return self.method._final_head(task)
+
+    def _familiarity(self, query: Query) -> jax.Array:
+        return self.method._familiarity(query)
+
+    def _drawn_scores(self, memory: Arrays) -> tuple[np.ndarray, np.ndarray] | None:
+        return self.method._drawn_scores(memory)
+
+    def _after_removal(self, memory: Arrays) -> Arrays:
+        return self.method._after_removal(memory)
 
     def select_examples(self, task: CurrentTask) -> np.ndarray:
         if not self._overrides("select_examples"):
@@ -186,13 +196,23 @@ def load_own_methods(entries: Sequence[str]) -> tuple[tuple[str, ...], dict[str,
 @functools.lru_cache(256)
 def with_settings(kind: type[Method], settings: MethodSettings) -> Method:
     """One of our own methods. Equal settings give the same object, and so share compiled steps."""
-    method = settings._implementation(kind)()
+    method = kind()
     method.settings = settings
     return method
 
 
 def _has_settings(method: Method) -> bool:
     return isinstance(method.Settings, type) and MethodSettings in method.Settings.__mro__[1:]
+
+
+def _require_optimizer_read(method: Method) -> None:
+    """Refuses a field that looks as if it chose the optimizer, but that no code reads."""
+    if "optimizer" not in vars(method.Settings()) or hasattr(method.Settings, "batch_share"):
+        return
+    hooks = (hook for kind in type(method).__mro__ for hook in vars(kind).values())
+    files = {Path(hook.__code__.co_filename) for hook in hooks if inspect.isfunction(hook)}
+    if not any(b".optimizer" in file.read_bytes() for file in files if file.is_file()):
+        raise TypeError("nothing reads its setting `optimizer`: the config sets how it is trained")
 
 
 def _of_numbers(arrays: Arrays) -> Arrays:

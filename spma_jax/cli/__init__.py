@@ -1,6 +1,7 @@
 """The `spma-jax` command."""
 
 import argparse
+import io
 import logging
 import os
 import sys
@@ -11,10 +12,11 @@ from PIL import Image
 
 import spma_jax
 from spma_jax import messages
-from spma_jax.cli import check, model_tools, models, report, train
-from spma_jax.cli.shared import EXIT_DIVERGED, EXIT_INTERRUPTED, EXIT_USAGE
+from spma_jax.cli import cache, check, model_tools, models, report, train
+from spma_jax.cli.shared import EXIT_DIVERGED, EXIT_INTERRUPTED, EXIT_USAGE, say
 from spma_jax.config.caches import cache_folder
 from spma_jax.errors import DivergedError, UsageError
+from spma_jax.files import bucket_errors
 from spma_jax.training.cpu_tuning import keep_freed_memory
 
 _CACHE_BYTES = 2**31
@@ -35,11 +37,16 @@ def main(argv: Sequence[str] | None = None) -> int:
     # Otherwise a bucket is reached through TensorFlow, if that is installed.
     os.environ.setdefault("EPATH_USE_TF", "0")
     Image.MAX_IMAGE_PIXELS = None  # `data.photos` has a limit of its own, a higher one.
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A locale may lack a letter of a class's name.
+        sys.stdout.reconfigure(errors="backslashreplace")
+    # These need no accelerator, which a training run may be holding.
+    if arguments.command in ("check", "report", "export") and "jax" not in sys.modules:
+        os.environ["JAX_PLATFORMS"] = "cpu"
     try:
-        with messages.shown():
+        with messages.shown(), bucket_errors():
             arguments.execute(arguments)
     except (UsageError, DivergedError, OSError, MemoryError) as error:
-        print(f"spma-jax: error: {error}", file=sys.stderr)
+        say(f"spma-jax: error: {error}")
         return EXIT_DIVERGED if isinstance(error, DivergedError) else EXIT_USAGE
     except KeyboardInterrupt:
         advice = " Repeat the command to resume." * can_resume
@@ -52,7 +59,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("spma-jax", description=spma_jax.__doc__, allow_abbrev=False)
     parser.add_argument("--version", action="version", version=spma_jax.__version__)
     commands = parser.add_subparsers(dest="command", required=True)
-    for module in (check, train, report, models, model_tools):
+    for module in (check, train, report, models, model_tools, cache):
         module.add_commands(commands)
     return parser
 

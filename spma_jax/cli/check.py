@@ -3,8 +3,7 @@
 import argparse
 from typing import Any
 
-from spma_jax.cli.models import as_path
-from spma_jax.cli.shared import add_command, loading_jax, say, show
+from spma_jax.cli.shared import add_command, as_path, loading_jax, say, show
 from spma_jax.outputs import require_writable, write_output
 
 
@@ -13,6 +12,12 @@ def add_commands(commands: Any) -> None:
     parser.add_argument("source", metavar="SOURCE", help="as for data.source")
     parser.add_argument("--output", type=as_path, default="contact_sheet.png", metavar="FILE.png")
     parser.add_argument("--config.data.pixel_range", dest="ends", default="", metavar="LOW,HIGH")
+    parser.add_argument(
+        "--config.data.labels",
+        dest="labels",
+        default="checked",
+        choices=("checked", "distinct", "verbatim"),
+    )
 
 
 def check(arguments: argparse.Namespace) -> None:
@@ -25,7 +30,10 @@ def check(arguments: argparse.Namespace) -> None:
     seen = require_writable(arguments.output, "check")
     kind = field_types(DataSettings())["pixel_range"]
     ends = checked("data.pixel_range", arguments.ends, kind, from_text=True)
-    settings = DataSettings(source=arguments.source, pixel_range=ends)
+    # Copies stay in the test set, so that they can be named.
+    settings = DataSettings(
+        source=arguments.source, pixel_range=ends, labels=arguments.labels, group_equal=False
+    )
     domain = read_images(settings, stem="imagenet")
     groups = overview.duplicates(domain)
     lines = [overview.understood(domain, None), f"Equal across classes or splits: {len(groups)}"]

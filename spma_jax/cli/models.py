@@ -121,11 +121,3 @@ def describe(model: Any, path: Path) -> None:
         say(f"It contains {model.stored_examples} {kind}, which an update replays.")
 
 
-def say(message: str) -> None:
-    print(message, file=sys.stderr)
-
-
-def as_path(text: str) -> Path:
-    if "://" in text:
-        raise argparse.ArgumentTypeError(f"{text} must be a local path")
-    return Path(os.path.expanduser(text))

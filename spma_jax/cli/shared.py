@@ -5,6 +5,7 @@ import contextlib
 import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 from spma_jax.errors import UsageError
@@ -64,3 +65,9 @@ def overrides(flags: Sequence[str]) -> Iterator[tuple[str, str]]:
         if value is None or (not equals and value.startswith("--")):
             raise UsageError(f"{word} needs a value")
         yield path, value
+
+
+def as_path(text: str) -> Path:
+    if "://" in text:
+        raise argparse.ArgumentTypeError(f"{text} must be a local path")
+    return Path(os.path.expanduser(text))

@@ -108,10 +108,6 @@ class MethodSettings(Section):
         additions = {"lora": "model.lora_rank", "adapter": "model.adapter_width"}
         return tuple(path for kind, path in additions.items() if settings.model.trainable != kind)
 
-    def _implementation(self, named: type) -> type:
-        """The `Method` that runs with these settings, given the one that the registry names."""
-        return named
-
 
 class Settings(Section):
     protocol: str  # shift or incremental.

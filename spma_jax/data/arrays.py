@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 
 from spma_jax.config.fields import share_of
-from spma_jax.data.groups import in_whole_groups
 from spma_jax.errors import UsageError
 
 
@@ -51,13 +50,18 @@ class Split:
     inputs: Inputs
     labels: np.ndarray  # int32 indices into the class names
     paths: np.ndarray | None = None  # of the rows' files, if they have any
+    digests: np.ndarray | None = None  # `row_digests` of the inputs, before any backbone
+
+    def digested(self) -> "Split":
+        return replace(self, digests=row_digests(self.inputs))
 
     def take(self, rows: np.ndarray | slice) -> "Split":
         """Returns those rows. A mapped file's are not read, so that only the last choice is."""
-        paths, inputs = None if self.paths is None else self.paths[rows], self.inputs
+        inputs = self.inputs
         if isinstance(inputs, np.memmap):
             inputs = StoredImages.of(lambda: self.inputs)
-        return Split(inputs[rows], self.labels[rows], paths)
+        paths, digests = (None if a is None else a[rows] for a in (self.paths, self.digests))
+        return Split(inputs[rows], self.labels[rows], paths, digests)
 
     def capped(self, per_class: int, seed: int | None = None) -> "Split":
         """Keeps `per_class` rows of each class, in order: the first, or a draw by `seed`.
@@ -80,11 +84,12 @@ class Split:
 
     def joined(self, other: "Split") -> "Split":
         """Returns these rows, followed by the other split's."""
-        paths = None
-        if self.paths is not None and other.paths is not None:
-            paths = np.concatenate([self.paths, other.paths])
+        paths, digests = (
+            None if a is None or b is None else np.concatenate([a, b])
+            for a, b in ((self.paths, other.paths), (self.digests, other.digests))
+        )
         labels = np.concatenate([self.labels, other.labels])
-        return Split(_joined(self.inputs, other.inputs), labels, paths)
+        return Split(_joined(self.inputs, other.inputs), labels, paths, digests)
 
 
 @dataclass(frozen=True)
@@ -184,14 +189,6 @@ def share_per_class(labels: np.ndarray, share: float, rng: np.random.RandomState
     """Sorted indices of a random share of each class, rounded down."""
     counts = np.array([share_of(count, share) for count in np.bincount(labels).tolist()])
     return first_per_class(labels, counts, rng)
-
-
-def held_out_share(
-    inputs: Inputs, labels: np.ndarray, share: float, rng: np.random.RandomState, grouped: bool
-) -> np.ndarray:
-    """`share_per_class`. If `grouped`, equal examples are all among its rows, or none is."""
-    rows = share_per_class(labels, share, rng)
-    return in_whole_groups(rows, row_digests(inputs), labels) if grouped and len(rows) else rows
 
 
 def row_digests(inputs: Inputs) -> np.ndarray:

@@ -9,16 +9,17 @@ from pathlib import Path
 
 import numpy as np
 
+from spma_jax.config import caches
 from spma_jax.config.settings import DataSettings
 from spma_jax.data import photos
 from spma_jax.data.arrays import Domain, Split
 from spma_jax.data.image_cache import cached
-from spma_jax.data.layouts import ByClass, find_layout
+from spma_jax.data.layouts import ByClass, Layout, find_layout
 from spma_jax.data.listing import composed
 from spma_jax.data.photos import ChooseShape, Framing, Shape
 from spma_jax.data.pixel_scale import Peaks, float_range
 from spma_jax.data.selection import labelled_domain, sampled, separated
-from spma_jax.data.tables import read_table
+from spma_jax.data.tables import read_metadata, read_table
 
 logger = logging.getLogger(__name__)
 
@@ -29,7 +30,7 @@ _FILES_AT_ONCE = 256
 
 def read_folder(root: Path, settings: DataSettings, choose_shape: ChooseShape) -> Domain:
     """Decodes the photos that the settings keep, to the shape that `choose_shape` picks."""
-    train, test = read_table(root) if root.is_file() else find_layout(root)
+    train, test = _layout(root, settings)
     if settings.pixels == "verbatim" and root.is_dir():
         train, test = _without_hif(train), None if test is None else _without_hif(test)
     ids = [composed(f"{name}/{path.stem}") for name, paths in train.items() for path in paths]
@@ -37,9 +38,11 @@ def read_folder(root: Path, settings: DataSettings, choose_shape: ChooseShape) -
     files = sampled(labelled_domain(*splits, settings, root, ids), settings)
     paths = np.concatenate([files.train.inputs, files.test.inputs]).tolist()
     shape = choose_shape(map(photos.upright_shape, paths))
-    # The inode tells apart the local disks of hosts that share a home.
+    # The inode tells apart the local disks of hosts that share a home. An archive's folder gets a
+    # new one with each version, whose images must replace the last one's.
+    inode = 0 if root.is_relative_to(caches.root()) else root.stat().st_ino
     caps = settings.train_per_class, settings.test_per_class, settings.test_share == 0
-    what = root.resolve(), root.stat().st_ino, settings.paper_classes, *caps, settings.validation
+    what = root.resolve(), inode, settings.paper_classes, *caps, settings.validation
     state, decoded = [_state(path, root) for path in paths], _decoded(paths, shape, settings)
     images = cached((*what, Framing.of(settings)), state, (len(paths), *shape), decoded)
     count = len(files.train.labels)
@@ -48,6 +51,13 @@ def read_folder(root: Path, settings: DataSettings, choose_shape: ChooseShape) -
     learned, scored = whole.take(np.arange(count)), whole.take(np.arange(count, len(paths)))
     found = replace(files, train=learned, test=scored, margin=settings.margin)
     return separated(replace(found, float_range=float_range(paths)), settings)
+
+
+def _layout(root: Path, settings: DataSettings) -> Layout:
+    if root.is_file():
+        return read_table(root)
+    described = None if settings.labels == "verbatim" else read_metadata(root)
+    return described or find_layout(root)
 
 
 def _without_hif(classes: ByClass) -> ByClass:

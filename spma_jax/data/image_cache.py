@@ -13,7 +13,7 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from spma_jax import files, locks
-from spma_jax.config.caches import cache_folder
+from spma_jax.config import caches
 from spma_jax.data.arrays import StoredImages
 from spma_jax.data.photos import Shape
 from spma_jax.messages import progress_bar
@@ -35,7 +35,7 @@ def cached(what: Any, state: Any, shape: Shape, images: Iterable[np.ndarray]) ->
       shape: of all the images together.
       images: yields each row.
     """
-    folder = cache_folder("images") / _digest((what, shape[1:]))
+    folder = caches.entry_folder("images", _digest((what, shape[1:])))
     path, size = folder / f"{_digest((_FORMAT_VERSION, state))}.rgb", math.prod(shape)
     # Held open, since another run may delete it as out of date.
     if (file := _intact(path, size)) is None:
@@ -45,6 +45,7 @@ def cached(what: Any, state: Any, shape: Shape, images: Iterable[np.ndarray]) ->
                     logger.warning(f"{path} is damaged, so the images are decoded again")
                 _write(path, progress_bar(images, "decoding", shape[0], unit="image"))
                 file = path.open("rb")
+        caches.trim()
 
     def reopen() -> np.ndarray:
         return np.memmap(file, np.uint8, "r", shape=shape)

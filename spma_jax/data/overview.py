@@ -7,11 +7,15 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageDraw, ImageOps
 
-from spma_jax.data.arrays import Domain, first_per_class
-from spma_jax.data.feature_cache import content_keys
-from spma_jax.data.photos import resized
+from spma_jax.data.arrays import Domain, first_per_class, row_digests
+from spma_jax.data.photos import Framing
 
-_ORIGINS = {"test": "the source's test set", "held-out": "held out", "training": "the training set"}
+_ORIGINS = {
+    "test": "the source's test set",
+    "held-out": "held out",
+    "cross-validated": "by cross-validation",
+    "training": "the training set",
+}
 _TILE, _CAPTION, _SHEET_CLASSES, _SHEET_IMAGES = 96, 18, 60, 10
 
 
@@ -45,7 +49,7 @@ def duplicates(domain: Domain) -> list[list[str]]:
     )
     for name, split in splits.items():
         paths = range(len(split.labels)) if split.paths is None else split.paths
-        for key, label, path in zip(content_keys(split.inputs), split.labels, paths, strict=True):
+        for key, label, path in zip(row_digests(split.inputs), split.labels, paths, strict=True):
             groups.setdefault(key, []).append((f"{name}, {domain.class_names[label]}", str(path)))
     spread = (group for group in groups.values() if len({place for place, _ in group}) > 1)
     return [[f"{path} ({place})" for place, path in group] for group in spread]
@@ -62,7 +66,7 @@ def contact_sheet(domain: Domain) -> bytes:
         for place, pixels in enumerate(
             np.asarray(train.inputs[shown[train.labels[shown] == label]])
         ):
-            whole = Image.fromarray(resized(pixels, (*pixels.shape[:2], 3)))
+            whole = Image.fromarray(Framing().resized(pixels, (*pixels.shape[:2], 3)))
             tile = ImageOps.contain(whole, (_TILE - 2, _TILE - 2))
             sheet.paste(tile, (place * _TILE, top + _CAPTION))
     sheet.save(content := io.BytesIO(), "PNG")

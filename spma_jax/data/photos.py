@@ -96,18 +96,6 @@ class Framing:
         return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
 
 
-def read_photo(path, shape, interpolation="bilinear", pixel_range=(), margin=0):  # type: ignore[no-untyped-def]
-    return Framing(interpolation, pixel_range, "crop", margin).read(path, shape)
-
-
-def to_pixels(image, shape, interpolation="bilinear", pixel_range=(), margin=0):  # type: ignore[no-untyped-def]
-    return Framing(interpolation, pixel_range, "crop", margin).pixels(image, shape)
-
-
-def resized(pixels, shape, interpolation="bilinear", margin=0):  # type: ignore[no-untyped-def]
-    return Framing(interpolation, (), "crop", margin).resized(pixels, shape)
-
-
 def upright_shape(path: str | os.PathLike[str]) -> Shape:
     with opened(path) as image:
         # Pillow gives a TIFF's size as it is once turned.

@@ -69,8 +69,9 @@ def _read(settings: DataSettings, choose_shape: ChooseShape) -> Domain:
             return read_folder(path, settings, choose_shape)
         domain = read_npy_folder(path, settings)
     elif source.lower().endswith(archives.SUFFIXES) and path.is_file():
-        return _read(replace(settings, source=str(archives.unpacked(path))), choose_shape)
-    elif source.lower().endswith((".csv", ".tsv")) and path.is_file():
+        folder = archives.unpacked(path, any_names=settings.labels != "checked")
+        return _read(replace(settings, source=str(folder)), choose_shape)
+    elif source.lower().endswith((".csv", ".tsv", ".jsonl")) and path.is_file():
         return read_folder(path, settings, choose_shape)
     elif source.lower().endswith(".npz") and path.is_file():
         domain = read_npz(path, settings)

@@ -14,12 +14,11 @@ _RESOLUTION = 1e-6
 
 
 def old_against_new(
-    scores: np.ndarray, labels: np.ndarray, is_new_class: np.ndarray
+    guessed: np.ndarray, margins: np.ndarray, labels: np.ndarray, is_new_class: np.ndarray
 ) -> dict[str, Any]:
     """The margins of old-class test images, and the confusion between old and new classes."""
-    is_new, called_new = is_new_class[labels], is_new_class[scores.argmax(1)]
-    is_own = labels[:, None] == np.arange(scores.shape[1])
-    margins = (scores[is_own] - np.where(is_own, -np.inf, scores).max(1))[~is_new]
+    is_new, called_new = is_new_class[labels], is_new_class[guessed]
+    margins = margins[~is_new]
     return {
         "margin_mean": float(margins.mean()),
         "margin_median": float(np.median(margins)),

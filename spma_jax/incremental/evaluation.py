@@ -12,19 +12,27 @@ from spma_jax.incremental import diagnostics, neighborhoods
 from spma_jax.incremental.strategy import Strategy
 from spma_jax.incremental.task_training import task_gaussians
 from spma_jax.incremental.tasks import TaskSequence
-from spma_jax.training.inference import map_rows
+from spma_jax.training.inference import blocks_to_score, guesses, map_rows
 from spma_jax.training.procedure import Learner
 
 
-def score_rows(strategy: Strategy, model: Learner, data: Dataset, rows: np.ndarray) -> np.ndarray:
-    return map_rows(type(strategy).scores, strategy, model, data, rows)
+def margins(
+    strategy: Strategy, model: Learner, data: Dataset, rows: np.ndarray, classes: int
+) -> np.ndarray:
+    """Returns each row's score of its own class, minus the best of the others."""
+    labels, found = np.asarray(data.labels), []
+    for block in (rows[indices] for indices in blocks_to_score(len(rows), classes)):
+        scores = map_rows(type(strategy).scores, strategy, model, data, block)
+        is_own = labels[block, None] == np.arange(classes)
+        found.append(scores[is_own] - np.where(is_own, -np.inf, scores).max(1))
+    return np.concatenate(found)
 
 
 def task_accuracies(
-    scores: np.ndarray, labels: np.ndarray, task_of_class: np.ndarray
+    guessed: np.ndarray, labels: np.ndarray, task_of_class: np.ndarray
 ) -> dict[str, Any]:
     """The accuracy on all tasks learned so far, and on each of them."""
-    correct, tasks = scores.argmax(1) == labels, task_of_class[labels]
+    correct, tasks = guessed == labels, task_of_class[labels]
     by_task = np.bincount(tasks, correct) / np.bincount(tasks)
     return {"accuracy": float(correct.mean()), "by_task": by_task.tolist()}
 
@@ -37,8 +45,8 @@ def diagnose(
     for number in range(index + 1):
         if len(rows := sequence.held_out(number)):
             data = sequence.task(number).train.unaugmented()
-            guesses = score_rows(strategy, model, data.on_device(), rows).argmax(1)
-            correct += list(guesses == data.labels[rows])
+            guessed, _ = guesses(strategy, model, data.on_device(), rows)
+            correct += list(guessed == data.labels[rows])
     found: dict[str, Any] = {"held_out_accuracy": float(np.mean(correct))} if correct else {}
     if index and strategy.later:
         previous, is_last = (

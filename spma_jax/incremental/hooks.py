@@ -91,8 +91,19 @@ class Hooked(Strategy):
 
     @property
     def measures_familiarity(self) -> bool:
-        method = self.training.method
-        return type(method)._familiarity is not Method._familiarity
+        return self.training.method._overrides("_familiarity")
+
+    def drawn_scores(self, model: Learner[SavedMemory]) -> tuple[np.ndarray, np.ndarray] | None:
+        return self.training.method._drawn_scores(model.memory.method)
+
+    def after_removal(self, model: Learner[SavedMemory]) -> Learner:
+        own = self.training.method._after_removal(dict(model.memory.method))
+        own = hooked_training.typed_like(model.memory.method, own)
+        return model.replace(memory=model.memory._replace(method=own))
+
+    def memory_size(self) -> int:
+        own = self.training.method.init_memory(self.training.setup())
+        return sum(map(np.size, jax.tree.leaves(own)))
 
     @property
     def adds_classes_untrained(self) -> bool:

@@ -19,7 +19,7 @@ from spma_jax.config.fields import (
     one_of,
     share_of,
 )
-from spma_jax.config.settings import MethodSettings, Settings, preset_field
+from spma_jax.config.settings import MethodSettings, Settings, preset_field, split_variant
 from spma_jax.data.dataset import Dataset
 from spma_jax.errors import UsageError
 from spma_jax.incremental.optimizer import Optimizer
@@ -28,17 +28,28 @@ from spma_jax.models.networks import Embedding, Head
 from spma_jax.training.devices import Devices
 from spma_jax.training.inference import Predictor, map_rows, variable_shapes
 from spma_jax.training.loop import Phase, Trained, Trainer
+from spma_jax.training.memory import require_memory
 from spma_jax.training.procedure import Learner, Task
 
 HeadKind = Annotated[str, one_of("linear", "cosine")]
 _Share = Annotated[Positive, Rule(lambda share: share <= 100, "at most 100")]
+# The stored float32, its copies on the device and in a checkpoint, and the float64 of a solve.
+_BYTES_FOR_A_VALUE = 32
+_LESS_MEMORY = {
+    "ranpac": "Lower presets.ranpac.width.",
+    **dict.fromkeys(("fecam", "slca"), "methods=lda keeps one covariance for all classes."),
+    **dict.fromkeys(
+        ("gatf", "gatf_released", "adagauss"),
+        "Lower model.feature_dim, or set classifier.covariance=low_rank.",
+    ),
+}
 
 
 class IncrementalMethodSettings(MethodSettings):
     """What every incremental method has. Attributes with no annotation are not config fields."""
 
     holdout: Fraction = 0.0  # The share of each class, rounded down, that is never learned from.
-    holdout_examples: CountOrZero = 0  # With no such share, so many are held out to calibrate.
+    holdout_examples: CountOrZero = 0  # Held out to calibrate, if nothing else is; at most a tenth.
 
     # How a `Method`'s network is trained. "Frozen" means after the first task.
     head = "linear"
@@ -66,7 +77,7 @@ class IncrementalMethodSettings(MethodSettings):
             return {}
         # Nothing trains, so nothing is augmented, and the features can be stored.
         plain = dict(crop_padding=0, flip=False, trivial_augment=False, min_crop_area=0.0)
-        plain["central_crop"] = settings.data.crops_a_window
+        plain["central_crop"] = settings.data.has_border
         return {"model.trainable": "none"} | {f"data.{name}": v for name, v in plain.items()}
 
     def make_head(self) -> Head:
@@ -96,7 +107,7 @@ class OptimizerSettings(IncrementalMethodSettings):
     learning_rate: Rate = 0.05  # In those tasks.
     head_rate_factor: Rate = 1.0  # The head's rate, over the network's.
     weight_decay: Weight = 2e-4  # On all parameters that get a gradient.
-    clip_norm: NonNegative = 0.0  # The greatest length of the gradient; 0 for no limit.
+    clip_norm: NonNegative = 1.0  # The greatest length of the gradient; 0 for no limit.
     epoch_share: _Share = 0.5  # Those tasks' epochs, as a share of `epochs`.
     batch_share: Positive = 0.5  # Their batch with any turns, as a share of `batch_size`.
     milestones: tuple[Fraction, ...] = (0.45, 0.9)  # Shares of their epochs where the rate falls.
@@ -144,6 +155,13 @@ class Strategy(Predictor):
         """What must be equal for one strategy to go on from the memory of another."""
         return jax.tree.structure(memory)
 
+    def memory_size(self) -> int:
+        return sum(map(np.size, jax.tree.leaves(self.blank_memory())))
+
+    def drawn_scores(self, model: Learner) -> tuple[np.ndarray, np.ndarray] | None:
+        """The scores and labels of made-up examples, if an update can change the scores' scale."""
+        return None
+
     def learned_memory(self, model: Learner) -> Any:
         """What the method stores beyond its network and any head."""
         return model.memory
@@ -181,6 +199,15 @@ class Strategy(Predictor):
         started = time.monotonic()
         model = jax.device_get(self.end_task(trained.learner, before, task.on_device()))
         return Trained(model, trained.seconds + time.monotonic() - started)
+
+    def check_memory(self, name: str) -> None:
+        """Refuses a classifier that this host could not fit."""
+        classes, dim = self.first.num_classes, self.network.feature_dim
+        require_memory(
+            _BYTES_FOR_A_VALUE * self.memory_size(),
+            f"{name} on {classes:,} classes of {dim:,} features",
+            _LESS_MEMORY.get(split_variant(name)[0], "Use fewer features, or methods=ncm."),
+        )
 
     def check_batches(self, name: str, devices: Devices) -> None:
         """Refuses later tasks' batches that the devices cannot share."""

@@ -1,15 +1,19 @@
 """The incremental protocol's data: one seed's class order, cut into tasks."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from spma_jax.config.incremental import IncrementalSettings
-from spma_jax.data.arrays import Domain, Split, share_per_class
+from spma_jax.data.arrays import Domain, Split, first_per_class, share_per_class
 from spma_jax.data.dataset import Dataset, View
+from spma_jax.data.groups import in_whole_groups
 from spma_jax.errors import UsageError
+from spma_jax.incremental.cross_validation import folds_of
 from spma_jax.plan import MethodPlan
+from spma_jax.training.learned import Learned
 from spma_jax.training.procedure import Task, derive_rng, derive_seed
 
 
@@ -62,14 +66,14 @@ class TaskSequence:
 
     def __init__(self, plan: MethodPlan, domain: Domain, seed: int, pretrained: Any = None) -> None:
         self._settings = settings = plan.settings
-        self._holdout, self._seed, self._pretrained = plan.preset.holdout, seed, pretrained
+        self._preset, self._seed, self._pretrained = plan.preset, seed, pretrained
         self.test_origin, self.input_shape = domain.test_origin, domain.input_shape
         sizes = task_sizes(settings, len(domain.class_names))
         order = class_order(settings, domain.class_names, seed)
         self.order, place = order[: sum(sizes)], np.argsort(order).astype(np.int32)
         self.task_of_class = np.repeat(np.arange(len(sizes)), sizes)
         self._view = View.for_training(settings.data, domain.input_shape)
-        self._train = Split(domain.train.inputs, place[domain.train.labels])
+        self._train = replace(domain.train, labels=place[domain.train.labels], paths=None)
         self._test = Split(domain.test.inputs, place[domain.test.labels])
         self._rows = [
             np.flatnonzero(np.isin(self._train.labels, np.flatnonzero(self.task_of_class == index)))
@@ -88,8 +92,10 @@ class TaskSequence:
         # Repeating rows gives the later tasks one shape, and so one compiled step.
         sizes = list(map(len, self._rows))
         capacity = sizes[0] if index == 0 else sum(sizes) if with_earlier else max(sizes[1:])
+        is_everything = np.array_equal(rows, np.arange(len(self._train.labels)))
+        data = self._train if is_everything else self._train.take(np.resize(rows, capacity))
         return Task(
-            self._dataset(self._train.take(np.resize(rows, capacity))),
+            self._dataset(data),
             np.flatnonzero(~np.isin(rows, held_out)),
             self._settings.epochs,
             self._settings.batch_size,
@@ -100,8 +106,32 @@ class TaskSequence:
 
     def held_out(self, index: int) -> np.ndarray:
         """The rows of the task's data that are not learned from."""
-        labels = self._train.labels[self._rows[index]]
-        return share_per_class(labels, self._holdout, derive_rng(self._seed, f"held out {index}"))
+        own, preset = self._examples(index), self._preset
+        rng = derive_rng(self._seed, f"held out {index}")
+        if preset.holdout or self.test_origin == "held-out":  # That hold-out calibrates too.
+            rows = share_per_class(own.labels, preset.holdout, rng)
+        else:
+            sizes, total = np.bincount(own.labels), sum(map(len, self._rows))
+            counts = np.minimum(-(-sizes * preset.holdout_examples // total), sizes // 10)
+            rows = first_per_class(own.labels, counts, rng)
+        is_grouped = self._settings.data.group_equal and len(rows)
+        return in_whole_groups(rows, own.digests, own.labels) if is_grouped else rows
+
+    def folds(self, index: int) -> np.ndarray:
+        """The fold of each row that the task learns from."""
+        own = self._learned_in(index)
+        return folds_of(own.labels, own.digests)
+
+    def learned(self, last: int) -> Learned:
+        """The examples that are learned up to that task."""
+        return Learned.of(*map(self._learned_in, range(last + 1)))
+
+    def _learned_in(self, index: int) -> Learned:
+        return Learned(*(np.delete(array, self.held_out(index)) for array in self._examples(index)))
+
+    def _examples(self, index: int) -> Learned:
+        rows = self._rows[index]
+        return Learned(np.asarray(self._train.digests)[rows], self._train.labels[rows])
 
     def _dataset(self, split: Split) -> Dataset:
         return Dataset.of(split, self._view)

@@ -1,11 +1,11 @@
 """Turns scores into probabilities, and tells known classes from none, by held-out examples.
 
-Only each example's few best scores are stored. So an update can add its own examples to the
-earlier ones, with no earlier image.
+Only each example's few best scores are stored. So an update that trains no network can rescale
+them and add those of its own examples, with no earlier image.
 """
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -13,8 +13,10 @@ import scipy
 
 from spma_jax.data.arrays import places_in_class
 from spma_jax.data.dataset import Dataset
-from spma_jax.training.inference import Predictor, map_rows
+from spma_jax.training.inference import Predictor, blocks_to_score, map_rows
 from spma_jax.training.procedure import Learner
+
+Drawn = tuple[np.ndarray, np.ndarray]  # scores and labels
 
 KEPT_SHARE = 0.95  # of the images of known classes, by the threshold
 
@@ -37,7 +39,8 @@ class Calibration:
         is_known = np.isfinite(own)
         others = np.where(is_own, -np.inf, scores)[is_known] - own[is_known, None]
         others = np.pad(others, ((0, 0), (0, _RIVALS)), constant_values=-np.inf)
-        margins = np.maximum(-np.sort(-others)[:, :_RIVALS], _NO_RIVAL)
+        best = np.sort(np.partition(-others, _RIVALS)[:, :_RIVALS])
+        margins = np.maximum(-best, _NO_RIVAL)
         return joined(cls(labels[is_known], margins, familiarity[is_known]))
 
     @classmethod
@@ -46,7 +49,10 @@ class Calibration:
     ) -> "Calibration | None":
         if not len(rows):
             return None
-        return cls.of(*assessed(predictor, model, data, rows), np.asarray(data.labels)[rows])
+        labels = np.asarray(data.labels)
+        rows = rows[_sample(labels[rows])]
+        blocks = (rows[block] for block in blocks_to_score(len(rows), labels.max() + 1))
+        return joined(*(cls.of(*assessed(predictor, model, data, b), labels[b]) for b in blocks))
 
     @classmethod
     def from_json(cls, stored: dict[str, Any] | None) -> "Calibration | None":
@@ -54,6 +60,18 @@ class Calibration:
 
     def take(self, rows: np.ndarray) -> "Calibration":
         return Calibration(self.labels[rows], self.margins[rows], self.familiarity[rows])
+
+    def carried(self, before: Drawn | None, after: Drawn | None) -> "Calibration":
+        """Returns it for the scores after an update, given both models' scores of made-up examples.
+
+        Those examples are too easy to calibrate on, but they show how the temperature has changed.
+        """
+        if before is None or after is None or before[0].shape[1] < 2:
+            return self
+        old, new = (Calibration.of(scores, scores[:, 0], y) for scores, y in (before, after))
+        assert old is not None and new is not None
+        scaled = self.margins * new.temperature / old.temperature
+        return replace(self, margins=np.where(self.margins > _NO_RIVAL, scaled, _NO_RIVAL))
 
     @functools.cached_property
     def temperature(self) -> float:
@@ -90,10 +108,13 @@ def joined(*parts: Calibration | None) -> Calibration | None:
         return None
     fields = zip(*((part.labels, part.margins, part.familiarity) for part in present), strict=True)
     whole = Calibration(*map(np.concatenate, fields))
-    count = len(whole.labels)
-    order = np.random.RandomState(0).permutation(count)
-    order = order[np.argsort(places_in_class(whole.labels[order]), kind="stable")]
-    return whole.take(np.sort(order[:_MOST_EXAMPLES]))
+    return whole.take(_sample(whole.labels))
+
+
+def _sample(labels: np.ndarray) -> np.ndarray:
+    order = np.random.RandomState(0).permutation(len(labels))
+    order = order[np.argsort(places_in_class(labels[order]), kind="stable")]
+    return np.sort(order[:_MOST_EXAMPLES])
 
 
 def assessed(
@@ -106,8 +127,7 @@ def assessed(
     return scores, map_rows(type(predictor).familiarity, predictor, model, data, rows)
 
 
-def calibration_error(probabilities: np.ndarray, labels: np.ndarray, bins: int = 10) -> float:
+def calibration_error(confidence: np.ndarray, correct: np.ndarray, bins: int = 10) -> float:
     """The expected gap between the top probability and the accuracy, over equal-width bins."""
-    confidence, correct = probabilities.max(1), probabilities.argmax(1) == labels
     places = np.minimum(confidence * bins, bins - 1).astype(int)
-    return float(np.abs(np.bincount(places, correct - confidence)).sum() / len(labels))
+    return float(np.abs(np.bincount(places, correct - confidence)).sum() / len(correct))

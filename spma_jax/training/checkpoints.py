@@ -14,6 +14,7 @@ from spma_jax import files
 from spma_jax.errors import DamagedError, UsageError
 from spma_jax.models.frozen import frozen_in, with_frozen, without_frozen
 from spma_jax.training import hosts, orbax_files
+from spma_jax.training.learned import Learned
 from spma_jax.training.storage import FORMAT_VERSION, require_known_format
 
 logger = logging.getLogger(__name__)
@@ -43,10 +44,15 @@ class Checkpoint:
 
 
 def save(
-    folder: Path, step: int, tree: Any, seconds: float = 0.0, notes: dict[str, Any] | None = None
+    folder: Path,
+    step: int,
+    tree: Any,
+    seconds: float = 0.0,
+    notes: dict[str, Any] | None = None,
+    learned: Learned | None = None,
 ) -> None:
     """Writes a checkpoint, and only then deletes all but the one before it."""
-    arrays = named_arrays(without_frozen(tree))
+    arrays = named_arrays(without_frozen(tree)) | (learned.as_arrays() if learned else {})
     position = dict(format_version=FORMAT_VERSION, step=step, seconds=seconds, notes=notes or {})
 
     def write() -> None:

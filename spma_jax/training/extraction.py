@@ -10,10 +10,11 @@ from typing import Any, cast
 import jax
 import numpy as np
 
+from spma_jax.config import caches
 from spma_jax.config.settings import Settings
-from spma_jax.data.arrays import Domain, Split
+from spma_jax.data.arrays import Domain, row_digests
 from spma_jax.data.dataset import Dataset, View
-from spma_jax.data.feature_cache import FeatureCache, content_keys
+from spma_jax.data.feature_cache import FeatureCache
 from spma_jax.errors import DivergedError
 from spma_jax.models.backbones import named_backbone, viewed_shape
 from spma_jax.models.frozen import KEY, FrozenBackbone
@@ -61,7 +62,7 @@ class Extractor:
     def features(self, *parts: Any) -> list[np.ndarray]:
         """The features of each part's inputs. It computes only those that the cache lacks."""
         sizes = list(map(len, parts))
-        every_key = np.concatenate(list(map(content_keys, parts)))
+        every_key = np.concatenate(list(map(row_digests, parts)))
         keys, firsts, places = np.unique(every_key, return_index=True, return_inverse=True)
         # Hosts compute together, and so must agree on what is missing.
         features, found = hosts.from_leader(lambda: list(self._cache.read(keys, *self.row_shape)))
@@ -75,12 +76,16 @@ class Extractor:
                     raise DivergedError("the frozen backbone gives features that are not finite")
                 hosts.from_leader(functools.partial(self._cache.add, every_key[rows], fresh))
                 progress.advance_by(len(rows))
+        if len(missing) and hosts.is_leader():
+            caches.trim()
         return np.split(features[places], np.cumsum(sizes)[:-1])
 
     def domain(self, images: Domain) -> Domain:
         train, test = self.features(images.train.inputs, images.test.inputs)
         return replace(
-            images, train=Split(train, images.train.labels), test=Split(test, images.test.labels)
+            images,
+            train=replace(images.train, inputs=train),
+            test=replace(images.test, inputs=test),
         )
 
     def _batches(self, parts: tuple[Any, ...], rows: np.ndarray) -> Iterator[tuple[Any, Any]]:
@@ -96,9 +101,10 @@ class Extractor:
     @functools.cached_property
     def _cache(self) -> FeatureCache:
         model = self._settings.model
-        code: Any = model.heads, model.norm_epsilon
+        code: Any = model.heads, model.norm_epsilon, model.activation, model.pooling
         if model.factory:  # Its whole computation, since the file may import others.
             inputs = np.zeros((1, *viewed_shape(self._settings.data, self._shape)), np.float32)
             code = jax.jit(self.network.apply).lower(self.learner.variables, inputs).as_text()
         weights = digest_of(self.learner.batch_stats), code, self._settings.precision
-        return FeatureCache.of(weights, self._shape, self._view)
+        # Each kind of device rounds in its own way, and hosts may share a home folder.
+        return FeatureCache.of(weights, self._shape, self._view, jax.devices()[0].device_kind)

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from spma_jax.data.dataset import Dataset
+from spma_jax.errors import DivergedError
 from spma_jax.training.devices import Devices
 from spma_jax.training.feed import Feed
 from spma_jax.training.procedure import Learner, all_rows, device_share
@@ -19,6 +20,7 @@ from spma_jax.training.programs import compiled, jitted
 # The most rows, and pixels, in one device's share of a chunk. A CPU's should fit its cache.
 _CPU_SHARE, _ACCELERATOR_SHARE = (64, 2**18), (512, 2**23)
 _CHUNKS_IN_FLIGHT = 2
+_SCORES_AT_ONCE = 2**23
 
 # Takes a hashable owner, a learner and a batch of inputs; returns a pytree of rows.
 RowFunction = Callable[[Any, Learner, jax.Array], Any]
@@ -51,6 +53,14 @@ class Predictor(abc.ABC):
     def measures_familiarity(self) -> bool:
         """False if that is only the best score, and so needs no pass of its own."""
         return False
+
+    def after_removal(self, model: Learner) -> Learner:
+        """The model without any trace that it can lose of classes whose own entries are gone."""
+        return model
+
+    def memory_size(self) -> int:
+        """How many values the classifier stores beside its network and any examples."""
+        return 0
 
     @abc.abstractmethod
     def blank_model(self, row: Dataset, stored_examples: int) -> Learner:
@@ -95,6 +105,33 @@ def map_rows(
             jax.block_until_ready(outputs[-1 - _CHUNKS_IN_FLIGHT])
     parts = jax.device_get(devices.single_copy(outputs))
     return jax.tree.map(lambda *parts: np.concatenate(parts)[: len(rows)], *parts)
+
+
+def guesses(
+    predictor: Predictor, model: Learner, data: Dataset, rows: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Returns each row's best class, and how many of its scores are finite."""
+    return map_rows(_guesses, predictor, model, data, rows)
+
+
+def _guesses(predictor: Predictor, model: Learner, inputs: jax.Array) -> tuple[jax.Array, ...]:
+    scores = predictor.scores(model, inputs)
+    return scores.argmax(1), jnp.isfinite(scores).sum(1)
+
+
+def blocks_to_score(count: int, classes: int) -> list[np.ndarray]:
+    """Cuts the indices of `count` rows into blocks whose scores easily fit in memory."""
+    size = max(_SCORES_AT_ONCE // classes, 1)
+    return np.split(np.arange(count), range(size, count, size))
+
+
+def require_several_classes(guessed: np.ndarray, labels: np.ndarray, title: str) -> None:
+    """Fails a classifier that gives one answer to examples of different classes."""
+    if len(np.unique(guessed)) == 1 < len(np.unique(labels)):
+        raise DivergedError(
+            f"{title} predicts one class for all {len(labels):,} examples. Try more epochs, or "
+            "another learning rate."
+        )
 
 
 def accuracy(scores: np.ndarray, labels: np.ndarray | jax.Array) -> float:

@@ -44,14 +44,7 @@ class Launch:
             if self.devices.hosts > 1:
                 progress.say(f"Process 0 is on {socket.gethostname()}, and writes {folder.path}")
             intervals = settings.checkpoint_seconds, settings.log_every, settings.steps_per_dispatch
-            trainer = Trainer(
-                folder.path, self.devices, progress, self.interrupts, *intervals, tell
-            )
-            try:
-                yield trainer
-            finally:  # Those that no finished run has taken into its results.
-                for message in trainer.blow_ups if hosts.is_leader() else ():
-                    logger.warning(message)
+            yield Trainer(folder.path, self.devices, progress, self.interrupts, *intervals, tell)
 
 
 @contextlib.contextmanager

@@ -1,56 +1,42 @@
 """Which examples a model has learned: a digest of each, with its label."""
 
-from pathlib import Path
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import NamedTuple
 
 import numpy as np
 
-from spma_jax.data.feature_cache import content_keys
-from spma_jax.training import checkpoints
+from spma_jax.data.arrays import Split
 
-_BYTES = 16
+PREFIX = "learned."  # of the arrays that hold the record, in a checkpoint or a model
 
 
 class Learned(NamedTuple):
-    """Labelled examples, each known by a digest of its stored input, before any backbone."""
-
-    digests: np.ndarray  # (n, 16) uint8
-    labels: np.ndarray  # (n,) int32 indices into the model's classes
+    digests: np.ndarray  # as `row_digests` gives them, of the inputs before any backbone
+    labels: np.ndarray  # indices into the model's classes
 
     @classmethod
-    def of(cls, inputs: Any, labels: Any) -> "Learned":
-        """Returns one entry for each input, in their order."""
-        packed = bytearray.fromhex(content_keys(inputs).tobytes().decode())
-        digests = np.frombuffer(packed, np.uint8).reshape(-1, _BYTES)
-        return cls(digests, np.asarray(labels, np.int32))
+    def of(cls, *parts: "Split | Learned") -> "Learned":
+        """Returns the examples of digested splits, or of other records."""
+        digests = np.concatenate([np.asarray(part.digests) for part in parts])
+        return cls(digests, np.concatenate([part.labels for part in parts]).astype(np.int32))
 
-    @property
-    def keys(self) -> np.ndarray:
-        """The digests as (n,) strings of bytes, which NumPy can sort and search."""
-        return np.ascontiguousarray(self.digests).view(f"S{_BYTES}")[:, 0]
+    @classmethod
+    def from_arrays(cls, arrays: Mapping[str, np.ndarray]) -> "Learned | None":
+        if (digests := arrays.get(f"{PREFIX}digests")) is None:
+            return None
+        keys = np.ascontiguousarray(digests).view(f"S{digests.shape[1]}")[:, 0]
+        return cls(keys, arrays[f"{PREFIX}labels"])
 
-    def take(self, rows: np.ndarray) -> "Learned":
-        return Learned(self.digests[rows], self.labels[rows])
+    def as_arrays(self) -> dict[str, np.ndarray]:
+        as_bytes = np.ascontiguousarray(self.digests)[:, None].view(np.uint8)
+        return {f"{PREFIX}digests": as_bytes, f"{PREFIX}labels": self.labels}
 
-    def plus(self, *others: "Learned") -> "Learned":
-        """Returns these entries, followed by those of `others`."""
-        return Learned(*map(np.concatenate, zip(self, *others, strict=True)))
+    def has(self, split: Split) -> np.ndarray:
+        """Returns a mask of the digested split's examples that were learned, under any label."""
+        return np.isin(np.asarray(split.digests), self.digests)
 
-
-def write_learned(model_folder: Path, learned: Learned) -> None:
-    """Saves the record beside a model's checkpoints. Every host must call it."""
-    checkpoints.save(learned_folder(model_folder), 0, learned._asdict())
-
-
-def read_learned(model_folder: Path) -> Learned | None:
-    """Returns the record beside a model's checkpoints, or None for a model of format 1.
-
-    Raises:
-      DamagedError: if the record is there, but cannot be read.
-    """
-    saved = checkpoints.latest(learned_folder(model_folder))
-    return None if saved is None else Learned(**saved.arrays)
-
-
-def learned_folder(model_folder: Path) -> Path:
-    return model_folder.with_name(f"{model_folder.name}-learned")
+    def has_as_labelled(self, split: Split) -> np.ndarray:
+        """Returns a mask of those that were learned under the label that the split gives them."""
+        both = Learned.of(self, split)
+        pairs = np.unique(both.digests, return_inverse=True)[1] * 2**32 + both.labels
+        return np.isin(pairs[len(self.labels) :], pairs[: len(self.labels)])

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import itertools
 import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -64,7 +64,6 @@ class Trainer:
     log_every: int
     steps_per_dispatch: int = 0  # 0 chooses by the device
     tell: Callback | None = None  # of each logged step
-    blow_ups: list[str] = field(default_factory=list)  # of phases whose loss stayed finite
 
     def checkpoint_folder(self, phase: str) -> Path:
         return self.workdir / "checkpoints" / phase

@@ -7,7 +7,7 @@ afterwards to move the old classes.
 from spma_jax.incremental.methods.gatf import GatfSettings
 
 ADAGAUSS = GatfSettings(
-    holdout=0.0,
+    holdout_examples=0,
     solver="none",
     zero_init="none",
     anchoring=10.0,

@@ -3,8 +3,9 @@
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
-from spma_jax._maths.rows import product
+from spma_jax._maths.rows import product, unit_rows
 from spma_jax.config.settings import Settings
 from spma_jax.errors import UsageError
 from spma_jax.incremental.strategy import HeadKind, IncrementalMethodSettings
@@ -31,3 +32,14 @@ class ClosedFormSettings(IncrementalMethodSettings):
 def linear_scores(features: jax.Array, query: Query) -> jax.Array:
     """By the memory's (classes, d) `weights` and its `biases`."""
     return product(features, query.memory["weights"].T) + query.memory.get("biases", 0)
+
+
+def best_cosine(features: jax.Array, means: jax.Array, counts: jax.Array, fair: bool) -> jax.Array:
+    """The best cosine with a class mean: a familiarity whose scale outlasts updates.
+
+    The mean of few examples is noisy, and so lies further from its class. `fair` allows for that.
+    """
+    cosines = product(unit_rows(features), unit_rows(means).T)
+    if fair:
+        cosines = 1 - (1 - cosines) * jax.lax.rsqrt(1 + 1 / jnp.maximum(counts, 1))
+    return cosines.max(1, where=counts > 0, initial=-1)

@@ -33,13 +33,14 @@ class Fecam(Method):
         def trains_backbone(self) -> bool:
             return not self.vit_form
 
-        def _implementation(self, named: type) -> type:
-            return FecamVit if self.vit_form else named
-
     def init_memory(self, setup: Setup) -> dict[str, Any]:
+        if self.settings.vit_form:
+            return FecamVit().init_memory(setup)
         return {"means": blank_means(setup), "covariances": blank_matrices(setup)}
 
     def end_task(self, task: CurrentTask) -> dict[str, Any]:
+        if self.settings.vit_form:
+            return FecamVit().end_task(task)
         features, covariances = task.features(), task.memory["covariances"]
         transformed = self._tukey(features)
         off_diagonal = 1 - np.eye(dim := features.shape[1])
@@ -52,6 +53,8 @@ class Fecam(Method):
         return {"means": means, "covariances": covariances}
 
     def scores(self, query: Query) -> jax.Array:
+        if self.settings.vit_form:
+            return FecamVit().scores(query)
         means = self._tukey(query.memory["means"])
         classes = gaussians.ClassGaussians(means, query.memory["covariances"], jnp.ones(len(means)))
         features = self._tukey(query.features)

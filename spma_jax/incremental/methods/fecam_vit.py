@@ -21,14 +21,16 @@ class FecamVit(Method):
         return sums | {"covariances": blank_matrices(setup), "whitenings": blank_matrices(setup)}
 
     def end_task(self, task: CurrentTask) -> dict[str, Any]:
-        memory, features = task.memory, unit(task.features())
+        memory = task.memory
         means, counts, covariances = (memory[n] for n in ("unit_means", "counts", "covariances"))
+        for features, labels in task._chunks(means.shape[1]):
+            for label in np.unique(labels):
+                own = Pooled(np.float64(means[[label]]), counts[[label]], covariances[label])
+                rows = unit(features[labels == label])
+                own = with_rows(own, rows, np.zeros(len(rows), int))
+                (means[label],), (counts[label],), covariances[label] = own
         for label in np.flatnonzero(task.new_classes):
-            own = Pooled(np.float64(means[[label]]), counts[[label]], covariances[label])
-            rows = features[task.labels == label]
-            own = with_rows(own, rows, np.zeros(len(rows), int))
-            (means[label],), (counts[label],), covariances[label] = own
-            memory["whitenings"][label] = _whitening(own.covariance)
+            memory["whitenings"][label] = _whitening(np.float64(covariances[label]))
         return memory
 
     def scores(self, query: Query) -> jax.Array:

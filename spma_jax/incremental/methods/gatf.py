@@ -37,6 +37,7 @@ _ANCHOR_FIELDS = ("transport.rho", "transport.momentum", "transport.refreshes", 
 
 
 class GatfSettings(IncrementalMethodSettings):
+    holdout_examples = 100
     solver: Annotated[str, one_of("sylvester", "ridge", "none")] = "sylvester"  # Of the anchor.
     zero_init: Annotated[str, one_of(*_ZEROED_LAYERS)] = "last"  # The residual's zeroed layers.
     anchoring: Weight = 5.0  # The weight of the distiller's error.
@@ -55,7 +56,9 @@ class GatfSettings(IncrementalMethodSettings):
     def _variants(self, presets: Any) -> dict[str, "GatfSettings"]:
         """The rows of the paper's ablation."""
         return {
-            "decoupled": replace(presets.adagauss, holdout=self.holdout),
+            "decoupled": replace(
+                presets.adagauss, holdout=self.holdout, holdout_examples=self.holdout_examples
+            ),
             "no_anchor": replace(self, solver="none", zero_init="none", finetune_adapter=True),
             "finetuned": replace(self, finetune_adapter=True),
             "full": self,

@@ -22,6 +22,7 @@ from spma_jax.training.programs import is_on
 class GatfLora(Lda):
     class Settings(IncrementalMethodSettings):
         shrinkage: Fraction = 0.0  # The identity's share of the covariance; 0 estimates the best.
+        balanced: bool = True  # Keeps a small class from taking the others' examples.
         anchoring: Weight = 1.0  # The weight of the features' drift, over their mean square.
         map_ridge: Weight = 1.0  # Pulls the map to the identity; relative to the mean square.
         head: HeadKind = "cosine"  # Trains each task, and is not used to classify.

@@ -9,27 +9,27 @@ from typing import Any
 import jax
 import numpy as np
 
-from spma_jax._maths.rows import product, unit_rows
 from spma_jax.config.fields import Fraction
-from spma_jax.incremental.methods.closed_form import ClosedFormSettings, linear_scores
-from spma_jax.incremental.methods.pooled import Pooled, with_rows
+from spma_jax.incremental.methods.closed_form import ClosedFormSettings, best_cosine, linear_scores
+from spma_jax.incremental.methods.pooled import Pooled, drawn_scores, with_task
 from spma_jax.incremental.methods.prototypes import blank_means
 from spma_jax.method import CurrentTask, Method, Query, Setup
 
 _LEAST_SHRINKAGE = 1e-4
+_CENTRE_STEP = 16  # standard deviations
 
 
 class Lda(Method):
     class Settings(ClosedFormSettings):
         shrinkage: Fraction = 0.0  # The identity's share of the covariance; 0 estimates the best.
+        balanced: bool = True  # Keeps a small class from taking the others' examples.
 
     def init_memory(self, setup: Setup) -> dict[str, Any]:
-        classes, dim = setup.num_classes, setup.feature_dim
-        sums = Pooled(blank_means(setup), np.zeros(classes, int), np.zeros((dim, dim)))
-        return sums._asdict() | {"weights": blank_means(setup), "biases": np.zeros(classes)}
+        head = {"weights": blank_means(setup), "biases": np.zeros(setup.num_classes)}
+        return Pooled.blank(setup)._asdict() | head
 
     def end_task(self, task: CurrentTask) -> dict[str, Any]:
-        return self.solved(with_rows(Pooled.of(task.memory), task.features(), task.labels))
+        return self.solved(with_task(Pooled.of(task.memory), task))
 
     def solved(self, classes: Pooled) -> dict[str, Any]:
         """The memory for those statistics."""
@@ -41,20 +41,29 @@ class Lda(Method):
         precision = np.linalg.inv(shrunk)
         # Scores about the centre of the classes stay accurate in float32 far from the origin.
         centre = means[counts > 0].mean(0)
+        if self.settings.balanced:  # The exact centre would give away a class that is removed.
+            step = 2 ** np.ceil(np.log2(_CENTRE_STEP * np.sqrt(typical or means.var() or 1)))
+            centre = np.round(centre / step) * step
         weights = (means - centre) @ precision
         biases = -0.5 * np.sum(weights * (means + centre), axis=1)
-        # The mean of few images is noisy, and so lies further from every image. This undoes that.
+        # The mean of few images is noisy, and so lies further from every image. Undoing all of that
+        # is right on average, but lets the luckiest small class take the others' images.
         noise = held_out_distance(covariance, precision, share, counts.sum(), freedom)
-        biases += 0.5 * noise / np.maximum(counts, 1)
+        biases += (0.25 if self.settings.balanced else 0.5) * noise / np.maximum(counts, 1)
         return classes._asdict() | {"weights": weights, "biases": biases}
 
     def scores(self, query: Query) -> jax.Array:
         return linear_scores(query.features, query)
 
     def _familiarity(self, query: Query) -> jax.Array:
-        """The best cosine with a class mean. Its scale, unlike the scores', outlasts updates."""
-        cosines = product(unit_rows(query.features), unit_rows(query.memory["means"]).T)
-        return cosines.max(1, where=query.memory["counts"] > 0, initial=-1)
+        means, counts = query.memory["means"], query.memory["counts"]
+        return best_cosine(query.features, means, counts, self.settings.balanced)
+
+    def _drawn_scores(self, memory: dict[str, Any]) -> tuple[np.ndarray, np.ndarray]:
+        return drawn_scores(memory)
+
+    def _after_removal(self, memory: dict[str, Any]) -> dict[str, Any]:
+        return memory if self.settings.balanced else self.solved(Pooled.of(memory))
 
 
 def oracle_shrinkage(covariance: np.ndarray, freedom: int) -> float:

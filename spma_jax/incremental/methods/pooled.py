@@ -4,13 +4,21 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from spma_jax.incremental.methods.prototypes import covariance, linear_map
+from spma_jax.incremental.methods.prototypes import blank_means, covariance, linear_map
+from spma_jax.method import CurrentTask, Setup
+
+_DRAWS = 2000
 
 
 class Pooled(NamedTuple):
     means: Any  # (classes, d)
     counts: Any  # (classes,)
     covariance: Any  # (d, d): the mean square about the class means
+
+    @classmethod
+    def blank(cls, setup: Setup) -> "Pooled":
+        spread = np.zeros((setup.feature_dim,) * 2, np.float32)
+        return cls(blank_means(setup), np.zeros(setup.num_classes, int), spread)
 
     @classmethod
     def of(cls, memory: dict[str, Any]) -> "Pooled":
@@ -35,7 +43,32 @@ def with_rows(classes: Pooled, rows: np.ndarray, labels: np.ndarray) -> Pooled:
     counts = classes.counts + np.bincount(labels, minlength=len(before))
     np.add.at(sums, labels, rows)
     means = sums / np.maximum(counts, 1)[:, None]
-    within, offsets = rows - means[labels], classes.means - means
-    scatter = before.sum() * classes.covariance + (before * offsets).T @ offsets
-    spread = (scatter + within.T @ within) / counts.sum()
+    # A mean that moves adds to its earlier rows' spread, as one more row would.
+    moves = (np.sqrt(before) * (classes.means - means))[np.unique(labels)]
+    within = np.concatenate([rows - means[labels], moves])
+    spread = within.T @ within
+    spread += before.sum() * classes.covariance
+    spread /= counts.sum()
     return Pooled(means, counts, spread)
+
+
+def with_task(classes: Pooled, task: CurrentTask) -> Pooled:
+    """`with_rows` of all the task's features, which it never holds at once."""
+    for rows, labels in task._chunks(len(classes.covariance)):
+        classes = with_rows(classes, rows, labels)
+    return classes
+
+
+def drawn_scores(memory: dict[str, Any]) -> tuple[np.ndarray, np.ndarray]:
+    """A linear head's scores of draws from its own classes' Gaussians, and the draws' labels."""
+    means, counts, spread = Pooled.of(memory)
+    known, rng = np.flatnonzero(counts), np.random.RandomState(0)
+    weights, labels = np.float64(memory["weights"][known]), rng.randint(len(known), size=_DRAWS)
+    # Only the directions that the head reads are drawn, since a wide layer has thousands more.
+    basis = np.linalg.qr(weights.T).Q
+    variances, axes = np.linalg.eigh(basis.T @ spread @ basis)
+    # A symmetric root, so that a small change of the model is a small change of the draws.
+    root = (axes * np.sqrt(np.maximum(variances, 0))) @ axes.T
+    rows = means[known][labels] @ basis + rng.standard_normal((_DRAWS, len(root))) @ root
+    biases = memory["biases"][known] if "biases" in memory else 0
+    return rows @ (weights @ basis).T + biases, labels

@@ -1,5 +1,6 @@
 """RanPAC (McDonnell et al., 2023): ridge regression on a wide random layer."""
 
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -7,9 +8,8 @@ import numpy as np
 
 from spma_jax._maths.rows import product
 from spma_jax.config.fields import Count
-from spma_jax.incremental.methods.closed_form import linear_scores
-from spma_jax.incremental.methods.ridge import Ridge, blank_sums
-from spma_jax.method import CurrentTask, Query, Setup
+from spma_jax.incremental.methods.ridge import Ridge
+from spma_jax.method import Arrays, CurrentTask, Setup
 
 
 class Ranpac(Ridge):
@@ -18,16 +18,17 @@ class Ranpac(Ridge):
 
         fixed_fields = ("width",)
 
-    def init_memory(self, setup: Setup) -> dict[str, Any]:
-        projection = np.zeros((setup.feature_dim, self.settings.width), np.float32)
-        return blank_sums(setup.num_classes, self.settings.width) | {"projection": projection}
+    def init_memory(self, setup: Setup) -> Arrays:
+        sums = super().init_memory(replace(setup, feature_dim=self.settings.width))
+        return sums | {"projection": np.zeros((setup.feature_dim, self.settings.width), np.float32)}
 
-    def end_task(self, task: CurrentTask) -> dict[str, Any]:
+    def expanded(self, features: Any, memory: Arrays) -> Any:
+        if isinstance(features, np.ndarray):
+            return np.maximum(features @ memory["projection"], 0)
+        return jax.nn.relu(product(features, memory["projection"]))
+
+    def end_task(self, task: CurrentTask) -> Arrays:
         projection = task.memory["projection"]
         if not task.old_classes.any():
             projection[:] = task.rng.standard_normal(projection.shape)
-        return self.with_rows(task, np.maximum(task.features() @ projection, 0))
-
-    def scores(self, query: Query) -> jax.Array:
-        hidden = jax.nn.relu(product(query.features, query.memory["projection"]))
-        return linear_scores(hidden, query)
+        return super().end_task(task)
