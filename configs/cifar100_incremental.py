@@ -14,7 +14,7 @@ from spma_jax.config.variants import (
     TRAINED_BY_LWF,
     parsed,
     with_baselines,
-    with_gatfs_holdout,
+    with_papers_settings,
     with_twenty_tasks,
 )
 
@@ -91,7 +91,7 @@ def get_config(variant: str = "") -> ConfigDict:
             gatf_plus=dict(anchoring=2.0),
             adagauss=dict(anchoring=1.5),
         )
-    with_gatfs_holdout(config)
+    with_papers_settings(config)
     if "twenty" in variants:
         with_twenty_tasks(config, released_script=True)
     if "baselines" in variants:

@@ -8,7 +8,7 @@ combine, as in `:small,baselines`. docs/config.md lists every field, with each m
 
 from ml_collections import ConfigDict
 
-from spma_jax.config.variants import parsed, with_baselines
+from spma_jax.config.variants import parsed, with_baselines, with_papers_settings
 
 
 def get_config(variant: str = "") -> ConfigDict:
@@ -37,4 +37,5 @@ def get_config(variant: str = "") -> ConfigDict:
         config.seeds = (21, 22, 23)
         config.epochs = 2
         config.model.update(stem="imagenet", width=16)
+    with_papers_settings(config)
     return with_baselines(config) if "baselines" in variants else config

@@ -13,7 +13,7 @@ from spma_jax.config.variants import (
     TRAINED_BY_LWF,
     parsed,
     with_baselines,
-    with_gatfs_holdout,
+    with_papers_settings,
     with_twenty_tasks,
 )
 
@@ -49,7 +49,7 @@ def get_config(variant: str = "") -> ConfigDict:
     # As published for ImageNet's photos
     config.presets.pass_ = dict(temperature=1.0, first_adam_rate=0.0)
     config.presets.efc = dict(learning_rate=1e-5, head_rate_factor=10.0)
-    with_gatfs_holdout(config)
+    with_papers_settings(config)
     if "twenty" in (variants := parsed(variant, "twenty", "baselines")):
         with_twenty_tasks(config)
         # As in AdaGauss's script for 20 tasks. No other method here fine-tunes its adapter.

@@ -14,7 +14,7 @@ from spma_jax.config.variants import published_vit_protocol
 
 def get_config() -> ConfigDict:
     order = tuple(np.random.RandomState(1993).permutation(200).tolist())
-    config = published_vit_protocol(source="imagenet-r", paper_order=order)
+    config = published_vit_protocol(source="imagenet-r", paper_order=order, test_share=0.2)
     config.model.pretrained = "timm/vit_base_patch16_224.augreg_in21k_ft_in1k"
     # The methods that train nothing see the central 224 px of 256.
     config.data.update(min_crop_area=0.05, flip=True)

@@ -44,7 +44,7 @@ def get_config(variant: str = "") -> ConfigDict:
     config.model = dict(pretrained="timm/vit_tiny_patch16_224.augreg_in21k_ft_in1k")
     config.data = dict(source="PACS/photo", image_size=80, interpolation="bicubic", flip=True)
     config.data.new_sources = ("PACS/art_painting", "PACS/cartoon", "PACS/sketch")
-    config.data.update(train_per_class=64, test_per_class=40)
+    config.data.update(train_per_class=64, test_per_class=40, test_share=0.2)
     config.anchors = dict(per_class=16, batch_size=16)
     if "tuning" in variants:
         config.data.validation = True

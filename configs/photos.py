@@ -14,7 +14,7 @@ def get_config() -> ConfigDict:
     config.protocol = "incremental"
     config.methods = ("lda",)
     config.num_tasks = 1
-    config.data = dict(source="photos", interpolation="bicubic", central_crop=True)
+    config.data = dict(source="photos", interpolation="bicubic")
     config.model = dict(pretrained="facebook/dinov2-small", trainable="none")
     config.presets = dict(fecam=dict(vit_form=True))
     config.diagnostics = False

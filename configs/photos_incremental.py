@@ -26,7 +26,7 @@ def get_config() -> ConfigDict:
     config.anti_collapse = 0.0  # It needs a batch of more rows than features.
     config.transport = dict(expansion=2, refreshes=3, momentum=0.0, rate_factor=20.0)
     config.presets = dict(
-        gatf=dict(holdout=0.0, anchoring=0.5, calibration=0.5),
-        gatf_plus=dict(holdout=0.0, anchoring=0.5),
+        gatf=dict(anchoring=0.5, calibration=0.5),
+        gatf_plus=dict(anchoring=0.5),
     )
     return config

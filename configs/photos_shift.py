@@ -21,6 +21,4 @@ def get_config() -> ConfigDict:
     config.data = dict(source="photos", image_size=224, min_crop_area=0.35, flip=True)
     config.model = dict(pretrained="timm/resnet18.a1_in1k")
     config.anchors = dict(per_class=16, batch_size=16)
-    # With so few anchors a chart can fit its own exactly, and its term then swamps the loss.
-    config.presets = dict(spma_og=dict(chart=0.0))
     return config

@@ -36,7 +36,7 @@ def get_config(variant: str = "") -> ConfigDict:
     config.model = dict(pretrained="timm/vit_tiny_patch16_224.augreg_in21k_ft_in1k")
     config.model.trainable = "lora"
     config.data = dict(source="PACS/sketch", image_size=112, interpolation="bicubic", flip=True)
-    config.data.update(class_order="seed", train_per_class=80, test_per_class=40)
+    config.data.update(class_order="seed", train_per_class=80, test_per_class=40, test_share=0.2)
     config.cosine_decay = True
     config.rotation = config.diagnostics = config.calibrate = False
     config.presets = dict(lda=dict(head="linear"), gatf_lora=dict(head="linear"))

@@ -13,7 +13,7 @@ from spma_jax.config.variants import (
     TRAINED_BY_LWF,
     parsed,
     with_baselines,
-    with_gatfs_holdout,
+    with_papers_settings,
     with_twenty_tasks,
 )
 
@@ -34,7 +34,7 @@ def get_config(variant: str = "") -> ConfigDict:
     )
     config.presets = {name: dict(learning_rate=0.001) for name in TRAINED_BY_LWF}
     config.presets.dpcr.ridge = 2000.0
-    with_gatfs_holdout(config)
+    with_papers_settings(config)
     if "twenty" in (variants := parsed(variant, "twenty", "baselines")):
         with_twenty_tasks(config, released_script=True)
     return with_baselines(config) if "baselines" in variants else config

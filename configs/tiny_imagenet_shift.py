@@ -9,7 +9,7 @@ The variant `:baselines` runs every method.
 
 from ml_collections import ConfigDict
 
-from spma_jax.config.variants import parsed, with_baselines
+from spma_jax.config.variants import parsed, with_baselines, with_papers_settings
 
 
 def get_config(variant: str = "") -> ConfigDict:
@@ -24,4 +24,5 @@ def get_config(variant: str = "") -> ConfigDict:
         std=(0.229, 0.224, 0.225),
     )
     config.model = dict(stem="imagenet")
+    with_papers_settings(config)
     return with_baselines(config) if parsed(variant, "baselines") else config

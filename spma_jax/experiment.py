@@ -13,6 +13,8 @@ from spma_jax.config.loading import to_settings
 from spma_jax.config.settings import split_variant
 from spma_jax.data.overview import understood
 from spma_jax.errors import DivergedError, UsageError
+from spma_jax.models.backbones import viewed_shape
+from spma_jax.models.factory import probe, require_same_probe
 from spma_jax.plan import Plan, make_plan
 from spma_jax.protocols import PROTOCOLS
 from spma_jax.report.saving import require_page_writable
@@ -22,7 +24,7 @@ from spma_jax.training.extraction import frozen_learner
 from spma_jax.training.launch import Launch, launched
 from spma_jax.training.pool import pool, ranked_metric, scored_on
 from spma_jax.training.workdir import Workdir, run_key
-from spma_jax.unread import warn_of_unread_in_run
+from spma_jax.unread import refuse_unread_in_run
 
 logger = logging.getLogger(__name__)
 
@@ -78,15 +80,16 @@ def launch_run(
         stored = record["identity"].get("shared", {}) if record else None
         plan = hosts.on_all(lambda: make_plan(given, protocol.read_data, stored))
         experiment = hosts.on_all(lambda: protocol.experiment(plan, launch.devices))
+        hosts.on_all(lambda: refuse_unread_in_run(plan, given, choices, record))
+        probed = hosts.on_all(lambda: _probed(plan, record))
         _require_equal_hosts(plan)
         with folder.locked():
             hosts.from_leader(lambda: require_page_writable(folder.path))
             found = experiment.describe()
             data = {"class_names": plan.data.class_names, "input_shape": plan.data.input_shape}
-            folder.claim(dataclasses.asdict(plan.settings), plan.identity, data | found)
+            folder.claim(dataclasses.asdict(plan.settings), plan.identity, data | found | probed)
             if hosts.is_leader():
                 logger.info(understood(plan.data, found=found))
-                warn_of_unread_in_run(plan, given, choices.changed)
             with listening(plan.settings, folder.path, callback) as tell:
                 failures = _train_missing(plan, experiment, folder, launch, tell)
             if hosts.is_leader():
@@ -95,6 +98,17 @@ def launch_run(
             if results["runs"]:
                 hosts.from_leader(lambda: _write_report(folder))
             return Outcome(results, _unexpected(failures, plan, results))
+
+
+def _probed(plan: Plan, record: dict[str, Any] | None) -> dict[str, Any]:
+    """What a user's backbone computes, which must be what it did when the workdir was made."""
+    model, data = plan.settings.model, plan.settings.data
+    if not model.factory:
+        return {}
+    now = probe(model, viewed_shape(data, plan.data.input_shape))
+    stored = record["data"].get("probe", now) if record else now
+    require_same_probe(model.factory, stored, now)
+    return {"probe": stored}
 
 
 def _write_report(folder: Workdir) -> None:

@@ -14,10 +14,10 @@ from spma_jax.config.fields import checked, field_types, flatten, freeze, nested
 from spma_jax.config.identity import Identity, content_key, method_identity, shared_identity
 from spma_jax.config.settings import OWN, Settings, changes_for, preset_field, split_variant
 from spma_jax.config.sweeps import report_idle_axes, rows_of, share_of_job
-from spma_jax.data.row_scale import warn_if_lopsided, with_row_scale
+from spma_jax.data.row_scale import with_row_scale
 from spma_jax.errors import UsageError, unknown
 from spma_jax.method import Method
-from spma_jax.models.backbones import standardizes, viewed_shape
+from spma_jax.models.backbones import viewed_shape
 from spma_jax.models.factory import factory_digest, users_backbone
 from spma_jax.models.pretrained import load_pretrained
 from spma_jax.models.pretrained.checkpoint import digest_of
@@ -98,13 +98,16 @@ def make_plan(
     if model.factory:
         digests["model.factory"] = factory_digest(model.factory)
     if model.pretrained:
-        model, data, weights, digests["model.pretrained"] = load_pretrained(model, data)
+        known_as = (stored or {}).get(content_key("model.pretrained"), "")
+        model, data, weights, digests["model.pretrained"] = load_pretrained(model, data, known_as)
 
     # Data can take minutes to read, so mistakes in the methods come first.
     draft = replace(given, methods=tuple(own), model=model, data=data)
     known = field_types(registry(given.protocol).OWN_PRESET)
+    stores_features = False
     for name, file in own.items():
         method = plan_method(draft, name, file)
+        stores_features |= method.settings.stores_features
         known = known | field_types(method.preset) if file else known
         if not method.settings.epochs:
             raise UsageError("epochs must be at least 1, got 0. Only an update can have none.")
@@ -117,7 +120,9 @@ def make_plan(
     if model.backbone == "mlp" or model.factory or len(loaded.input_shape) == 1:
         precision = "float32"  # None of our convolutions runs.
     elif precision == "auto":  # A resumed run keeps its precision, whatever the hardware.
-        precision = (stored or {}).get("precision") or fastest_safe_precision()
+        # A head is fitted to the features' very values, which every device and runtime must give.
+        usual = "float32" if stores_features else fastest_safe_precision()
+        precision = (stored or {}).get("precision") or usual
     if not model.factory:  # A user's backbone gets the rows that it was made for.
         data = with_row_scale(data, loaded.first_inputs, stored)
     if not data.pixel_range:  # So that the model reads later files on the same scale.
@@ -125,12 +130,10 @@ def make_plan(
         data = replace(data, pixel_range=loaded.float_range if found else ())
     settings = replace(draft, precision=precision, data=data)
     methods = {name: plan_method(settings, name, file) for name, file in own.items()}
-    if raw := [name for name, plan in methods.items() if not standardizes(plan.settings)]:
-        warn_if_lopsided(data, raw[0])
     shape, each = loaded.input_shape, [method.settings for method in methods.values()]
     frozen = weights
     if model.factory:
-        backbone, weights = users_backbone(model.factory, viewed := viewed_shape(data, shape))
+        backbone, weights = users_backbone(model, viewed := viewed_shape(data, shape))
         digests |= {} if weights is None else {"model.pretrained": digest_of(weights)}
         frozen = weights
     if not any(own.model.has_frozen_weights for own in each):

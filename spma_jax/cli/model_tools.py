@@ -5,8 +5,9 @@ import io
 import json
 from typing import Any
 
-from spma_jax.cli.models import add_model_command, as_path, describe, load, say
-from spma_jax.cli.shared import add_command, loading_jax, show
+from spma_jax.cli.models import add_model_command, describe, load
+from spma_jax.cli.shared import add_command, as_path, loading_jax, say, show
+from spma_jax.outputs import require_writable, write_output
 from spma_jax.report.formats import markdown_text
 
 
@@ -36,14 +37,12 @@ def add_commands(commands: Any) -> None:
 
 
 def evaluate(arguments: argparse.Namespace) -> None:
-    """Score a model on a source's test set, or on all of it if it has none."""
+    """Score a model on a source's test set, or else on all of it, but not on what it has learned."""
     with loading_jax():
         from spma_jax.deploy.evaluate import Evaluation
         from spma_jax.deploy.labelled import Labelled
-        from spma_jax.deploy.model_file import require_unused, write_new
-    for path, suffix in ((arguments.output, ".json"), (arguments.report, ".html")):
-        if path:
-            require_unused(path, suffix)
+    paths = arguments.output, arguments.report
+    seen = {path: require_writable(path, "evaluate") for path in paths if path}
     found = Evaluation.of(load(arguments), Labelled(arguments.data))
     figures = found.figures
     for name in ("accuracy", "balanced_accuracy", "calibration_error"):
@@ -56,10 +55,11 @@ def evaluate(arguments: argparse.Namespace) -> None:
     _table(("Class", "Images", "Recall", "Precision"), classes)
     _table(("Label", "Taken for", "Images"), [[*pair.values()] for pair in figures["confusions"]])
     _table(("Unknown to the model", "Images"), [*figures["unknown_classes"].items()])
-    if arguments.output:
-        write_new(arguments.output, json.dumps({"format_version": 1} | figures, indent=2), ".json")
-    if arguments.report:
-        write_new(arguments.report, found.page(), ".html")
+    if path := arguments.output:
+        text = json.dumps({"format_version": 1} | figures, indent=2)
+        write_output(path, text, "evaluate", seen[path])
+    if path := arguments.report:
+        write_output(path, found.page(), "evaluate", seen[path])
 
 
 def inspect(arguments: argparse.Namespace) -> None:
@@ -84,11 +84,10 @@ def embed(arguments: argparse.Namespace) -> None:
 
         from spma_jax.deploy.evaluate import embed as features_of
         from spma_jax.deploy.labelled import Labelled
-        from spma_jax.deploy.model_file import require_unused, write_new
-    require_unused(arguments.output)
+    seen = require_writable(arguments.output, "embed")
     arrays: Any = features_of(load(arguments), Labelled(arguments.data))
     np.savez(content := io.BytesIO(), format_version=1, **arrays)
-    write_new(arguments.output, content.getvalue())
+    write_output(arguments.output, content.getvalue(), "embed", seen)
     say(f"wrote {arguments.output}: features of shape {arrays['features'].shape}.")
 
 
@@ -106,12 +105,10 @@ def edit(arguments: argparse.Namespace) -> None:
 def convert(arguments: argparse.Namespace) -> None:
     """Write a model as one ONNX or StableHLO file, from uint8 images to scores."""
     with loading_jax():
-        from spma_jax.deploy.convert import convert as serialize
-        from spma_jax.deploy.model_file import require_unused, write_new
-    require_unused(arguments.output)
-    write_new(arguments.output, serialize(model := load(arguments), arguments.to))
+        from spma_jax.deploy.convert import convert as write
+    paths = " and ".join(map(str, write(model := load(arguments), arguments.to, arguments.output)))
     shape = ", ".join(map(str, model.batch_shape))
-    say(f"wrote {arguments.output}, which takes {model.batch_type} of shape (batch, {shape}).")
+    say(f"wrote {paths}, for {model.batch_type} inputs of shape (batch, {shape}).")
 
 
 def _table(heading: tuple[str, ...], rows: list[Any]) -> None:

@@ -1,14 +1,12 @@
 """`spma-jax export`, `predict` and `update`."""
 
 import argparse
-import os
-import sys
 from pathlib import Path
 from typing import Any
 
-from spma_jax.cli.shared import add_command, loading_jax, overrides, show
+from spma_jax.cli.shared import add_command, as_path, loading_jax, overrides, say, show
 from spma_jax.errors import UsageError
-from spma_jax.files import write_whole
+from spma_jax.outputs import require_writable, write_output
 from spma_jax.report.formats import csv_text, markdown_text
 
 
@@ -22,7 +20,7 @@ def add_commands(commands: Any) -> None:
     exporting.add_argument(
         "--no-anchors",
         action="store_true",
-        help="leave stored images out; it then cannot be updated",
+        help="keep no examples for an update to replay",
     )
 
     predicting = add_model_command(commands, predict)
@@ -44,7 +42,7 @@ def add_commands(commands: Any) -> None:
         action="append",
         default=[],
         metavar="SOURCE",
-        help="earlier data, whose test images are scored too and never learned from",
+        help="earlier data, which is scored too and never learned from",
     )
 
 
@@ -66,8 +64,6 @@ def export(arguments: argparse.Namespace) -> None:
         model = model.without_examples()
     model.write(arguments.output, repeats=True)
     describe(model, arguments.output)
-    if model.stored_examples:
-        say("--no-anchors leaves them out.")
 
 
 def predict(arguments: argparse.Namespace) -> None:
@@ -75,14 +71,13 @@ def predict(arguments: argparse.Namespace) -> None:
     with loading_jax():
         from spma_jax.deploy.predict import predict as classify
     output = arguments.output
-    if output and output.exists() and not (output.is_file() and output.suffix.lower() == ".csv"):
-        raise UsageError(f"{output} exists, and only a .csv file is replaced")
+    seen = output and require_writable(output, "predict")
     if (top := arguments.top) is not None and top < 1:
         raise UsageError(f"--top must be at least 1, got {top}")
     found = classify(load(arguments), arguments.images, top or 0, arguments.reject)
     text = csv_text([("path", "label", "score", *("probability", "rank") * bool(top)), *found.rows])
     if output and found.rows:
-        write_whole(output, text)
+        write_output(output, text, "predict", seen)
     elif found.rows:
         show(text.removesuffix("\n"))
     if found.failures:
@@ -97,14 +92,17 @@ def update(arguments: argparse.Namespace) -> None:
         from spma_jax.deploy.labelled import Labelled
         from spma_jax.deploy.update import update as teach
     changes = list(overrides(arguments.overrides))
-    output = arguments.output
-    model, scores = teach(
-        load(arguments), Labelled(arguments.data), output, changes, arguments.check
-    )
-    describe(model.file, output)
-    say(f"Its logs in {output}.work may now be deleted.")
-    rows = [(s.source, s.images, *("" if a is None else f"{a:.3f}" for a in s[2:])) for s in scores]
-    show(markdown_text([("Data", "Test images", "Accuracy before", "Accuracy after"), *rows]))
+    old, output = load(arguments), arguments.output
+    new, checks = teach(old, Labelled(arguments.data), output, changes, arguments.check)
+    describe(new.file, output)
+    if Path(f"{output}.work").exists():
+        say(f"Its logs in {output}.work may now be deleted.")
+    rows = [
+        (score.source, score.images, f"{score.before:.3f}", f"{score.after:.3f}")
+        for check in checks
+        for score in check.scores(old, new)
+    ]
+    show(markdown_text([("Data", "Images", "Accuracy before", "Accuracy after"), *rows]))
 
 
 def load(arguments: argparse.Namespace) -> Any:
@@ -116,8 +114,9 @@ def load(arguments: argparse.Namespace) -> Any:
 
 def describe(model: Any, path: Path) -> None:
     say(f"wrote {path}: {len(model.class_names)} classes in {path.stat().st_size / 1e6:.1f} MB.")
-    if model.stored_examples:
-        kind = "training images" if model.holds_images else "rows of features"
-        say(f"It contains {model.stored_examples} {kind}, which an update replays.")
-
-
+    held = [f"{model.stored_examples} training examples for replay"] * bool(model.stored_examples)
+    held += ["the digests by which it knows its examples"] * bool(model.learned)
+    if held:
+        say(
+            f"wrote {path}.private: {', and '.join(held)}. Keep it beside the model, and to yourself."
+        )

@@ -18,7 +18,7 @@ from spma_jax.errors import brief
 logger = logging.getLogger(__name__)
 
 # A launch fills these in from the data, the device or the pretrained weights.
-_FILLED_IN = ("precision", "data.pixel_range")
+_FILLED_IN = ("precision", "data.pixel_range", "data.standardize")
 _FROM_THE_WEIGHTS = ("model.", "data.mean", "data.std", "data.image_size")
 
 

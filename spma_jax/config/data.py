@@ -15,7 +15,7 @@ from spma_jax.config.fields import (
 from spma_jax.errors import UsageError
 
 _RANGE = Rule(lambda ends: not ends or (len(ends) == 2 and ends[0] < ends[1]), "LOW,HIGH")
-_Standardize = Annotated[str, one_of("auto", "always", "never")]
+_Standardize = Annotated[str, one_of("auto", "always", "coarse", "never")]
 _IMAGE_SIZE = Rule(lambda side: side == 0 or 4 <= side <= 1024, "0, or between 4 and 1024")
 _Labels = Annotated[str, one_of("checked", "distinct", "verbatim")]
 _Pixels = Annotated[str, one_of("checked", "verbatim")]
@@ -45,7 +45,8 @@ class DataSettings(Section):
     pixel_range: Annotated[tuple[float, ...], _RANGE] = ()  # Black and white, in deep image files.
     central_crop: bool = False  # Shows the network the central 7/8, whatever `fit` says.
     paper_classes: tuple[str, ...] = ()  # If the source has all these classes, keeps only them.
-    standardize: _Standardize = "auto"  # Feature rows; auto spares the heads that train nothing.
+    standardize: _Standardize = "auto"  # Feature rows; auto gives heads coarse, if they need it.
+    check_scale: bool = True  # Refuses feature rows that are far out of scale with the others.
     row_mean: tuple[float, ...] = ()  # Subtracted from each feature; by default its training mean.
     row_std: tuple[Positive, ...] = ()  # Divides it after that.
 

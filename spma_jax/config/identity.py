@@ -16,7 +16,7 @@ PATH_FIELDS = ("data.source", "data.new_sources", "model.pretrained", "model.fac
 _FREE_TO_CHANGE = {
     *("seeds", "methods", "checkpoint_seconds", "log_every", "diagnostics"),
     *("steps_per_dispatch", "data.stream_above_gb", *PATH_FIELDS),
-    *("calibrate", "keep_tasks", "wandb_project", "base"),
+    *("calibrate", "keep_tasks", "wandb_project", "base", "data.check_scale"),
 }
 
 

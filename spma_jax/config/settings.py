@@ -103,6 +103,10 @@ class MethodSettings(Section):
         """The protocol's fields that the method sets for itself, by their dotted paths."""
         return {}
 
+    def _needs_examples(self, settings: "Settings") -> bool:
+        """Whether the method learns from stored training examples."""
+        return bool(self.replay_size)
+
     def _unread(self, settings: "Settings") -> tuple[str, ...]:
         """How the paths start of fields that the method's training holds, and yet ignores."""
         additions = {"lora": "model.lora_rank", "adapter": "model.adapter_width"}
@@ -131,6 +135,10 @@ class Settings(Section):
     def resolved(self) -> "Settings":
         """With the fields filled in that follow from others."""
         return self
+
+    @property
+    def trains_network(self) -> bool:
+        return self.model.trainable != "none" or self.protocol == "shift"
 
     @property
     def stores_features(self) -> bool:

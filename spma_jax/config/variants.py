@@ -7,6 +7,7 @@ from spma_jax.config.defaults import registry
 TRAINED_BY_LWF = ("lwf", "sdc", "ldc", "adc", "dpcr")
 
 _GATF = ("gatf", "gatf_released", "gatf_plus")
+_OWN_OPTIMIZER = ("ewc", "pass_", "efc", "replay", "icarl", "wa", "der_pp", "spma_og")
 
 
 def with_baselines(config: ConfigDict) -> ConfigDict:
@@ -17,9 +18,17 @@ def with_baselines(config: ConfigDict) -> ConfigDict:
     return config
 
 
-def with_gatfs_holdout(config: ConfigDict) -> None:
-    """Leaves a tenth of each class unlearned by GATF and its variants, as its authors do."""
-    config.update(presets={name: {"holdout": 0.1} for name in _GATF})
+def with_papers_settings(config: ConfigDict) -> ConfigDict:
+    """Sets what the papers' experiments do differently from our defaults."""
+    # They keep a test image that repeats a training image, and cut photos to their centre.
+    config.data.update(group_equal=False, fit="crop")
+    if config.protocol == "incremental":
+        # GATF's authors leave a tenth of each class unlearned, and the baselines' do not clip.
+        config.update(presets={name: {"holdout": 0.1} for name in _GATF})
+        for name in (*TRAINED_BY_LWF, *_OWN_OPTIMIZER):
+            if "clip_norm" not in config.presets.get(name, {}):
+                config.update(presets={name: {"clip_norm": 0.0}})
+    return config
 
 
 def with_twenty_tasks(config: ConfigDict, *, released_script: bool = False) -> None:
@@ -37,8 +46,9 @@ def published_vit_protocol(**data: object) -> ConfigDict:
     config.num_tasks = 10
     # Those runs leave the pixels in 0..1, although the weights expect -1..1.
     pixels = dict(interpolation="bicubic", mean=(0.0,) * 3, std=(1.0,) * 3)
-    config.data = dict(image_size=224, **pixels, **data)
-    config.presets = dict(fecam=dict(vit_form=True))
+    config.data = dict(image_size=224, fit="crop", group_equal=False, **pixels, **data)
+    config.presets = {name: dict(balanced=False) for name in ("ncm", "lda", "ridge", "ranpac")}
+    config.presets.fecam = dict(vit_form=True)
     config.diagnostics = config.calibrate = False
     # For the methods that train: RanPAC's first-task adaptation.
     config.model = dict(trainable="adapter")

@@ -1,6 +1,6 @@
-"""The offset and scale that bring feature rows to where a network can learn from them."""
+"""Brings feature rows to a scale that can be learned from, and refuses rows far out of scale."""
 
-import logging
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -9,10 +9,11 @@ import numpy as np
 from spma_jax.config.settings import DataSettings
 from spma_jax.errors import UsageError
 
-logger = logging.getLogger(__name__)
-
-_ROWS_AT_ONCE = 4096
-_LOPSIDED = 100  # times the usual column's spread
+_VALUES_AT_ONCE, _SAMPLE_ROWS, _FEWEST_ROWS = 2**22, 4096, 10
+# Each is a multiple of what is usual among the rows.
+_FAR_OFFSET, _WIDE_COLUMN, _NARROW_COLUMN, _FAR_SCALE = 5, 5, 100, 1e4
+_HUGE_ROW, _HUGE_VALUE, _OTHER_SCALE, _HUGE_NEW_ROW = 10, 1e4, 10, 50
+_LET_THROUGH = "If that is meant, give --config.data.check_scale=False."
 
 
 def with_row_scale(data: DataSettings, rows: Any, stored: dict[str, Any] | None) -> DataSettings:
@@ -24,30 +25,119 @@ def with_row_scale(data: DataSettings, rows: Any, stored: dict[str, Any] | None)
     if len(rows.shape) != 2 or data.source == "ribbon" or data.standardize == "never":
         return data
     if stored is not None:
-        mean, std = (stored.get(f"data.row_{name}", ()) for name in ("mean", "std"))
+        mean, std = (tuple(stored.get(f"data.row_{name}", ())) for name in ("mean", "std"))
+        is_coarse = stored["data.standardize"] == "coarse"
     else:
-        mean, std = (part.astype(np.float32).tolist() for part in _moments(np.asarray(rows)))
-    return replace(data, row_mean=tuple(mean), row_std=tuple(std))
+        if data.check_scale:
+            _refuse_outliers(rows, data.source)
+        centre, spread, zeros = _moments(rows)
+        parts = centre, _divisors(centre, spread, zeros)
+        mean, std = (tuple(part.astype(np.float32).tolist()) for part in parts)
+        is_coarse = _is_ill_scaled(centre, spread)
+    mode = "coarse" if is_coarse and data.standardize == "auto" else data.standardize
+    return replace(data, row_mean=mean, row_std=std, standardize=mode)
 
 
-def warn_if_lopsided(data: DataSettings, method: str) -> None:
-    """For a method that takes the rows as they are."""
-    if data.row_mean and data.standardize == "auto":
-        sizes = np.hypot(data.row_mean, data.row_std)
-        if sizes.max() > _LOPSIDED * np.median(sizes):
-            logger.warning(
-                f"column {sizes.argmax()} is far larger than most, and {method} takes the rows as "
-                "they are. Consider --config.data.standardize=always."
-            )
+def applied_scale(data: DataSettings, trains: bool) -> DataSettings:
+    """Returns the settings with the `row_mean` and `row_std` that a method applies, if any.
+
+    A head of sums takes rows as they are, so that an update leaves it as one run would. Where they
+    need scaling it gets rounded values, since the exact mean would give away a removed class.
+    """
+    if trains or data.standardize == "always" or not data.row_mean:
+        return data
+    if data.standardize != "coarse":
+        return replace(data, row_mean=(), row_std=())
+    std = _power_of_two(np.array(data.row_std))
+    mean = np.round(data.row_mean / std) * std
+    return replace(data, row_mean=tuple(mean.tolist()), row_std=tuple(std.tolist()))
 
 
-def _moments(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    mean = rows.mean(0, np.float64)
-    parts = [rows[start : start + _ROWS_AT_ONCE] for start in range(0, len(rows), _ROWS_AT_ONCE)]
-    std = np.sqrt(sum(np.square(part - mean).sum(0) for part in parts) / len(rows))
+def usual_size(found: DataSettings, applied: DataSettings) -> float | None:
+    """Returns roughly the root mean square of the training rows, under the applied scale."""
+    if not found.row_mean:
+        return None
+    mean, std = np.array(found.row_mean), np.array(found.row_std)
+    sizes = np.hypot(mean - (applied.row_mean or 0), std) / (applied.row_std or 1)
+    return float(_power_of_two(np.sqrt(np.square(sizes).mean())))
+
+
+def require_same_scale(rows: Any, applied: DataSettings, usual: float, source: str) -> None:
+    """Refuses an update's rows if they are far from the `usual_size` of the model's own."""
+    scaled = ((part - (applied.row_mean or 0)) / (applied.row_std or 1) for part in _parts(rows))
+    ratios = np.concatenate([np.sqrt(np.square(part).mean(1)) for part in scaled]) / usual
+    if not 1 / _OTHER_SCALE <= (ratio := np.median(ratios)) <= _OTHER_SCALE:
+        raise UsageError(
+            f"the rows of {source} have about {ratio:.2g} times the scale of those that the model "
+            f"has learned. Prepare them in the same way. {_LET_THROUGH}"
+        )
+    if ratios.max() > _HUGE_NEW_ROW:
+        raise UsageError(
+            f"training row {ratios.argmax()} of {source} has {ratios.max():.2g} times the scale "
+            f"of those that the model has learned. {_LET_THROUGH}"
+        )
+
+
+def _parts(rows: Any) -> Iterator[np.ndarray]:
+    size = max(_VALUES_AT_ONCE // rows.shape[1], 1)
+    for start in range(0, len(rows), size):
+        yield np.asarray(rows[start : start + size], np.float64)
+
+
+def _power_of_two(values: Any) -> Any:
+    return 2 ** np.round(np.log2(values))
+
+
+def _moments(rows: Any) -> tuple[Any, Any, Any]:
+    """Returns each column's mean, standard deviation and share of zeros. A constant's is 0."""
+    mean = sum(part.sum(0) for part in _parts(rows)) / len(rows)
+    std = np.sqrt(sum(np.square(part - mean).sum(0) for part in _parts(rows)) / len(rows))
+    zeros = sum((part == 0).sum(0) for part in _parts(rows)) / len(rows)
+    return mean, np.where(std > 1e-7 * np.abs(mean) + 1e-30, std, 0), zeros
+
+
+def _divisors(mean: np.ndarray, std: np.ndarray, zeros: np.ndarray) -> np.ndarray:
     # A column that is mostly zero, as a ReLU's is, may come alive in a later class.
-    is_sparse = sum((part == 0).sum(0) for part in parts) > len(rows) / 2
     usual = min(np.median(std[std > 0]), 1) if std.any() else 1
     # Nothing is learned of a constant column, so a later change in it must stay small.
-    is_constant = std <= 1e-7 * abs(mean) + 1e-30
-    return mean, np.where(is_constant, np.maximum(abs(mean), 1), np.maximum(std, usual * is_sparse))
+    return np.where(std > 0, np.maximum(std, usual * (zeros > 0.5)), np.maximum(abs(mean), 1))
+
+
+def _is_ill_scaled(mean: np.ndarray, std: np.ndarray) -> bool:
+    """Returns True if an offset, a unit or a few columns would drown what the rows have to say."""
+    if not std.any():
+        return False
+    narrow, usual, widest = np.quantile(std[std > 0], (0.25, 0.5, 1))
+    return bool(
+        np.linalg.norm(mean) > _FAR_OFFSET * np.linalg.norm(std)
+        or not 1 / _FAR_SCALE < usual < _FAR_SCALE
+        or widest > min(_WIDE_COLUMN * usual, _NARROW_COLUMN * narrow)
+    )
+
+
+def _refuse_outliers(rows: Any, source: str) -> None:
+    """One such row or value would set the scale, and a class's mean, all by itself."""
+    if len(rows) < _FEWEST_ROWS:
+        return
+    drawn = np.random.RandomState(0).permutation(len(rows))[:_SAMPLE_ROWS]
+    sample = np.asarray(rows[np.sort(drawn)], np.float64)
+    centre = np.median(sample, 0)
+    reach = np.quantile(abs(sample - centre), 0.9, axis=0, method="lower")
+    if not (varies := reach > 0).any():
+        return
+    widened, start = np.maximum(reach, np.median(reach[varies])), 0
+    for part in _parts(rows):
+        offsets = abs(part - centre)
+        # With few columns, a long tail in one or two of them would pass for a whole row.
+        is_huge = ((offsets > _HUGE_ROW * reach) & varies).sum(1) > max(varies.sum() / 2, 3)
+        if is_huge.any():
+            raise UsageError(
+                f"training row {start + is_huge.argmax()} of {source} is far larger than the "
+                f"others. Correct it, or leave it out. {_LET_THROUGH}"
+            )
+        for row, column in np.argwhere((offsets > _HUGE_VALUE * widened) & varies)[:1]:
+            raise UsageError(
+                f"training row {start + row} of {source} has {part[row, column]:g} in column "
+                f"{column}, far from all other values there. Correct it. {_LET_THROUGH}"
+            )
+        start += len(part)

@@ -150,7 +150,9 @@ class _Files:
     def find(self, name: str) -> Path:
         folder = self._table.parent
         for spelling in _spellings(name.replace("\\", "/")):
-            if os.path.isfile(folder / spelling):  # Unlike `is_file`, it takes a name of any length.
+            if os.path.isfile(
+                folder / spelling
+            ):  # Unlike `is_file`, it takes a name of any length.
                 return folder / spelling
             if len(found := self._matches(PurePosixPath(composed(spelling)))) > 1:
                 raise UsageError(

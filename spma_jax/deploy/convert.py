@@ -1,10 +1,12 @@
-"""Makes one file of a model that runs without this package: ONNX, or JAX's StableHLO."""
+"""Makes a file of a model that runs without this package: ONNX, or JAX's StableHLO."""
 
 import contextlib
 import dataclasses
+import io
 import json
 import logging
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -14,25 +16,40 @@ from jax.extend.core import Literal, jaxpr_as_fun
 
 from spma_jax.deploy.loaded import Loaded
 from spma_jax.errors import UsageError, unknown
+from spma_jax.outputs import Receipt, require_writable
 from spma_jax.training.extraction import frozen_features
 
 FORMAT_VERSION = 1
 
+_OPSET = 18  # The newest that ONNX Runtime's CUDA provider runs whole.
+_LARGEST_ONNX = 2**31 - 2**26  # bytes of weights: a protobuf message ends at 2 GiB
+_SMALLEST_MOVED = 1024  # bytes. Runtimes read smaller constants, such as shapes, from the graph.
 _CALLS = {"jit": "jaxpr", "custom_jvp_call": "call_jaxpr", "custom_vjp_call": "call_jaxpr"}
 
 
-def convert(model: Loaded, to: str) -> bytes:
-    """The file maps a batch from `Model.preprocess`, of any size, to the scores."""
+def convert(model: Loaded, to: str, output: Path) -> list[Path]:
+    """Writes a file that maps a batch from `Model.preprocess`, of any size, to the scores.
+
+    Returns its path, and that of any file of weights that goes with it.
+    """
+    seen = require_writable(output, "convert")
+    contents = _converted(model, to, output)
+    with Receipt.locked(output, seen) as receipt:
+        receipt.write(contents, "convert")
+    return list(contents)
+
+
+def _converted(model: Loaded, to: str, output: Path) -> dict[Path, bytes]:
     if to not in (converters := {"onnx": _onnx, "stablehlo": _stablehlo}):
         raise unknown("format", to, converters)
-    if model.settings.precision != "float32":  # Runtimes on a CPU have few bfloat16 kernels.
+    if to == "onnx" and model.settings.precision != "float32":  # Its CPU kernels lack bfloat16.
         settings = dataclasses.replace(model.file.settings, precision="float32")
         model = model.with_file(dataclasses.replace(model.file, settings=settings))
     notes = {"format_version": FORMAT_VERSION, "class_names": model.file.class_names}
     if calibration := model.file.calibration:
         notes["temperature"] = calibration.temperature
     try:
-        return converters[to](*_traced(model), notes)
+        return converters[to](*_traced(model), notes, output)
     except ImportError as error:
         raise UsageError(
             f'this needs the convert extra ({error}): pip install ".[convert]"'
@@ -86,19 +103,32 @@ def _folded(program: Any, arguments: list[Any]) -> list[Any]:
     return read(jaxpr.outvars)
 
 
-def _stablehlo(scores: Any, batch: jax.ShapeDtypeStruct, notes: dict[str, Any]) -> bytes:
+def _stablehlo(
+    scores: Any, batch: jax.ShapeDtypeStruct, notes: dict[str, Any], output: Path
+) -> dict[Path, bytes]:
     exported = jax.export.export(jax.jit(scores), platforms=("cpu", "cuda", "tpu"))(batch)
     # The name is the only free text that the format has.
-    return bytes(dataclasses.replace(exported, fun_name=json.dumps(notes)).serialize())
+    return {output: bytes(dataclasses.replace(exported, fun_name=json.dumps(notes)).serialize())}
 
 
-def _onnx(scores: Any, batch: jax.ShapeDtypeStruct, notes: dict[str, Any]) -> bytes:
+def _onnx(
+    scores: Any, batch: jax.ShapeDtypeStruct, notes: dict[str, Any], output: Path
+) -> dict[Path, bytes]:
     # They warn at length of unused plugins, and of optional type hints that they leave out.
     for name in ("jax2onnx", "onnx_ir"):
         logging.getLogger(name).setLevel(logging.ERROR)
     import jax2onnx
     import onnx
 
-    graph = jax2onnx.to_onnx(scores, [batch], input_names=["images"], output_names=["scores"])
-    onnx.helper.set_model_props(graph, {name: json.dumps(value) for name, value in notes.items()})
-    return graph.SerializeToString()
+    names = {"input_names": ["images"], "output_names": ["scores"]}
+    model = jax2onnx.to_onnx(scores, [batch], opset=_OPSET, **names)
+    onnx.helper.set_model_props(model, {name: json.dumps(value) for name, value in notes.items()})
+    tensors = [t for t in model.graph.initializer if len(t.raw_data) >= _SMALLEST_MOVED]
+    if sum(len(tensor.raw_data) for tensor in tensors) <= _LARGEST_ONNX:
+        return {output: model.SerializeToString()}
+    beside, weights = output.with_name(f"{output.name}.data"), io.BytesIO()
+    for tensor in tensors:
+        offset, length = weights.tell(), weights.write(tensor.raw_data)
+        onnx.external_data_helper.set_external_data(tensor, beside.name, offset, length)
+        tensor.ClearField("raw_data")
+    return {beside: weights.getvalue(), output: model.SerializeToString()}

@@ -11,7 +11,9 @@ from spma_jax.deploy.labelled import Labelled
 from spma_jax.deploy.loaded import Loaded
 from spma_jax.deploy.model_file import ModelFile
 from spma_jax.errors import UsageError, unknown
-from spma_jax.training.calibration import Calibration, as_json, joined
+from spma_jax.training.calibration import as_json, joined
+from spma_jax.training.checkpoints import named_arrays
+from spma_jax.training.learned import Learned
 
 logger = logging.getLogger(__name__)
 
@@ -41,7 +43,10 @@ def edit(
         raise UsageError("a model must keep at least one class")
     if taken := [name for name in new_names if not name.strip() or new_names.count(name) > 1]:
         raise UsageError(f"each class needs a name of its own, and {taken[0]!r} is none")
-    file = replace(_with_classes(model, is_kept) if removed else model.file, class_names=new_names)
+    file = _with_classes(model, is_kept) if removed else model.file
+    file = replace(file, class_names=new_names).with_applied_scale()
+    if removed:
+        file = _without_traces(model.with_file(file))
     return _calibrated(model.with_file(file), calibrate) if calibrate else file
 
 
@@ -57,6 +62,9 @@ def _with_classes(model: Loaded, is_kept: np.ndarray) -> ModelFile:
     new_labels = np.cumsum(is_kept) - 1
     if file.stored_examples:
         arrays |= _examples_of(file, is_kept, new_labels)
+    if learned := file.learned:
+        learned = learned.take(is_kept[learned.labels])
+        arrays |= Learned.of(learned._replace(labels=new_labels[learned.labels])).as_arrays()
     notes = file.notes | {
         name: np.compress(is_kept, file.notes[name]).tolist()
         for name in _BY_CLASS
@@ -71,6 +79,25 @@ def _with_classes(model: Loaded, is_kept: np.ndarray) -> ModelFile:
     return (
         file if file.stored_examples or not model.file.stored_examples else file.without_examples()
     )
+
+
+def _without_traces(model: Loaded) -> ModelFile:
+    """Solves the head anew from the classes that stay, and says what still holds of the others."""
+    learner = model.predictor.after_removal(model.trained.learner)
+    file = replace(model.file, arrays=model.file.arrays | named_arrays(learner))
+    shared = {
+        "the network's weights": any(name.startswith("params.") for name in file.arrays),
+        "the covariance or Gram matrix that all classes share": any(
+            name.endswith((".covariance", ".gram")) for name in file.arrays
+        ),
+        "the mean and spread by which rows are scaled": file.settings.data.row_mean,
+    }
+    if remains := [name for name, is_held in shared.items() if is_held]:
+        logger.warning(
+            f"the removed examples have still shaped {', and '.join(remains)}. To be rid of that, "
+            "train anew without them."
+        )
+    return file
 
 
 def _examples_of(
@@ -93,11 +120,8 @@ def _examples_of(
 
 
 def _calibrated(model: Loaded, data: Labelled) -> ModelFile:
-    split, _ = data.to_score(model)
+    split = data.to_score(model).split
     split = split.take(np.flatnonzero(split.labels < len(model.file.class_names)))
-    logger.info(
-        f"Calibrating on {len(split.labels)} images of {data}: its test set, or else all. "
-        "The model must not have learned them, and its calibration must be judged on others."
-    )
-    calibration = Calibration.of(*model.assess(model.rows(split.inputs)), split.labels)
+    logger.info(f"Calibrating on {len(split.labels)} images of {data}. Judge it on others.")
+    calibration = model.calibration_on(split)
     return replace(model.file, notes=model.file.notes | {"calibration": as_json(calibration)})

@@ -22,16 +22,22 @@ _MOST_CONFUSIONS, _MOST_PICTURES, _PICTURE_SIDE = 10, 48, 160
 class Evaluation:
     figures: dict[str, Any]
     _known: Split
-    _scores: np.ndarray
+    _guesses: np.ndarray
+    _gaps: np.ndarray  # of the best score over the true class's
     _names: tuple[str, ...]
 
     @classmethod
     def of(cls, model: Loaded, data: Labelled) -> "Evaluation":
-        split, names = data.to_score(model)
-        count = len(model.file.class_names)
+        split, names, learned = data.to_score(model)
+        count, calibration = len(model.file.class_names), model.file.calibration
         known = split.take(np.flatnonzero(split.labels < count))
-        scores, labels = model.row_scores(model.rows(known.inputs)), known.labels
-        guesses = scores.argmax(1)
+        labels, guesses = known.labels, np.zeros_like(known.labels)
+        gaps, confidence = np.zeros((2, len(labels)))
+        for rows, scores in model.scores_in_blocks(known.inputs):
+            guesses[rows] = scores.argmax(1)
+            gaps[rows] = scores.max(1) - scores[np.arange(len(rows)), labels[rows]]
+            if calibration:
+                confidence[rows] = calibration.probabilities(scores).max(1)
         sizes, guessed, hits = (
             np.bincount(values, minlength=count).tolist()
             for values in (labels, guesses, labels[guesses == labels])
@@ -43,10 +49,10 @@ class Evaluation:
         wrong = collections.Counter(
             zip(labels[guesses != labels], guesses[guesses != labels], strict=True)
         )
-        calibration = model.file.calibration
-        error = calibration and calibration_error(calibration.probabilities(scores), labels)
+        error = calibration and calibration_error(confidence, guesses == labels)
         figures = {
             "images": len(labels),
+            "learned_left_out": learned,
             "accuracy": sum(hits) / len(labels),
             "balanced_accuracy": float(
                 np.mean([k / n for k, n in zip(hits, sizes, strict=True) if n])
@@ -61,20 +67,19 @@ class Evaluation:
                 collections.Counter(names[k] for k in split.labels if k >= count)
             ),
         }
-        return cls(figures, known, scores, names)
+        return cls(figures, known, guesses, gaps, names)
 
     def page(self) -> str:
         """An HTML page with the figures, and the mistakes that the model was surest of."""
-        known, scores = self._known, self._scores
-        gaps = scores.max(1) - scores[np.arange(len(scores)), known.labels]
-        wrong = np.flatnonzero(scores.argmax(1) != known.labels)
+        known, gaps = self._known, self._gaps
+        wrong = np.flatnonzero(self._guesses != known.labels)
         assert known.paths is not None
         mistakes = [
             {
                 "picture": _picture(np.asarray(known.inputs[row : row + 1])[0]),
                 "path": known.paths[row],
                 "label": self._names[known.labels[row]],
-                "predicted": self._names[scores[row].argmax()],
+                "predicted": self._names[self._guesses[row]],
             }
             for row in wrong[np.argsort(-gaps[wrong], kind="stable")][:_MOST_PICTURES]
         ]

@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import logging
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,17 +11,16 @@ import numpy as np
 
 from spma_jax.config.fields import freeze, nested
 from spma_jax.config.identity import PATH_FIELDS, config_values, content_key
-from spma_jax.config.settings import Settings, split_variant
+from spma_jax.config.settings import Settings, is_own, preset_field, split_variant
 from spma_jax.config.stored import stored_settings
 from spma_jax.deploy.model_file import ModelFile
 from spma_jax.errors import DamagedError, UsageError, unknown
 from spma_jax.protocols import PROTOCOLS
 from spma_jax.training import checkpoints
 from spma_jax.training.environment import versions
+from spma_jax.training.learned import Learned
 from spma_jax.training.pool import pool
 from spma_jax.training.workdir import Workdir
-
-logger = logging.getLogger(__name__)
 
 _TRAIN_AGAIN = "Train it again in a new workdir."
 
@@ -66,8 +64,6 @@ def export(
         raise UsageError(f"{source} holds no network. {advice}")
     if not all(np.isfinite(array).all() for array in saved.arrays.values()):
         raise UsageError(f"{source} holds weights that are not finite. {_TRAIN_AGAIN}")
-    for warning in run.get("warnings", ()):
-        logger.warning(warning)
     record = Workdir(run["workdir"]).record()
     names = record["data"]["class_names"]
     order = run.get("class_order", range(len(names)))[: saved.notes.get("classes")]
@@ -80,12 +76,16 @@ def export(
     if counts := record["data"].get("image_counts"):
         added = record["data"].get("added_counts", [])[: 0 if method == "teacher" else task]
         notes["image_counts"] = np.sum([counts, *added], 0)[list(order)].tolist()
+    if learned := Learned.from_arrays(saved.arrays):
+        notes["image_counts"] = np.bincount(learned.labels, minlength=len(order)).tolist()
+    if "probe" in record["data"]:
+        notes["probe"] = record["data"]["probe"]
     # An exported teacher is updated with SPMA-OG by default.
     settings = _settings(record, "spma_og" if method == "teacher" else method, seed)
     with _rebuildable():
         has_frozen = settings.model.has_frozen_weights
         frozen = checkpoints.frozen_arrays(run["workdir"]) if has_frozen else {}
-    return ModelFile(
+    model = ModelFile(
         settings,
         tuple(names[index] for index in order),
         tuple(record["data"]["input_shape"]),
@@ -93,7 +93,11 @@ def export(
         saved.arrays | frozen,
         record["identity"].get(method, {}).get(content_key(method), ""),
         notes=notes,
-    )
+    ).with_applied_scale()
+    # A shift keeps anchors to measure every method by, whether it replays them or not.
+    preset = getattr(settings.presets, preset_field(model.method))
+    is_needed = is_own(model.method) or preset._needs_examples(settings)
+    return model if is_needed else model.without_examples()
 
 
 @contextlib.contextmanager

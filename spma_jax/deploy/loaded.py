@@ -4,7 +4,7 @@ import functools
 import logging
 import os
 import warnings
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -15,14 +15,15 @@ from jax.typing import ArrayLike
 from PIL import Image
 
 from spma_jax.config.settings import is_own, split_variant
-from spma_jax.data import photos
-from spma_jax.data.arrays import Domain
+from spma_jax.data.arrays import Domain, Split
 from spma_jax.data.conventions import clean_inputs
 from spma_jax.data.dataset import Dataset, View
 from spma_jax.data.image_ops import centre_crop
+from spma_jax.data.photos import Framing
 from spma_jax.deploy.model_file import ModelFile
 from spma_jax.errors import UsageError
-from spma_jax.models.factory import factory_digest
+from spma_jax.models.backbones import viewed_shape
+from spma_jax.models.factory import factory_digest, probe, require_same_probe
 from spma_jax.models.frozen import frozen_in
 from spma_jax.own_method import OwnMethod
 from spma_jax.plan import MethodPlan, plan_method
@@ -34,6 +35,7 @@ from spma_jax.training.inference import (
     Predictor,
     RowFunction,
     TrainedModel,
+    blocks_to_score,
     map_rows,
     variable_shapes,
 )
@@ -43,6 +45,12 @@ from spma_jax.training.programs import jitted
 logger = logging.getLogger(__name__)
 
 _FEW_EXAMPLES = 20  # Fewer have no 5% quantile.
+
+
+class _Cropped(np.ndarray):
+    """Pixels from `Model.preprocess`, which no shape tells from a photo of the network's size."""
+
+    __array_priority__ = 1.0  # So that `np.stack` keeps the type.
 
 
 class Loaded:
@@ -62,6 +70,8 @@ class Loaded:
         self._row_view = row_view
         plan, classes = functools.partial(self.plan, settings, file.method), len(file.class_names)
         self.predictor = PROTOCOLS[settings.protocol].predictor(settings, plan, shape, classes)
+        if self.predictor.memory_size() > sum(array.size for array in file.arrays.values()):
+            raise UsageError("the model is damaged: its settings need more values than it holds")
 
         def read(examples: int) -> Learner:
             blank = self.predictor.blank_model(_row(shape, row_view), examples)
@@ -87,7 +97,8 @@ class Loaded:
     def calibration(self) -> Calibration:
         if not (found := self.file.calibration):
             raise UsageError(
-                "the model is not calibrated. Give it labelled images that it has not learned "
+                "the model is not calibrated, or its network has trained on since. "
+                "Give it labelled images that it has not learned "
                 "from: spma-jax edit MODEL --calibrate=SOURCE --output=NEW_MODEL"
             )
         if (count := len(found.labels)) < _FEW_EXAMPLES:
@@ -108,14 +119,14 @@ class Loaded:
     def stored_input(self, image: Any) -> np.ndarray:
         """Converts an image or a feature row to the shape and type of the stored training data."""
         shape, data = self.file.input_shape, self.settings.data
+        framing = Framing.of(data)
         if isinstance(image, str | os.PathLike | Image.Image):
             if self.view is None:
                 raise UsageError(f"the model takes rows of {shape[0]} features, and not {image}")
-            read: Any = photos.to_pixels if isinstance(image, Image.Image) else photos.read_photo
-            return read(image, shape, data.interpolation, data.pixel_range, data.margin)
+            read: Any = framing.pixels if isinstance(image, Image.Image) else framing.read
+            return read(image, shape)
         if np.shape(image)[2:] == (4,) and self.view and np.asarray(image).dtype == np.uint8:
-            with_transparency = np.asarray(image)
-            return photos.resized(with_transparency, shape, data.interpolation, data.margin)
+            return framing.resized(np.asarray(image), shape)  # It has transparency.
         try:
             given = {"the input": np.asarray(image)[None]}
             (inputs,) = clean_inputs(given, data.pixel_range)[0]
@@ -123,9 +134,7 @@ class Loaded:
             raise UsageError(str(error)) from error
         if inputs.shape != shape and {inputs.ndim, len(shape)} != {3}:
             raise UsageError(f"the model takes inputs of {shape}, and not {inputs.shape}")
-        return (
-            photos.resized(inputs, shape, data.interpolation, data.margin) if self.view else inputs
-        )
+        return framing.resized(inputs, shape) if self.view else inputs
 
     def stored_inputs(self, images: Any) -> np.ndarray:
         """`stored_input` of each. An input from `Model.preprocess` is not cropped a second time."""
@@ -135,8 +144,8 @@ class Loaded:
         padding = (margin // 2, margin - margin // 2)
 
         def stored(image: Any) -> np.ndarray:
-            is_cropped = getattr(image, "shape", ()) == self.batch_shape and image.dtype == "uint8"
-            if margin and is_cropped:
+            is_cropped = isinstance(image, _Cropped) and image.shape == self.batch_shape
+            if is_cropped and image.dtype == np.uint8:
                 return np.pad(image, (padding, padding, (0, 0)), mode="reflect")
             return self.stored_input(image)
 
@@ -155,11 +164,18 @@ class Loaded:
         return "uint8" if self.view else "float32"
 
     def cropped(self, stored: np.ndarray) -> np.ndarray:
-        return centre_crop(stored, self.view.size) if self.view and self.view.size else stored
+        if not self.view or stored.shape == self.batch_shape:
+            return stored
+        return centre_crop(stored, self.view.size).view(_Cropped)
 
     def on_batch(self, function: RowFunction, images: ArrayLike) -> jax.Array:
         """Applies a method of the predictor, in a way that can be traced."""
-        images, view = jnp.asarray(images), self.view
+        try:
+            images, view = jnp.asarray(images), self.view
+        except (TypeError, ValueError) as error:
+            raise UsageError(
+                "expected one array, as from np.stack([model.preprocess(x) for x in images])"
+            ) from error
         if images.shape[1:] != self.batch_shape or (view and images.dtype != jnp.uint8):
             raise UsageError(
                 f"expected a batch of {'uint8 ' * bool(view)}{self.batch_shape}, as `preprocess` "
@@ -187,8 +203,18 @@ class Loaded:
     def row_features(self, rows: Any) -> np.ndarray:
         return map_rows(type(self.predictor).features, *self._to_map(rows))
 
+    def scores_in_blocks(self, inputs: Any) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Yields indices into stored inputs and their scores, few enough to fit in memory."""
+        rows = self.rows(inputs)
+        for block in blocks_to_score(len(rows), len(self.file.class_names)):
+            yield block, self.row_scores(rows[block])
+
     def assess(self, rows: Any) -> tuple[np.ndarray, np.ndarray]:
         return assessed(*self._to_map(rows))
+
+    def calibration_on(self, split: Split) -> Calibration | None:
+        predictor, model, data, rows = self._to_map(self.rows(split.inputs))
+        return Calibration.measured(predictor, model, data.replace(labels=split.labels), rows)
 
     def _to_map(self, rows: Any) -> tuple[Predictor, Learner, Dataset, np.ndarray]:
         data = Dataset(rows, np.zeros(len(rows), np.int32), np.uint32(0), self._row_view)
@@ -214,9 +240,17 @@ def _with_factory(file: ModelFile, factory: str | None) -> Any:
         )
     if factory and not settings.model.factory:
         raise UsageError("the model has a built-in backbone, and takes no factory")
-    if factory and factory_digest(factory) != file.factory_digest:
-        warnings.warn(f"{factory} has changed since the model was trained", stacklevel=4)
-    return replace(settings, model=replace(settings.model, factory=factory or ""))
+    model = replace(settings.model, factory=factory or "")
+    if factory and (stored := file.notes.get("probe")):
+        shape = viewed_shape(settings.data, file.input_shape)
+        require_same_probe(factory, stored, probe(model, shape))
+    elif factory and factory_digest(factory) != file.factory_digest:
+        warnings.warn(
+            f"{factory} has changed since the model was trained, and a model of format 1 cannot "
+            "tell whether it still computes the same",
+            stacklevel=4,
+        )
+    return replace(settings, model=model)
 
 
 def _own_method(file: ModelFile, entry: str | None) -> OwnMethod | None:

@@ -15,7 +15,8 @@ from spma_jax.deploy import convert, edit, evaluate, update
 from spma_jax.deploy.export import export as from_workdir
 from spma_jax.deploy.labelled import Labelled
 from spma_jax.deploy.loaded import Loaded
-from spma_jax.deploy.model_file import read_model_file, write_new
+from spma_jax.deploy.model_file import read_model_file
+from spma_jax.outputs import require_writable, write_output
 
 Location = str | os.PathLike[str]
 
@@ -24,7 +25,7 @@ def load_model(path: Location, *, factory: str | None = None, method: str | None
     """Opens a file that `spma-jax export` or `spma-jax update` wrote.
 
     Args:
-      path: the model file.
+      path: the model file. PATH.private is read too, if it is there.
       factory: for a model with a backbone of your own, its "FILE.py:FUNCTION". No code is run
         because a model names it.
       method: likewise, for an incremental model that a method of your own has trained.
@@ -53,7 +54,7 @@ def export(
       method: if the workdir has several. Name a method of your own with the path of its file.
       seed: if the workdir has several.
       task: gives the model after that task or shift, from 1. The run needs `keep_tasks`.
-      anchors: False leaves any stored training images out.
+      anchors: False leaves out any training examples that the method replays.
       factory: as for `load_model`.
 
     Raises:
@@ -70,8 +71,9 @@ def export(
 class Model:
     """A trained classifier. Its `features` and `predict` work under `jax.jit`.
 
-    `images` are any paths, Pillow images or arrays, one for each input. `data` is either such
-    inputs, with their class names as `labels`, or a source such as a folder of class folders.
+    Those two take a batch from `preprocess`. Elsewhere, `images` are any paths, Pillow images or
+    arrays, one for each input. `data` is either such inputs, with their class names as `labels`,
+    or a source such as a folder of class folders.
     No method changes the model. Each raises ValueError for a mistake in what it is given.
     """
 
@@ -103,9 +105,10 @@ class Model:
         self, data: Any, labels: Iterable[Any] | None = None, *, report: Location | None = None
     ) -> dict[str, Any]:
         """Returns what `spma-jax evaluate` does, and writes its page to any `report`."""
+        seen = None if report is None else require_writable(_path(report), "evaluate")
         found = evaluate.Evaluation.of(self._loaded, Labelled(data, labels))
         if report is not None:
-            write_new(_path(report), found.page(), replaces=".html")
+            write_output(_path(report), found.page(), "evaluate", seen)
         return found.figures
 
     def embed(self, data: Any, labels: Iterable[Any] | None = None) -> dict[str, np.ndarray]:
@@ -129,7 +132,7 @@ class Model:
         Args:
           data: a source, or inputs.
           labels: the inputs' class names.
-          config: fields to override, as in `{"epochs": 3, "data.test_share": 0}`.
+          config: fields to override, as in `{"epochs": 3}`.
           output: a new file to save the model to as well. Only with it can an update resume.
 
         Raises:
@@ -159,11 +162,11 @@ class Model:
         return Model(self._loaded.with_file(file))
 
     def convert(self, to: str, output: Location) -> None:
-        """Writes a new "onnx" or "stablehlo" file, which does what `predict` does."""
-        write_new(_path(output), convert.convert(self._loaded, to))
+        """Writes an "onnx" or "stablehlo" file, which does what `predict` does."""
+        convert.convert(self._loaded, to, _path(output))
 
     def save(self, output: Location) -> None:
-        """Writes the model to a new file."""
+        """Writes the model to a new file, and what it holds of its examples to OUTPUT.private."""
         self._loaded.file.write(_path(output))
 
     def _assessed(self, images: Any) -> tuple[np.ndarray, np.ndarray]:

@@ -6,7 +6,7 @@ import logging
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from ml_collections import ConfigDict
@@ -14,25 +14,27 @@ from ml_collections import ConfigDict
 from spma_jax.config.identity import PATH_FIELDS
 from spma_jax.config.loading import override, to_settings
 from spma_jax.config.settings import Settings, preset_field, split_variant
-from spma_jax.data.arrays import Domain, Split, fingerprint
+from spma_jax.data.arrays import Domain, fingerprint
 from spma_jax.data.overview import listed, understood
-from spma_jax.data.sources import read_more
-from spma_jax.deploy.labelled import Labelled
+from spma_jax.data.row_scale import require_same_scale
+from spma_jax.deploy.checks import Check
+from spma_jax.deploy.labelled import Labelled, after_known
+from spma_jax.deploy.lessons import record_after, to_learn
 from spma_jax.deploy.loaded import Loaded
-from spma_jax.deploy.model_file import ModelFile, read_model_file, require_unused
+from spma_jax.deploy.model_file import ModelFile, read_model_file
 from spma_jax.errors import DamagedError, DivergedError, UsageError, unknown
+from spma_jax.files import require_new
 from spma_jax.models.factory import factory_digest
 from spma_jax.plan import MethodPlan, identity_of
 from spma_jax.protocols import PROTOCOLS
 from spma_jax.training import checkpoints
-from spma_jax.training.calibration import Calibration, as_json, joined
+from spma_jax.training.calibration import Calibration, as_json
 from spma_jax.training.checkpoints import named_arrays
 from spma_jax.training.environment import versions
-from spma_jax.training.inference import accuracy
-from spma_jax.training.launch import launched
+from spma_jax.training.launch import Launch, launched
 from spma_jax.training.storage import read_json, write_json
 from spma_jax.training.workdir import Workdir
-from spma_jax.unread import warn_of_unread_in_update
+from spma_jax.unread import refuse_unread_in_update
 
 logger = logging.getLogger(__name__)
 
@@ -41,7 +43,7 @@ _FINISHED = "output.json"
 _FIXED = (
     *("protocol", "model.", "data.image_size", "data.min_crop_area", "data.mean", "data.std"),
     *("data.central_crop", "data.interpolation", "data.standardize", "data.row_"),
-    *("data.pixel_range", "data.whole_photo"),
+    *("data.pixel_range", "data.whole_photo", "data.fit"),
     *("classifier.covariance", "classifier.rank", "sweep.", *PATH_FIELDS),
 )
 # Config fields that an update does not read: they only define a run's tasks and first network.
@@ -52,75 +54,91 @@ _UNREAD = (
 )
 
 
-class Score(NamedTuple):
-    source: str
-    images: int
-    before: float | None  # None if there is no test image
-    after: float | None
-
-
 def update(
     model: Loaded,
     data: Labelled,
     output: Path,
     overrides: Iterable[tuple[str, str]] = (),
     checks: Sequence[str] = (),
-) -> tuple[Loaded, list[Score]]:
-    """Trains and writes a new model. Scores old and new on `data`'s and `checks`' test sets."""
+) -> tuple[Loaded, list[Check]]:
+    """Trains and writes a new model. Returns it, and `data` and `checks` as read for scoring."""
     folder, old, source = Workdir(f"{output}.work", "--output"), model.file, str(data)
     if not folder.path.exists():
-        require_unused(output)
+        require_new(output)
     with launched() as launch:
-        plan = _plan_of_update(model, list(overrides))
-        settings = plan.as_settings()
-        domain = model.as_rows(given := data.domain(model, settings.data))
-        job = PROTOCOLS[settings.protocol].update(
-            model.trained, plan, domain, source, launch.devices
-        )
-        known = [name for name in given.class_names if name in old.class_names]
-        added = job.class_names[len(old.class_names) :]
-        logger.info(f"{understood(given)}\nKnown: {listed(known)}. New: {listed(added)}.")
+        plan = _plan_of_update(model, list(overrides), folder.stored_record())
+        if plan.preset._needs_examples(plan.settings) and not old.stored_examples:
+            raise UsageError(
+                f"{plan.name} replays stored examples, and the model has none. They lie in "
+                f"{old.private_name}, unless its method needed none or --no-anchors was given."
+            )
+        given = data.domain(model, plan.settings.data)
         shapes = old.input_shape, model.trained.input_shape
-        warn_of_unread_in_update(plan, model.settings, shapes, given.test_origin)
-        tests = {source: job.domain.test}
-        tests |= {name: _checked(model, name, settings, job.class_names) for name in checks}
-        digest = (factory := settings.model.factory) and factory_digest(factory)
-        # Features round differently on other hardware, so the images stand for them.
-        content = given.matched_to(job.class_names, source, "the model")
-        digests = {"--data": fingerprint(content), "--factory": digest}
-        digests |= {"--method": plan.digest} if plan.digest else {}
-        identity = identity_of(settings, {plan.name: replace(plan, digest="")}, digests)
-        identity["shared"]["the model"] = old.stored_checksum or old.checksum()
-        identity["shared"]["the method and seed"] = [*settings.methods, *settings.seeds]
-        with folder.locked():
-            record = {"class_names": job.class_names, "input_shape": old.input_shape}
-            folder.claim(dataclasses.asdict(settings), identity, record)
-            if not (
-                file := _written_before(folder, output, request := [identity, settings.calibrate])
-            ):
-                with launch.trainer(folder, settings, job.steps) as trainer:
-                    learner, calibration = job.learn(trainer)
-                arrays = named_arrays(learner)
-                arrays |= named_arrays(model.extractor.learner) if model.extractor else {}
-                if not all(np.isfinite(array).all() for array in arrays.values()):
-                    raise DivergedError("the updated model is not finite")
-                stored = _stored_settings(settings, old.settings)
-                file = ModelFile(
-                    stored, job.class_names, old.input_shape, digest, arrays, plan.digest
-                )
-                file = replace(file, notes=_notes(old, job.domain, calibration))
-                write_json(folder.path / _FINISHED, {"checksum": file.checksum(), "for": request})
-                file.write(output, repeats=True)
-            checkpoints.delete(folder.path / "checkpoints")
-    both = model, model.with_file(file)
-    return both[1], [
-        Score(name, len(test.labels), *(_accuracy(each, test) for each in both))
-        for name, test in tests.items()
-    ]
+        refuse_unread_in_update(plan, model.settings, shapes, given.test_origin)
+        domain = _in_models_terms(given, old, plan.settings, source)
+        known = [name for name in given.class_names if name in old.class_names]
+        added = domain.class_names[len(old.class_names) :]
+        logger.info(f"{understood(given)}\nKnown: {listed(known)}. New: {listed(added)}.")
+        tests = [Check.read(name, model, domain.class_names) for name in checks]
+        lessons = to_learn(domain, model, plan, source)
+        if len(lessons.train.labels):
+            file = _taught(model, plan, lessons, folder, output, launch)
+        else:
+            logger.warning(f"{source} holds nothing new, so the model stays as it is")
+            (file := old).write(output)
+    return model.with_file(file), [Check.of_update(source, domain), *tests]
 
 
-def _accuracy(model: Loaded, test: Split) -> float | None:
-    return accuracy(model.row_scores(test.inputs), test.labels) if len(test.labels) else None
+def _in_models_terms(given: Domain, old: ModelFile, settings: Settings, source: str) -> Domain:
+    """Returns the data with the model's labels, and refuses rows that are not on its scale."""
+    scaled = old.with_applied_scale()
+    if settings.data.check_scale and (usual := scaled.notes["row_size"]):
+        require_same_scale(given.train.inputs, scaled.settings.data, usual, source)
+    if settings.protocol == "shift":
+        return given.matched_to(old.class_names, source, "the model")
+    return after_known(given, old.class_names)
+
+
+def _taught(
+    model: Loaded, plan: MethodPlan, domain: Domain, folder: Workdir, output: Path, launch: Launch
+) -> ModelFile:
+    """Learns the domain and writes the model, or finds that this very update has done so."""
+    old, settings, names = model.file, plan.as_settings(), domain.class_names
+    rows = model.as_rows(domain)
+    job = PROTOCOLS[settings.protocol].update(model.trained, plan, rows, launch.devices)
+    digest = (factory := settings.model.factory) and factory_digest(factory)
+    # Features round differently on other hardware, so the images stand for them.
+    digests = {"--data": fingerprint(domain), "--factory": digest}
+    digests |= {"--method": plan.digest} if plan.digest else {}
+    identity = identity_of(settings, {plan.name: replace(plan, digest="")}, digests)
+    identity["shared"]["the model"] = old.stored.get("checksum") or old.checksum()
+    identity["shared"]["the method and seed"] = [*settings.methods, *settings.seeds]
+    with folder.locked():
+        record = {"class_names": names, "input_shape": old.input_shape}
+        folder.claim(dataclasses.asdict(settings), identity, record)
+        if not (file := _written_before(folder, output, request := [identity, settings.calibrate])):
+            with launch.trainer(folder, settings, job.steps) as trainer:
+                learner, calibration = job.learn(trainer, old.calibration)
+            arrays = named_arrays(learner)
+            arrays |= named_arrays(model.extractor.learner) if model.extractor else {}
+            if not all(np.isfinite(array).all() for array in arrays.values()):
+                raise DivergedError("the updated model is not finite")
+            arrays |= record_after(old.learned, domain.train).as_arrays()
+            stored, notes = (
+                _stored_settings(settings, old.settings),
+                _notes(old, domain, calibration),
+            )
+            file = ModelFile(stored, names, old.input_shape, digest, arrays, plan.digest, notes)
+            file = file.with_applied_scale()
+            write_json(folder.path / _FINISHED, {"checksum": file.checksum(), "for": request})
+            file.write(output, repeats=True)
+        checkpoints.delete(folder.path / "checkpoints")
+    if old.calibration and not file.calibration:
+        logger.warning(
+            "the network has trained on, so probabilities and rejection now need "
+            "`spma-jax edit --calibrate`, with unlearned examples of old and new classes"
+        )
+    return file
 
 
 def _written_before(folder: Workdir, output: Path, request: list[Any]) -> ModelFile | None:
@@ -128,15 +146,17 @@ def _written_before(folder: Workdir, output: Path, request: list[Any]) -> ModelF
     if (marker := folder.path / _FINISHED).is_file() and output.is_file():
         with contextlib.suppress(DamagedError):
             file, finished = read_model_file(output), read_json(marker, ("checksum", "for"))
-            if (file.stored_checksum, request) == (finished["checksum"], finished["for"]):
+            is_same = (file.stored["checksum"], request) == (finished["checksum"], finished["for"])
+            if is_same and file.learned:
                 return file
-        require_unused(output)
+        require_new(output)
     return None
 
 
 def _stored_settings(used: Settings, old: Settings) -> Settings:
-    """Later updates start from these, so `epochs=0` and one source's hold-out must not stay."""
-    data = replace(used.data, test_share=old.data.test_share)
+    """Later updates start from these, so what was meant for this one's data must not stay."""
+    once = ("test_share", "split_seed", "check_scale")
+    data = replace(used.data, **{name: getattr(old.data, name) for name in once})
     return replace(used, model=old.model, data=data, epochs=used.epochs or old.epochs)
 
 
@@ -145,46 +165,32 @@ def _notes(old: ModelFile, learned: Domain, calibration: Calibration | None) -> 
     known, updates = len(old.class_names), (old.notes.get("updates") or 0) + 1
     added, unknown = len(learned.class_names) - known, [None] * known
     counts = old.notes.get("image_counts", unknown) + [0] * added
-    more = np.bincount(learned.train.labels, minlength=len(counts)).tolist()
-    # The examples of some classes cannot speak for the others.
-    covers_all = old.calibration is not None or all(more)
-    return {
+    train = learned.train
+    fresh = train.labels[~old.learned.has(train)] if old.learned else train.labels
+    more = np.bincount(fresh, minlength=len(counts)).tolist()
+    return old.with_applied_scale().notes | {
         "updates": updates,
         "added_in_update": old.notes.get("added_in_update", unknown) + [updates] * added,
         "image_counts": [None if a is None else a + b for a, b in zip(counts, more, strict=True)],
         "versions": versions(),
-        "calibration": as_json(joined(old.calibration, calibration)) if covers_all else None,
+        "calibration": as_json(calibration),
+        "partial_record": not old.knows_all_learned,
     }
 
 
-def _checked(model: Loaded, source: str, settings: Settings, names: tuple[str, ...]) -> Split:
-    """The test rows of earlier data, under the hold-out that the model was first trained with."""
-    data = replace(settings.data, test_share=model.settings.data.test_share)
-    domain = read_more(source, data, model.file.input_shape).scorable()
-    if domain.test_origin == "training":
-        logger.warning(
-            f"{source}: nothing was held out, so it is scored on images that were learned"
-        )
-    test = _known_test_rows(domain, names, source)
-    return Split(model.rows(test.inputs), test.labels)
+def _plan_of_update(
+    model: Loaded, overrides: list[tuple[str, str]], record: dict[str, Any] | None
+) -> MethodPlan:
+    """Plans an update from the model's settings, and rejects overrides that it cannot honour.
 
-
-def _known_test_rows(domain: Domain, known: tuple[str, ...], source: str) -> Split:
-    """Returns the test images of the classes that the model knows, and warns of any others."""
-    strangers = tuple(name for name in domain.class_names if name not in known)
-    test = domain.matched_to(known + strangers, source, "the model").test
-    if not len(rows := np.flatnonzero(test.labels < len(known))):
-        raise UsageError(f"{source} has only classes that the model lacks: {list(strangers[:10])}")
-    if strangers:
-        logger.warning(f"{source}: left out {len(strangers)} classes that the model lacks")
-    return test.take(rows)
-
-
-def _plan_of_update(model: Loaded, overrides: list[tuple[str, str]]) -> MethodPlan:
-    """Plans an update from the model's settings, and rejects overrides that it cannot honour."""
+    `record` is that of an update which is being resumed.
+    """
     config = ConfigDict(dataclasses.asdict(settings := model.settings))
     # The first run's caps and validation were for its own data.
     config.data.update(train_per_class=0, test_per_class=0, validation=False)
+    override(
+        config, "data.test_share", str(record["config"]["data"]["test_share"] if record else 0)
+    )
     for path, text in overrides:
         if path.startswith(_FIXED):
             raise UsageError(f"an update cannot change {path}")
@@ -197,7 +203,7 @@ def _plan_of_update(model: Loaded, overrides: list[tuple[str, str]]) -> MethodPl
     read = f"presets.{preset_field(name)}."
     variant = model.plan(to_settings(config), name, dict(overrides))
     unread = _UNREAD if getattr(variant.preset, "revisits_old_tasks", 0) else (*_UNREAD, "first_")
-    own = vars(variant.preset).keys() - {"holdout"}
+    own = vars(variant.preset).keys() - {"holdout", "holdout_examples"}
     in_name = [change.partition("=")[0] for change in name.split("@") if "=" in change]
     for path in (*dict(overrides), *in_name):
         if (field := path.removeprefix(read)).startswith(unread) and field not in own:

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,26 +10,20 @@ import jax
 import numpy as np
 
 from spma_jax.config.incremental import IncrementalSettings
-from spma_jax.data.arrays import Domain, Split, fingerprint
-from spma_jax.data.dataset import Dataset
+from spma_jax.data.arrays import Domain, fingerprint
 from spma_jax.data.sources import read_images
-from spma_jax.errors import DivergedError, UsageError
-from spma_jax.incremental import diagnostics, evaluation
+from spma_jax.errors import UsageError
+from spma_jax.incremental import evaluation
 from spma_jax.incremental.cross_validation import can_cross_validate, folds_of
-from spma_jax.incremental.hooked_training import with_head
-from spma_jax.incremental.hooks import Hooked
 from spma_jax.incremental.run import Run, build_strategy, model_folder
 from spma_jax.incremental.shared_networks import SharedNetworks
 from spma_jax.incremental.strategy import Strategy, train_phases
-from spma_jax.incremental.task_training import TURNS, TaskTraining, network_only
+from spma_jax.incremental.task_training import TURNS
 from spma_jax.incremental.tasks import TaskSequence, class_order, require_test_images, task_sizes
 from spma_jax.plan import MethodPlan, Plan
 from spma_jax.training import checkpoints
-from spma_jax.training.calibration import Calibration, as_json, joined
 from spma_jax.training.devices import Devices
-from spma_jax.training.loop import Phase, Trained, Trainer
-from spma_jax.training.procedure import Learner, Task
-
+from spma_jax.training.loop import Trained, Trainer
 
 __all__ = ["Experiment", "model_folder", "predictor", "read_data", "training"]
 
@@ -37,7 +31,6 @@ __all__ = ["Experiment", "model_folder", "predictor", "read_data", "training"]
 def read_data(settings: IncrementalSettings) -> tuple[Domain, dict[str, str]]:
     domain = read_images(settings.data, settings.model.stem)
     return domain, {"data.source": fingerprint(domain)}
-
 
 
 def predictor(_: Any, plan: Callable[[], MethodPlan], shape: Any, classes: int) -> Strategy:
@@ -55,7 +48,6 @@ def training(plan: MethodPlan, shape: tuple[int, ...], is_update: bool) -> Any:
     ]
     places = plan.preset._replay_size(plan.settings)
     return trained, strategy.network, getattr(strategy, "classifier", None), places
-
 
 
 class Experiment:
@@ -99,7 +91,9 @@ class Experiment:
             counts = {int(np.isin(labels, order[: self._classes]).sum()) for order in orders}
             return min(counts) if len(counts) == 1 else f"{min(counts)} to {max(counts)}"
 
-        uses_folds = [data.is_reserve and self._cross_validates(m) for m in self._plan.methods.values()]
+        uses_folds = [
+            data.is_reserve and self._cross_validates(m) for m in self._plan.methods.values()
+        ]
         scored_on = [] if all(uses_folds) else [[count(data.test.labels), data.test_origin]]
         if any(uses_folds):
             whole = self._data.rejoined()
@@ -173,7 +167,6 @@ def _starting_weights(plan: Plan, method: MethodPlan) -> Any:
         return weights
     norm = {"scale": np.ones(model.width, np.float32), "bias": np.zeros(model.width, np.float32)}
     return {"params": weights["params"] | {"norm": norm}}
-
 
 
 def _check_rotation(batch_size: int, devices: Devices, shape: tuple[int, ...]) -> None:

@@ -1,36 +1,28 @@
 """One method's run through one seed's tasks: it trains, scores and saves each in turn."""
 
-import functools
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
 
-from spma_jax.config.incremental import IncrementalSettings
-from spma_jax.data.arrays import Domain, Split, fingerprint
 from spma_jax.data.dataset import Dataset
-from spma_jax.data.sources import read_images
 from spma_jax.errors import DivergedError, UsageError
 from spma_jax.incremental import diagnostics, evaluation
-from spma_jax.incremental.cross_validation import can_cross_validate, cross_validated
+from spma_jax.incremental.cross_validation import Scored, can_cross_validate, cross_validated
 from spma_jax.incremental.hooked_training import with_head
 from spma_jax.incremental.hooks import Hooked
 from spma_jax.incremental.shared_networks import SharedNetworks
 from spma_jax.incremental.strategy import Strategy, train_phases
-from spma_jax.incremental.task_training import TURNS, TaskTraining, network_only
-from spma_jax.incremental.tasks import TaskSequence, class_order, require_test_images, task_sizes
-from spma_jax.plan import MethodPlan, Plan
+from spma_jax.incremental.task_training import TaskTraining, network_only
+from spma_jax.incremental.tasks import TaskSequence
+from spma_jax.plan import MethodPlan
 from spma_jax.training import checkpoints
 from spma_jax.training.calibration import Calibration, as_json, joined
-from spma_jax.training.devices import Devices
+from spma_jax.training.inference import guesses, require_several_classes
 from spma_jax.training.loop import Phase, Trained, Trainer
 from spma_jax.training.procedure import Learner, Task
-
-from spma_jax.incremental.cross_validation import Scored
-from spma_jax.training.inference import guesses, require_several_classes
 
 _UNREAD_BY_THE_FIRST_TASK = (
     "learning_rate",
@@ -61,7 +53,8 @@ def first_task_folder(plan: MethodPlan, first: TaskTraining) -> str:
     """Methods share a first task if they agree on all that it reads, which this name spells out."""
     parts = {
         f"holdout{plan.preset.holdout}": True,
-        f"or{plan.preset.holdout_examples}": plan.preset.holdout_examples and not plan.preset.holdout,
+        f"or{plan.preset.holdout_examples}": plan.preset.holdout_examples
+        and not plan.preset.holdout,
         "untrained": not first.epochs,
         "fresh_norm": plan.preset.resets_last_norm,
         f"adam{first.optimizer_settings.learning_rate}": first.optimizer_settings.adam,
@@ -220,5 +213,3 @@ class Run:
     def _title(self, index: int) -> str:
         count = self.plan.settings.num_tasks
         return f"seed {self.seed}, {self.plan.name}, task {index + 1} of {count}"
-
-

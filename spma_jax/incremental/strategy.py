@@ -71,6 +71,10 @@ class IncrementalMethodSettings(MethodSettings):
         """If not, it is frozen from the start, whatever `model.trainable` says."""
         return True
 
+    @property
+    def adds_to_known_classes(self) -> bool:
+        return self.keeps_sums
+
     def _demands(self, settings: Settings) -> dict[str, Any]:
         is_frozen = settings.model.trainable == "none" or not self.trains_backbone
         if not (self.frozen_backbone and is_frozen):
@@ -85,6 +89,9 @@ class IncrementalMethodSettings(MethodSettings):
 
     def _replay_size(self, settings: Any) -> int:
         return self.replay_size
+
+    def _needs_examples(self, settings: Settings) -> bool:
+        return bool(self._replay_size(settings))
 
     def _first_training(self, training: TaskTraining) -> TaskTraining:
         """How the first task of a `Method` trains, given how the config would train it."""

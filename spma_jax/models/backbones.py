@@ -8,6 +8,7 @@ import numpy as np
 from flax.typing import Initializer
 
 from spma_jax.config.settings import DataSettings, Settings
+from spma_jax.data.row_scale import applied_scale
 from spma_jax.errors import UsageError
 from spma_jax.models.factory import users_backbone
 from spma_jax.models.frozen import FrozenBackbone
@@ -77,19 +78,12 @@ class RowScale(NamedTuple):
 
     @classmethod
     def of(cls, settings: Settings) -> "RowScale":
-        return (
-            cls(settings.data.row_mean, settings.data.row_std) if standardizes(settings) else cls()
-        )
+        data = applied_scale(settings.data, settings.trains_network)
+        return cls(data.row_mean, data.row_std)
 
     def __call__(self, rows: jax.Array) -> jax.Array:
         mean, std = np.array(self, np.float32)
         return (rows - mean) / std if self.mean else rows
-
-
-def standardizes(settings: Settings) -> bool:
-    """By default not for a head of sums alone, which an update must leave as one run would."""
-    trains = settings.model.trainable != "none" or settings.protocol == "shift"
-    return trains or settings.data.standardize == "always"
 
 
 class MLP(nn.Module):
@@ -142,7 +136,7 @@ def named_backbone(
     """Builds the network that the settings name, whether it trains or not."""
     model, viewed = settings.model, viewed_shape(settings.data, input_shape)
     if model.factory:
-        return users_backbone(model.factory, viewed)[0]
+        return users_backbone(model, viewed)[0]
     if len(input_shape) == 1 and model.pretrained:
         raise UsageError("model.pretrained needs images, but the data is feature rows")
     if len(input_shape) == 1 or model.backbone == "mlp":

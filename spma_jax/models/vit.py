@@ -16,7 +16,7 @@ _ADAPTER_SCALE, _ADAPTER_DROPOUT = 0.1, 0.1
 
 
 class ViT(nn.Module):
-    """Maps NHWC images to the class token's float32 features. Matrix products are in `dtype`."""
+    """Maps NHWC images to pooled float32 features. Matrix products are in `dtype`."""
 
     model: ModelSettings
     dtype: str = "float32"
@@ -33,8 +33,11 @@ class ViT(nn.Module):
         tokens += self.param("positions", normal, tokens.shape[1:], "float32")
         for index in range(model.depth):
             # Nothing reads the last block's other tokens, so it computes only the first.
-            outputs = 1 if index == model.depth - 1 else tokens.shape[1]
+            is_last = index == model.depth - 1 and model.pooling == "token"
+            outputs = 1 if is_last else tokens.shape[1]
             tokens = Block(model, self.dtype, name=f"block{index}")(tokens, outputs, training)
+        if model.pooling == "mean":
+            return _norm(model, "norm")(tokens[:, 1:]).mean(1)
         return _norm(model, "norm")(tokens[:, 0])
 
 
@@ -49,7 +52,7 @@ class Block(nn.Module):
         attended = self._attention(_norm(model, "norm1")(tokens), outputs)
         tokens = tokens[:, :outputs] + self._scaled("scale1", attended)
         hidden = self._dense("expand", 4 * model.width, _norm(model, "norm2")(tokens))
-        mixed = self._dense("contract", model.width, _gelu(hidden))
+        mixed = self._dense("contract", model.width, _ACTIVATIONS[model.activation](hidden))
         adapted = self._adapter(tokens, training) if model.trainable == "adapter" else 0
         return tokens + self._scaled("scale2", mixed) + adapted
 
@@ -62,11 +65,7 @@ class Block(nn.Module):
             return projected.reshape(*rows.shape[:2], self.model.heads, -1)
 
         parts = heads("query", tokens[:, :outputs]), heads("key", tokens), heads("value", tokens)
-        if jax.export.is_symbolic_dim(tokens.shape[0]):  # One form serves every runtime.
-            mixed = _attention_by_head(*parts)
-        else:
-            forms: Any = {"cpu": _attention_by_head, "default": jax.nn.dot_product_attention}
-            mixed = jax.lax.platform_dependent(*parts, **forms)
+        mixed = _attention_by_head(*parts)
         return self._dense("output", self.model.width, mixed.reshape(*mixed.shape[:2], -1))
 
     def _adapter(self, tokens: jax.Array, training: Training | None) -> jax.Array:
@@ -104,7 +103,10 @@ def _patches(images: jax.Array, size: int) -> jax.Array:
 
 
 def _attention_by_head(query: jax.Array, key: jax.Array, value: jax.Array) -> jax.Array:
-    """`jax.nn.dot_product_attention` with the heads first, which a CPU runs a third faster."""
+    """Attention with the heads first, which a CPU runs a third faster.
+
+    `jax.nn.dot_product_attention` asks for bfloat16 kernels that GPUs before Ampere lack.
+    """
     query, key, value = (part.swapaxes(1, 2) for part in (query, key, value))
     scores = (query * query.shape[-1] ** -0.5) @ key.mT
     weights = jax.nn.softmax(scores.astype(jnp.float32)).astype(value.dtype)
@@ -119,3 +121,12 @@ def _gelu(values: jax.Array) -> jax.Array:
     """By erf, which is several times faster on a CPU than the erfc of `nn.gelu`."""
     wide = values.astype(jnp.float32)
     return (0.5 * wide * (1 + jax.lax.erf(wide * 0.5**0.5))).astype(values.dtype)
+
+
+_ACTIVATIONS: dict[str, Any] = {
+    "gelu": _gelu,
+    "gelu_tanh": nn.gelu,
+    "quick_gelu": lambda values: values * nn.sigmoid(1.702 * values),
+    "relu": nn.relu,
+    "silu": nn.silu,
+}

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from spma_jax.config.shift import ShiftSettings
-from spma_jax.data.arrays import share_per_class
+from spma_jax.data.arrays import row_digests, share_per_class
 from spma_jax.errors import UsageError
 from spma_jax.plan import MethodPlan, Plan
 from spma_jax.shift.anchors import Buffer
@@ -19,6 +19,8 @@ from spma_jax.shift.teacher import Teacher
 from spma_jax.training import checkpoints, hosts
 from spma_jax.training.calibration import Calibration, as_json, joined
 from spma_jax.training.devices import Devices
+from spma_jax.training.inference import require_several_classes
+from spma_jax.training.learned import Learned
 from spma_jax.training.loop import Phase, Trained, Trainer
 from spma_jax.training.procedure import Learner, Task, derive_rng, derive_seed
 from spma_jax.training.storage import write_json
@@ -109,9 +111,11 @@ class Experiment:
                 kept = model_folder(trainer.workdir, seed, name)
                 notes = _notes(plan.settings, outcomes[-1], data, number)
                 if number == len(data.new):
-                    checkpoints.save(kept, 0, model, notes=notes)
-                elif plan.settings.keep_tasks:
-                    checkpoints.save(checkpoints.task_folder(kept, number), 0, model, notes=notes)
+                    _require_several_classes(outcomes[-1], data, f"seed {seed}, {name}")
+                else:
+                    kept = checkpoints.task_folder(kept, number)
+                if number == len(data.new) or plan.settings.keep_tasks:
+                    checkpoints.save(kept, 0, model, notes=notes, learned=self._learned(number))
             path = trainer.workdir / f"logs/seed{seed}/{name}/features.json"
             view = feature_view(before, outcomes[-1], data)
             hosts.from_leader(functools.partial(write_json, path, view, indent=None))
@@ -132,8 +136,19 @@ class Experiment:
             per_class = self._plan.settings.anchors.per_class
             notes = _notes(self._plan.settings, outcome, data, 0)
             model = _with_buffer(trained.learner, phase.task, per_class, seed)
-            checkpoints.save(model_folder(trainer.workdir, seed, "teacher"), 0, model, notes=notes)
+            folder = model_folder(trainer.workdir, seed, "teacher")
+            checkpoints.save(folder, 0, model, notes=notes, learned=self._learned(0))
         return trained, outcome
+
+    def _learned(self, shifts: int) -> Learned:
+        return Learned.of(*self._examples[: shifts + 1])
+
+    @functools.cached_property
+    def _examples(self) -> list[Learned]:
+        """The training examples of each domain. A synthetic shift has none of its own."""
+        data = self._plan.data
+        domains = [data.old] if data.is_synthetic else [data.old, *data.new]
+        return [Learned(row_digests(d.train.inputs), np.asarray(d.train.labels)) for d in domains]
 
     def _teacher_phase(self, student: Student, seed: int, data: ShiftData) -> Phase:
         plan = student.plan
@@ -165,6 +180,12 @@ class Experiment:
 
 def _shifts(student: Student, data: ShiftData, seed: int) -> list[Task]:
     return [student.task(domain.train, number, seed) for number, domain in enumerate(data.new, 1)]
+
+
+def _require_several_classes(outcome: Outcome, data: ShiftData, title: str) -> None:
+    guessed = [outputs.logits.argmax(1) for outputs in (outcome.old, *outcome.new)]
+    labels = [splits.test.labels for splits in (data.old, *data.new)]
+    require_several_classes(np.concatenate(guessed), np.concatenate(labels), title)
 
 
 def _notes(

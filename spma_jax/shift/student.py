@@ -1,6 +1,5 @@
 """Adapts one network from domain to domain. Each shift's student is the next one's teacher."""
 
-import logging
 from typing import Any
 
 import jax
@@ -15,14 +14,12 @@ from spma_jax.shift.domains import Splits
 from spma_jax.shift.hooks import HookedStudent, check_hooks
 from spma_jax.shift.methods.spma import Spma, StudentStart
 from spma_jax.shift.teacher import Teacher
-from spma_jax.training import checkpoints, hosts
+from spma_jax.training import checkpoints
 from spma_jax.training.calibration import Calibration
 from spma_jax.training.devices import Devices
 from spma_jax.training.inference import TrainedModel
 from spma_jax.training.loop import Phase, Trained, Trainer
 from spma_jax.training.procedure import Learner, Task, derive_rng, derive_seed
-
-logger = logging.getLogger(__name__)
 
 
 class Student:
@@ -67,13 +64,6 @@ class Student:
 
     def adapt(self, trainer: Trainer, phase: Phase, model: Learner, anchors: Anchors) -> Trained:
         """Trains on one shift, and returns a model whose buffer holds that domain too."""
-        preset, charts = self.plan.preset, jax.device_get(anchors.charts)
-        is_exact = (charts.counts > 0) & (charts.counts <= charts.ranks + 1)
-        if preset.chart and not preset.anchor_jitter and is_exact.any() and hosts.is_leader():
-            logger.warning(
-                f"{phase.title}: a chart has so few anchors that it fits them exactly, and its "
-                "term can then swamp the loss. Store more anchors, or set the preset's chart to 0."
-            )
         learner, seconds = trainer.fit(phase, StudentStart(model, anchors))
         per_class = self.plan.settings.anchors.per_class
         rng = derive_rng(int(phase.task.seed), "anchors")
@@ -88,28 +78,29 @@ class DomainUpdate:
     """Adapts an exported model to a domain, as if that had been last in `data.new_sources`."""
 
     def __init__(
-        self, model: TrainedModel, plan: MethodPlan, domain: Domain, source: str, devices: Devices
+        self, model: TrainedModel, plan: MethodPlan, domain: Domain, devices: Devices
     ) -> None:
+        """`domain` has the model's classes."""
         if not plan.settings.epochs:
             raise UsageError("a new domain is learned only by training, so epochs must be above 0")
-        if not model.stored_examples:
-            raise UsageError("the model was exported without its anchors, which an update needs")
-        self.class_names, self._model = model.class_names, model.learner
-        self.domain = domain.matched_to(self.class_names, source, "the model")
-        self._student = Student(plan, model.input_shape, len(self.class_names), devices)
-        self._seed, number = plan.settings.seeds[0], int(self._model.memory.domains.max()) + 1
-        task = self._student.task(Splits.of(self.domain, plan.settings).train, number, self._seed)
+        self._student = Student(plan, model.input_shape, len(model.class_names), devices)
+        self._model, self._seed = model.learner, plan.settings.seeds[0]
+        self._splits = Splits.of(domain, plan.settings)
+        self._calibrates = plan.settings.calibrate and domain.test_origin == "held-out"
+        number = int(model.learner.memory.domains.max()) + 1 if model.stored_examples else 1
+        task = self._student.task(self._splits.train, number, self._seed)
         self._phase = self._student.phase(f"update/{plan.name}", f"update by {plan.name}", task)
         self.steps = task.steps
 
-    def learn(self, trainer: Trainer) -> tuple[Learner, Calibration | None]:
+    def learn(self, trainer: Trainer, _: Calibration | None) -> tuple[Learner, Calibration | None]:
         """The new model, and how it scores this update's held-out images."""
-        anchors = self._student.anchors(trainer, "update/anchors", self._model, self._seed)
-        model = self._student.adapt(trainer, self._phase, self._model, anchors).learner
-        settings = self._student.plan.settings
-        test = Splits.of(self.domain, settings).test
-        is_used = settings.calibrate and self.domain.test_origin == "held-out"
-        rows = np.arange(len(test.labels) if is_used else 0)
-        return model, Calibration.measured(
-            self._student.teacher, model.replace(memory=None), test, rows
-        )
+        start, task, test = self._model, self._phase.task, self._splits.test
+        if lacks_anchors := start.memory is None:  # The method reads none, so any will do.
+            per_class, rng = self._student.plan.settings.anchors.per_class, np.random.RandomState(0)
+            start = start.replace(memory=Buffer.draw(task.train, task.rows, per_class, rng))
+        anchors = self._student.anchors(trainer, "update/anchors", start, self._seed)
+        model = self._student.adapt(trainer, self._phase, start, anchors).learner
+        network, rows = model.replace(memory=None), np.arange(len(test.labels) * self._calibrates)
+        found = Calibration.measured(self._student.teacher, network, test, rows)
+        covers_all = found and found.covers(self._student.teacher.model.num_classes)
+        return network if lacks_anchors else model, found if covers_all else None

@@ -61,6 +61,10 @@ class Calibration:
     def take(self, rows: np.ndarray) -> "Calibration":
         return Calibration(self.labels[rows], self.margins[rows], self.familiarity[rows])
 
+    def covers(self, classes: int) -> bool:
+        """Whether it has examples of so many classes. Some cannot speak for the others."""
+        return len(np.unique(self.labels)) == classes
+
     def carried(self, before: Drawn | None, after: Drawn | None) -> "Calibration":
         """Returns it for the scores after an update, given both models' scores of made-up examples.
 

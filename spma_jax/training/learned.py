@@ -31,6 +31,9 @@ class Learned(NamedTuple):
         as_bytes = np.ascontiguousarray(self.digests)[:, None].view(np.uint8)
         return {f"{PREFIX}digests": as_bytes, f"{PREFIX}labels": self.labels}
 
+    def take(self, rows: np.ndarray) -> "Learned":
+        return Learned(self.digests[rows], self.labels[rows])
+
     def has(self, split: Split) -> np.ndarray:
         """Returns a mask of the digested split's examples that were learned, under any label."""
         return np.isin(np.asarray(split.digests), self.digests)

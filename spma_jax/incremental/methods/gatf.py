@@ -46,7 +46,7 @@ class GatfSettings(IncrementalMethodSettings):
     pairwise: Weight = 0.0  # The weight of the two terms on cosine similarities.
     finetune_adapter: bool = False  # Trains the residual alone, after each task.
 
-    counters_drift = True
+    counters_drift = adds_to_known_classes = True
 
     @property
     def trains_residual(self) -> bool:

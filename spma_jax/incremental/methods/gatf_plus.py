@@ -30,7 +30,7 @@ class GatfPlusSettings(IncrementalMethodSettings):
     map_ridge: Weight = 0.01  # Pulls the map to the identity; relative to the mean square.
     shrinkage: NonNegative = 0.03  # Adds so many times the mean variance to each variance.
 
-    counters_drift = True
+    counters_drift = adds_to_known_classes = True
 
     @property
     def _no_adapter(self) -> GatfSettings:

@@ -1,6 +1,5 @@
 """Loads `model.pretrained`: safetensors from the Hugging Face Hub, a folder or a file."""
 
-import contextlib
 import functools
 import json
 import os
@@ -16,6 +15,7 @@ from spma_jax.models.pretrained import resnets, transformers
 from spma_jax.models.pretrained.checkpoint import Checkpoint, digest_of
 
 _WEIGHTS, _CONFIGS = "model.safetensors", ("config.json", "preprocessor_config.json")
+_NEW_IN_FORMAT2 = ("architecture", "global_pool", "model_args")
 _KNOWN = (
     "The known architectures are timm's ViT (tiny to large), ResNet-18, ResNet-34 and ResNet-50, "
     "google/vit-* and facebook/dinov2-* (small to large)."
@@ -31,12 +31,16 @@ class Pretrained(NamedTuple):
     digest: str
 
 
-def load_pretrained(model: ModelSettings, data: DataSettings) -> Pretrained:
+def load_pretrained(model: ModelSettings, data: DataSettings, known_as: str = "") -> Pretrained:
+    """`known_as` is the weights' digest in a workdir that is being resumed."""
     path, name = weights_file(model.pretrained), model.pretrained
     try:
         tensors, config = safetensors.numpy.load_file(path), _config_beside(path)
     except (OSError, ValueError, TypeError, safetensors.SafetensorError) as error:
         raise UsageError(f"cannot use model.pretrained {name!r}: {error}") from error
+    # Format 1 read none of these entries, and took the digest of the weights once resampled.
+    if is_format1 := known_as.startswith("sha256:"):
+        config = {key: value for key, value in config.items() if key not in _NEW_IN_FORMAT2}
     try:
         layout = resnets if "conv1.weight" in tensors else transformers
         found: Checkpoint = layout.read(tensors, config, data.image_size)
@@ -50,7 +54,8 @@ def load_pretrained(model: ModelSettings, data: DataSettings) -> Pretrained:
     mean = data.mean * 3 if len(data.mean) == 1 else data.mean
     data = replace(data, mean=mean, image_size=found.image_size or 224 * data.crops_a_window)
     model = replace(model, **found.architecture)
-    return Pretrained(model, data, found.variables, digest_of(found.variables))
+    digest = digest_of(found.variables) if is_format1 else f"tensors-{digest_of(tensors)}"
+    return Pretrained(model, data, found.variables, digest)
 
 
 def weights_file(name: str) -> Path:
@@ -61,15 +66,20 @@ def weights_file(name: str) -> Path:
         return path
     if (path / _WEIGHTS).is_file() or (path.is_dir() and path.is_absolute()):
         return path / _WEIGHTS
-    from huggingface_hub import errors, hf_hub_download
+    from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
 
     repository, _, revision = name.partition("@")
     download = functools.partial(hf_hub_download, revision=revision or None)
     try:
         weights = Path(download(repository, _WEIGHTS))
         for config in _CONFIGS:  # They land beside the weights. A repository may lack them.
-            with contextlib.suppress(errors.EntryNotFoundError):
+            try:
                 download(repository, config)
+            except errors.EntryNotFoundError as error:
+                # The client raises that too if the hub is down, and the file is not in its cache.
+                absent = try_to_load_from_cache(repository, config, revision=revision or None)
+                if 404 not in _statuses(error) and absent is None:
+                    raise
     except Exception as error:  # The client passes on whatever its HTTP library raised.
         cause = str(error).strip().partition("\n")[0]
         raise UsageError(
@@ -79,6 +89,11 @@ def weights_file(name: str) -> Path:
     return weights
 
 
+def _statuses(error: BaseException) -> set[int | None]:
+    responses = (getattr(each, "response", None) for each in (error, error.__cause__))
+    return {getattr(response, "status_code", None) for response in responses}
+
+
 def _advice(error: BaseException) -> str:
     from huggingface_hub import errors
 
@@ -86,8 +101,7 @@ def _advice(error: BaseException) -> str:
         return "The model has no such revision."
     if isinstance(error, errors.GatedRepoError):
         return "Accept its terms on its hub page, and set HF_TOKEN."
-    responses = (getattr(each, "response", None) for each in (error, error.__cause__))
-    statuses = {getattr(response, "status_code", None) for response in responses}
+    statuses = _statuses(error)
     if isinstance(error, errors.EntryNotFoundError) and 404 in statuses:
         return f"The model has no {_WEIGHTS}."
     if isinstance(error, errors.HFValidationError) or statuses & {401, 403, 404}:

@@ -1,7 +1,8 @@
 """What a reader of PyTorch's layouts returns, and how it fills a module's variables."""
 
 import hashlib
-from collections.abc import Callable, Sequence
+import re
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
 import flax.linen as nn
@@ -9,6 +10,12 @@ import jax
 import numpy as np
 
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+
+# These only concern training or the head, or else show in the tensors, which are checked.
+_HARMLESS = re.compile(
+    r".*drop.*|num_classes|in_chans|weight_init|fix_init|zero_init_last|layers|depth|embed_dim"
+    r"|(dynamic_)?img_size|patch_size|mlp_ratio|qkv_bias|init_values|class_token|pretrained.*"
+)
 
 Tensors = dict[str, np.ndarray]
 
@@ -55,6 +62,20 @@ def scaling(config: dict[str, Any], *usual: Any) -> tuple[tuple[float, ...], tup
         for name, value in zip(("mean", "std"), usual, strict=True)
     )
     return mean, std
+
+
+def timm_arguments(config: dict[str, Any], **readable: Collection[Any] | None) -> dict[str, Any]:
+    """Returns the arguments that timm builds the model with, and refuses any that we would ignore.
+
+    `readable` gives the values that the caller can honour, or None if it can any.
+    """
+    pooling = {"global_pool": config["global_pool"]} if config.get("global_pool") else {}
+    arguments = pooling | config.get("model_args", {})
+    for name, value in arguments.items():
+        allowed = readable.get(name, ())
+        if not (allowed is None or value in allowed or _HARMLESS.fullmatch(name)):
+            raise ValueError(f"its config.json has {name}={value!r}, which we do not compute")
+    return arguments
 
 
 def digest_of(variables: Any) -> str:

@@ -11,6 +11,7 @@ from spma_jax.models.pretrained.checkpoint import (
     Tensors,
     filled,
     scaling,
+    timm_arguments,
 )
 
 # Our name for each layer of a block, and torchvision's for its convolution and its BatchNorm.
@@ -32,12 +33,14 @@ def read(tensors: Tensors, config: dict[str, Any], image_size: int) -> Checkpoin
     tensors = {n: t for n, t in tensors.items() if n.startswith(body) and "num_batches" not in n}
     variables = filled(ResNet(width, stem, kind=kind), 32, tensors, _their_name)
     architecture = {"backbone": kind, "width": width, "stem": stem}
-    # Stored runs rely on a ResNet-18 getting ImageNet's statistics, and the data's own size.
-    if kind == "resnet18":
-        return Checkpoint(architecture, variables, IMAGENET_MEAN, IMAGENET_STD, image_size)
     if config.get("architecture", kind) != kind:
         raise ValueError(f"it is a {config['architecture']}")
-    side = image_size or config.get("pretrained_cfg", {}).get("input_size", [224])[-1]
+    timm_arguments(config, global_pool=["avg"], act_layer=["relu"], output_stride=[32])
+    # A ResNet-18 also serves for small images, and so keeps the data's own size.
+    usual = (
+        0 if kind == "resnet18" else config.get("pretrained_cfg", {}).get("input_size", [224])[-1]
+    )
+    side = image_size or usual
     return Checkpoint(architecture, variables, *scaling(config, IMAGENET_MEAN, IMAGENET_STD), side)
 
 

@@ -19,6 +19,9 @@ from spma_jax.models.vit import ViT
 _HEAD_WIDTH, _WIDEST = 64, 1024  # Past that width, heads are no longer all of one size.
 _NOT_THE_BACKBONE = ("head.", "classifier.", "pooler.", "embeddings.mask_token")
 _QKV = ("query", "key", "value")
+# Ours, by timm's and Hugging Face's names
+_ACTIVATIONS = {name: name for name in ("gelu", "gelu_tanh", "quick_gelu", "relu", "silu")}
+_ACTIVATIONS |= {"gelu_new": "gelu_tanh", "gelu_pytorch_tanh": "gelu_tanh", "swish": "silu"}
 
 
 class _Layout(NamedTuple):
@@ -51,6 +54,11 @@ _GOOGLE = _Layout(
     | {"expand": "intermediate.dense", "contract": "output.dense"},
     norm_epsilon=1e-12,
 )
+_GOOGLE_IN_MEMORY = _GOOGLE._replace(  # as in a `state_dict` of transformers 5
+    names=_GOOGLE.names
+    | {"block": "layers", "output": "attention.o_proj", "expand": "mlp.fc1", "contract": "mlp.fc2"}
+    | {name: f"attention.{name[0]}_proj" for name in _QKV}
+)
 _DINOV2 = _Layout(
     _HUGGING_FACE | _MLP | {"scale1": "layer_scale1.lambda1", "scale2": "layer_scale2.lambda1"},
     "dinov2",
@@ -64,14 +72,22 @@ def read(tensors: Tensors, config: dict[str, Any], image_size: int) -> Checkpoin
     tensors = {re.sub(r"^(vit|dinov2)\.", "", name): tensor for name, tensor in tensors.items()}
     tensors = {n: tensor for n, tensor in tensors.items() if not n.startswith(_NOT_THE_BACKBONE)}
     layout = _DINOV2 if "encoder.layer.0.layer_scale1.lambda1" in tensors else _GOOGLE
+    layout = _GOOGLE_IN_MEMORY if "layers.0.layernorm_before.weight" in tensors else layout
     layout = _TIMM if "cls_token" in tensors else layout
     names = layout.names
     patches = f"{names['patches']}.weight"
     if missing := {patches, names["class_token"], names["positions"]} - tensors.keys():
         raise ValueError(f"it has neither conv1.weight nor {min(missing)}")
     width, *_, patch_size = tensors[patches].shape
-    if width > _WIDEST or config.get("hidden_act", "gelu") != "gelu":
-        raise ValueError(f"it is {width} wide, with the activation {config.get('hidden_act')}")
+    given = checkpoint.timm_arguments(
+        config, num_heads=None, act_layer=None, global_pool=["token", "avg"], fc_norm=[False, None]
+    )
+    activation = given.get("act_layer") or config.get("hidden_act", "gelu")
+    if width > _WIDEST or activation not in _ACTIVATIONS:
+        raise ValueError(f"it is {width} wide, with the activation {activation}")
+    if not (depth := sum(name.endswith(f".{names['expand']}.weight") for name in tensors)):
+        raise ValueError("its blocks have other names. Write it by `save_pretrained`")
+    heads = given.get("num_heads", config.get("num_attention_heads"))
 
     positions = tensors[names["positions"]].reshape(-1, width)
     own_side = math.isqrt(len(positions) - 1) * patch_size
@@ -89,8 +105,10 @@ def read(tensors: Tensors, config: dict[str, Any], image_size: int) -> Checkpoin
     architecture = {
         "backbone": layout.backbone,
         "width": width,
-        "depth": sum(name.endswith(f".{names['expand']}.weight") for name in tensors),
-        "heads": config.get("num_attention_heads", max(width // _HEAD_WIDTH, 1)),
+        "depth": depth,
+        "heads": heads or max(width // _HEAD_WIDTH, 1),
+        "activation": _ACTIVATIONS[activation],
+        "pooling": "mean" if given.get("global_pool") == "avg" else "token",
         "patch_size": patch_size,
         "norm_epsilon": config.get("layer_norm_eps", layout.norm_epsilon),
     }

@@ -62,6 +62,9 @@ class SpmaSettings(MethodSettings):
     probe_rate_factor: Rate = 10.0  # Multiplies its rate in those.
     teacher_share: Fraction = 0.0  # Blends so much of the teacher's weights into the trained ones.
 
+    def _needs_examples(self, settings: Any) -> bool:
+        return bool(self.replay or self.continuation or self.support)
+
     def _unread(self, settings: Any) -> tuple[str, ...]:
         readers = {
             "anchors.batch_size": self.replay,
