@@ -9,7 +9,7 @@ import numpy as np
 from benchmarks.cases import EPOCHS_PER_REFRESH, TIMED_EPOCH, Case
 from spma_jax.config.loading import get_config, to_settings
 from spma_jax.data.dataset import Dataset, View
-from spma_jax.incremental.protocol import build_strategy
+from spma_jax.incremental.run import build_strategy
 from spma_jax.models.backbones import ResNet
 from spma_jax.models.networks import Classifier
 from spma_jax.plan import plan_method

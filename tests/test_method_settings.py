@@ -11,7 +11,7 @@ import spma_jax
 from spma_jax.config.defaults import registry
 from spma_jax.config.loading import to_settings
 from spma_jax.data.embedded import read_digits
-from spma_jax.incremental.protocol import build_strategy, first_task_folder
+from spma_jax.incremental.run import build_strategy, first_task_folder
 from spma_jax.plan import make_plan
 from tests import tiny
 

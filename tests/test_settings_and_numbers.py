@@ -224,8 +224,8 @@ before = settings()
 import spma_jax
 spma_jax.load_model, spma_jax.run
 Image.new("RGB", (4, 4)).save({str(tmp_path / "a.jpg")!r})
-from spma_jax.data.photos import read_photo
-read_photo({str(tmp_path / "a.jpg")!r}, (2, 2, 3))
+from spma_jax.data.photos import Framing
+Framing().read({str(tmp_path / "a.jpg")!r}, (2, 2, 3))
 assert settings() == before
 """
     subprocess.run([sys.executable, "-c", code], check=True)

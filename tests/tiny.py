@@ -53,9 +53,17 @@ DIGITS = {
 _FIELDS = {"ribbon_shift": RIBBON, "digits_incremental": DIGITS}
 
 
-def config(changes=None, name="ribbon_shift"):
+def get_config(name):
+    """The base of the others, as a built-in config is. So a method may ignore these fields."""
     result = spma_jax.get_config(name)
-    for path, value in (_FIELDS[name] | (changes or {})).items():
+    for path, value in _FIELDS[name].items():
+        override(result, path, value)
+    return result
+
+
+def config(changes=None, name="ribbon_shift"):
+    result = get_config(name)
+    for path, value in ({"base": f"{__file__}:{name}"} | (changes or {})).items():
         override(result, path, str(value))
     return result
 
@@ -70,7 +78,7 @@ def plan(name, **fields):
 
 
 def flags(workdir, changes=None, name="ribbon_shift"):
-    fields = _FIELDS[name] | (changes or {})
+    fields = _FIELDS[name] | {"base": f"{__file__}:{name}"} | (changes or {})
     overrides = [f"--config.{path}={value}" for path, value in fields.items()]
     return [f"--config={name}", f"--workdir={workdir}", *overrides]
 

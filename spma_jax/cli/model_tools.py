@@ -37,7 +37,7 @@ def add_commands(commands: Any) -> None:
 
 
 def evaluate(arguments: argparse.Namespace) -> None:
-    """Score a model on a source's test set, or else on all of it, but not on what it has learned."""
+    """Score a model on the examples that it has not learned: a source's test set, or else all."""
     with loading_jax():
         from spma_jax.deploy.evaluate import Evaluation
         from spma_jax.deploy.labelled import Labelled

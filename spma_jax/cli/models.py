@@ -117,6 +117,4 @@ def describe(model: Any, path: Path) -> None:
     held = [f"{model.stored_examples} training examples for replay"] * bool(model.stored_examples)
     held += ["the digests by which it knows its examples"] * bool(model.learned)
     if held:
-        say(
-            f"wrote {path}.private: {', and '.join(held)}. Keep it beside the model, and to yourself."
-        )
+        say(f"wrote {path}.private: {', and '.join(held)}. Keep it to yourself.")

@@ -66,7 +66,7 @@ class Labelled(NamedTuple):
             is_learned = file.learned.has(split.digested())
         if (is_learned | (split.labels >= len(known))).all():
             raise UsageError(
-                f"the model has learned all {is_learned.sum():,} examples of its classes in {self}, "
+                f"the model has learned all {is_learned.sum():,} examples in {self}, "
                 "so they say nothing about it. Give examples that it has not seen."
             )
         if is_learned.any():

@@ -102,7 +102,7 @@ class Run:
                 model, seconds = self.strategy.finish(trained, before, self._task(index))
                 record = self._record(index, before, model, test, folded.get(index))
                 history.append(record | {"seconds": seconds})
-                is_last, notes = index == num_tasks - 1, {}
+                is_last, notes = index == num_tasks - 1, dict[str, Any]()
                 if settings.calibrate and (is_last or settings.keep_tasks):
                     by_folds = folded[index].calibration if index in folded else None
                     held_out = self._held_out(index, model, test)

@@ -141,8 +141,8 @@ def test_mixed_sizes_take_the_stems_size_or_image_size(tmp_path):
 
 
 def test_the_cache_is_used_until_a_file_changes(tmp_path, monkeypatch):
-    streamed, decoded, decode = read(plain(tmp_path), stream_above_gb=0), [], photos.to_pixels
-    monkeypatch.setattr(photos, "to_pixels", lambda *a: decoded.append(a) or decode(*a))
+    streamed, decoded, decode = read(plain(tmp_path), stream_above_gb=0), [], photos.Framing.pixels
+    monkeypatch.setattr(photos.Framing, "pixels", lambda *a: decoded.append(a) or decode(*a))
     before = fingerprint(read(tmp_path))
     assert not decoded
     path = tmp_path / "train/n01/0.png"

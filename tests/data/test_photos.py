@@ -44,24 +44,24 @@ def test_a_photo_as_people_save_it_gives_the_clean_pixels(name, tmp_path):
     image, options = SAVED[name]
     image.save(tmp_path / name, **options)
     expected = np.dstack([GREY] * 3) if "grey" in name else CLEAN
-    np.testing.assert_array_equal(photos.read_photo(tmp_path / name, CLEAN.shape), expected)
+    np.testing.assert_array_equal(photos.Framing().read(tmp_path / name, CLEAN.shape), expected)
 
 
 @pytest.mark.parametrize("value", range(1, 9))
 def test_every_orientation_is_turned_as_pillow_turns_it(value, tmp_path):
     Image.fromarray(CLEAN).save(tmp_path / "a.jpg", **orientation(value))
     expected = ImageOps.exif_transpose(Image.open(tmp_path / "a.jpg"))
-    np.testing.assert_array_equal(photos.read_photo(tmp_path / "a.jpg", CLEAN.shape), expected)
+    np.testing.assert_array_equal(photos.Framing().read(tmp_path / "a.jpg", CLEAN.shape), expected)
 
 
 def test_a_wide_photo_is_cut_about_its_centre():
     wide = np.pad(CLEAN, ((0, 0), (3, 3), (0, 0)))
-    np.testing.assert_array_equal(photos.resized(wide, CLEAN.shape), CLEAN)
+    np.testing.assert_array_equal(photos.Framing().resized(wide, CLEAN.shape), CLEAN)
 
 
 def test_too_many_pixels_are_refused_by_the_header(tmp_path, monkeypatch):
     monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", None)  # as the command does
     (tmp_path / "huge.pgm").write_bytes(b"P5 16000 16000 255 ")
     with pytest.raises(ValueError) as raised:
-        photos.read_photo(tmp_path / "huge.pgm", CLEAN.shape)
+        photos.Framing().read(tmp_path / "huge.pgm", CLEAN.shape)
     assert "huge.pgm: it has 16000x16000 pixels, and the limit is 250,000,000" in str(raised.value)

@@ -14,7 +14,7 @@ from spma_jax import cli
 from spma_jax.config.settings import DataSettings
 from spma_jax.data import archives
 from spma_jax.data.arrays import fingerprint
-from spma_jax.data.photos import read_photo
+from spma_jax.data.photos import Framing
 from spma_jax.data.sources import read_images
 from spma_jax.deploy.predict import _is_one_input
 from tests import tiny
@@ -172,7 +172,7 @@ def test_a_turned_heic_photo(tmp_path):
     exif[0x0112] = 6
     turned = pillow_heif.from_bytes("RGB", (128, 64), np.rot90(upright).tobytes())
     turned.save(tmp_path / "a.HEIC", quality=95, exif=exif.tobytes())
-    assert np.abs(np.int32(read_photo(tmp_path / "a.HEIC", upright.shape)) - upright).mean() < 3
+    assert np.abs(np.int32(Framing().read(tmp_path / "a.HEIC", upright.shape)) - upright).mean() < 3
 
 
 @pytest.mark.parametrize(

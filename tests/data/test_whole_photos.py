@@ -7,7 +7,7 @@ import spma_jax
 from spma_jax.config.incremental import IncrementalData
 from spma_jax.data.dataset import Dataset, View
 from spma_jax.data.image_ops import centre_crop, photo_corner
-from spma_jax.data.photos import resized
+from spma_jax.data.photos import Framing
 from spma_jax.data.sources import read_images
 from tests import tiny
 from tests.photos import write_classes
@@ -18,7 +18,7 @@ SETTINGS, SHAPE = IncrementalData(**WHOLE), (48, 48, 3)
 
 
 def framed(photo):
-    return resized(photo, SHAPE, margin=SETTINGS.margin)
+    return Framing().resized(photo, SHAPE, margin=SETTINGS.margin)
 
 
 def noise(*size):
@@ -35,7 +35,7 @@ def test_even_a_black_photo_is_found_in_its_frame(size, corner):
 
 @pytest.mark.parametrize("size", [(48, 48), (61, 80), (96, 64), (20, 90)])
 def test_the_central_crop_is_as_without_a_frame(size):
-    usual = centre_crop(resized(noise(*size), (32, 32, 3)), 28)
+    usual = centre_crop(Framing().resized(noise(*size), (32, 32, 3)), 28)
     np.testing.assert_allclose(centre_crop(framed(noise(*size)), 28), np.int32(usual), atol=1)
 
 
@@ -87,5 +87,7 @@ def test_a_model_sees_the_same_crop_of_a_file_an_array_and_a_folder(tmp_path):
     batch = np.stack([model.preprocess(path) for path in paths])
     pixels = np.asarray(Image.open(paths[0]))
     np.testing.assert_array_equal(model.preprocess(pixels), batch[0])
-    np.testing.assert_array_equal(batch[0, 1:], resized(pixels, (10, 10, 3), margin=1)[2:8, 1:8])
+    np.testing.assert_array_equal(
+        batch[0, 1:], Framing().resized(pixels, (10, 10, 3), margin=1)[2:8, 1:8]
+    )
     np.testing.assert_allclose(model.embed(later)["features"], model.features(batch), atol=1e-5)

@@ -8,7 +8,7 @@ import pytest
 
 from spma_jax.config.settings import ModelSettings
 from spma_jax.data.dataset import Dataset, View
-from spma_jax.incremental.protocol import build_strategy
+from spma_jax.incremental.run import build_strategy
 from spma_jax.training.procedure import Step, Task
 from tests import tiny
 

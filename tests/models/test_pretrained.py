@@ -12,7 +12,7 @@ from spma_jax.config.defaults import defaults
 from spma_jax.config.settings import DataSettings, ModelSettings
 from spma_jax.data.dataset import Dataset, View
 from spma_jax.data.embedded import read_digits
-from spma_jax.incremental.protocol import build_strategy
+from spma_jax.incremental.run import build_strategy
 from spma_jax.models.backbones import ResNet
 from spma_jax.models.pretrained import load_pretrained
 from spma_jax.models.pretrained.checkpoint import IMAGENET_MEAN

@@ -30,7 +30,7 @@ class FecamVit(Method):
                 own = with_rows(own, rows, np.zeros(len(rows), int))
                 (means[label],), (counts[label],), covariances[label] = own
         for label in np.flatnonzero(task.new_classes):
-            memory["whitenings"][label] = _whitening(np.float64(covariances[label]))
+            memory["whitenings"][label] = _whitening(covariances[label].astype(float))
         return memory
 
     def scores(self, query: Query) -> jax.Array:

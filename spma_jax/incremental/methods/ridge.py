@@ -102,7 +102,7 @@ def _chosen_penalty(task: CurrentTask, rows: np.ndarray, labels: np.ndarray, lea
         least = max(least, float(task.memory["penalty"]), 0.1 * np.square(rows).sum(1).mean())
     if task.new_classes.sum() == 1:
         return least
-    return best_penalty(rows, np.float64(labels[:, None] == np.unique(labels)), least)
+    return best_penalty(rows, (labels[:, None] == np.unique(labels)).astype(float), least)
 
 
 def best_penalty(rows: np.ndarray, targets: np.ndarray, least: float) -> float:
