@@ -116,7 +116,7 @@ def test_a_set_of_many_sizes_with_other_keys_and_splits(archive, monkeypatch, sp
         np.testing.assert_array_equal(split.inputs.mean((1, 2, 3)), 200 * split.labels)
     whole = IncrementalData("tfds:cifar10", image_size=7, min_crop_area=0.5, whole_photo=True)
     photos = (np.full((9 + row, 12, 3), 200 * (row % 2), np.uint8) for row in range(10))
-    expected = {Framing().resized(photo, (12, 12, 3), margin=2).tobytes() for photo in photos}
+    expected = {Framing(margin=2).resized(photo, (12, 12, 3)).tobytes() for photo in photos}
     assert {image.tobytes() for image in read_images(whole).train.inputs} <= expected
 
 

@@ -18,7 +18,7 @@ SETTINGS, SHAPE = IncrementalData(**WHOLE), (48, 48, 3)
 
 
 def framed(photo):
-    return Framing().resized(photo, SHAPE, margin=SETTINGS.margin)
+    return Framing(margin=SETTINGS.margin).resized(photo, SHAPE)
 
 
 def noise(*size):
@@ -88,6 +88,6 @@ def test_a_model_sees_the_same_crop_of_a_file_an_array_and_a_folder(tmp_path):
     pixels = np.asarray(Image.open(paths[0]))
     np.testing.assert_array_equal(model.preprocess(pixels), batch[0])
     np.testing.assert_array_equal(
-        batch[0, 1:], Framing().resized(pixels, (10, 10, 3), margin=1)[2:8, 1:8]
+        batch[0, 1:], Framing(margin=1).resized(pixels, (10, 10, 3))[2:8, 1:8]
     )
     np.testing.assert_allclose(model.embed(later)["features"], model.features(batch), atol=1e-5)

@@ -15,8 +15,9 @@ def test_it_finds_the_temperature_that_the_labels_were_drawn_with():
     scores = 30 * LOGITS - 500
     found = Calibration.of(scores, scores.max(1), LABELS)
     assert found.temperature == pytest.approx(30, rel=0.08)
-    assert calibration_error(found.probabilities(scores), LABELS) < 0.03
-    assert calibration_error(softmax(scores, 1), LABELS) > 0.2
+    correct = scores.argmax(1) == LABELS
+    assert calibration_error(found.probabilities(scores).max(1), correct) < 0.03
+    assert calibration_error(softmax(scores, 1).max(1), correct) > 0.2
     assert np.mean(scores.max(1) >= found.threshold) == pytest.approx(0.95, abs=0.002)
 
 
@@ -36,5 +37,5 @@ def test_it_passes_through_json_with_classes_still_to_come_and_stays_bounded():
 
 
 def test_the_calibration_error():
-    probabilities = np.array([[0.95, 0.05], [0.95, 0.05], [0.35, 0.65]])
-    assert calibration_error(probabilities, np.array([0, 1, 1])) == pytest.approx((0.9 + 0.35) / 3)
+    confidence, correct = np.array([0.95, 0.95, 0.65]), np.array([True, False, True])
+    assert calibration_error(confidence, correct) == pytest.approx((0.9 + 0.35) / 3)
