@@ -54,6 +54,21 @@ def no_report(request):
         yield
 
 
+@pytest.fixture(scope="module", autouse=True)
+def one_class_passes():
+    """Most runs here test the machinery in a few steps, which may be too few to learn anything."""
+    with pytest.MonkeyPatch.context() as patch:
+        for module in ("incremental.run", "shift.protocol"):
+            patch.setattr(f"spma_jax.{module}.require_several_classes", lambda *_: None)
+        yield
+
+
+@pytest.fixture
+def any_fields(monkeypatch):
+    """Lets one set of fields serve several methods in turn, though each ignores some."""
+    monkeypatch.setattr("spma_jax.experiment.refuse_unread_in_run", lambda *_: None)
+
+
 @pytest.fixture(scope="session")
 def npy_folder(tmp_path_factory):
     """Three classes of 12 images, as .npy files."""

@@ -11,7 +11,7 @@ import pytest
 import spma_jax
 from spma_jax.deploy.model_file import read_model_file
 from spma_jax.incremental import methods
-from spma_jax.incremental import protocol as incremental
+from spma_jax.incremental.run import Run
 from spma_jax.incremental.tasks import TaskSequence
 from spma_jax.report.tables import tables
 from spma_jax.training.pool import pool
@@ -19,7 +19,7 @@ from spma_jax.training.workdir import run_key
 from tests import tiny
 from tests.deploy.commands import command, export
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("any_fields")]
 
 ARRAYS = tiny.image_arrays(per_class=8, classes=4)
 BASELINES = [name for name in methods.BASELINES if isinstance(methods.METHODS[name], type)]
@@ -67,12 +67,12 @@ def wipe_old_images(patch):
             sequence._train.inputs[sequence._train.labels < 2] = 77
         return make_task(sequence, index, *arguments)
 
-    def learn(run, *arguments, learn=incremental._Run.learn):
+    def learn(run, *arguments, learn=Run.learn):
         task.learning = run.sequence
         return learn(run, *arguments)
 
     patch.setattr(TaskSequence, "task", task)
-    patch.setattr(incremental._Run, "learn", learn)
+    patch.setattr(Run, "learn", learn)
 
 
 @pytest.mark.parametrize("name", [*BASELINES, "gatf_plus", *SHIFT])

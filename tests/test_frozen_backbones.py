@@ -14,6 +14,8 @@ from spma_jax.models.frozen import KEY
 from spma_jax.training import checkpoints, extraction
 from tests import photos, tiny, vits
 
+pytestmark = pytest.mark.usefixtures("any_fields")
+
 NAMES = ("a", "b", "c", "d")
 TRAINING = {"epochs": 2, "batch_size": 8, "model.feature_dim": 4}
 INCREMENTAL = TRAINING | {"num_tasks": 2, "rotation": False, "anti_collapse": 0}

@@ -19,6 +19,8 @@ RIBBON = {
     "seeds": "7",
     "methods": "spma",
     "teacher_epochs": "3",
+    "teacher_learning_rate": "0.01",
+    "data.sample": "first",
     "epochs": "3",
     "batch_size": "16",
     "log_every": "1",
@@ -42,6 +44,7 @@ DIGITS = {
     "batch_size": "16",
     "log_every": "1",
     "data.num_classes": "6",
+    "data.sample": "first",
     "data.train_per_class": "20",
     "data.test_per_class": "10",
     "model.width": "16",
@@ -122,3 +125,14 @@ def saved(workdir, phase):
 def contents(folder):
     files = (path for path in folder.rglob("*") if path.is_file() and path.name != ".lock")
     return {path: path.read_bytes() for path in files}
+
+
+def rows_file(path, classes=range(6), change=lambda rows: rows):
+    rng, arrays = np.random.RandomState(len(classes)), {}
+    centres = np.random.RandomState(0).normal(size=(9, 12)) * 2
+    for split in ("train", "test"):
+        labels = np.repeat(classes, 20)
+        rows = change(centres[labels] + rng.normal(size=(len(labels), 12)))
+        arrays |= {f"x_{split}": rows.astype(np.float32), f"y_{split}": labels}
+    np.savez(path, **arrays)
+    return path

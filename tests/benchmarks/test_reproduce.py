@@ -5,7 +5,9 @@ from spma_jax.report.tables import results_table
 from tests import tiny
 
 
-def test_reproduce_stops_resumes_and_rewrites_only_what_finished(tmp_path, monkeypatch, one_device):
+def test_reproduce_stops_resumes_and_rewrites_only_what_finished(
+    tmp_path, monkeypatch, one_device, any_fields
+):
     page = tmp_path / "page.md"
     page.write_text("# Results\n\n## SPMA on CIFAR-10\n\nOlder.\n\n## GATF\n\nKept.\n")
     before = page.read_text()

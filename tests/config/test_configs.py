@@ -76,7 +76,7 @@ def test_the_baselines_variant_has_every_method_on_the_same_images(name):
     for method in settings.methods:
         found, usual = (plan_method(each, method).preset for each in (settings, plain))
         assert vars(found) == vars(usual) | (
-            {"holdout": 0} if settings.protocol == "incremental" else {}
+            {"holdout": 0, "holdout_examples": 0} if settings.protocol == "incremental" else {}
         )
 
 

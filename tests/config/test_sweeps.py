@@ -127,6 +127,7 @@ def test_jobs_resume_in_their_subfolders_and_pool_into_a_ranking(
 ):
     changes = {"seeds": "1,2", "num_tasks": 2, "data.validation": True, "sweep.jobs": 2}
     changes |= {"sweep.grid.classifier.shrinkage": "0,3", "diagnostics": False}
+    changes |= {"presets.gatf.holdout": 0.1}
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         tiny.signal_after(patch, 10)
         spma_jax.run(tiny.digits(changes), tmp_path)

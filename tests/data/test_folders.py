@@ -137,7 +137,12 @@ def test_mixed_sizes_take_the_stems_size_or_image_size(tmp_path):
     save(plain(tmp_path) / "val/n03/wide.png", picture("n03", 0, (20, 50)))
     assert read(tmp_path).input_shape == (32, 32, 3)
     assert read(tmp_path, image_size=14).input_shape == (14, 14, 3)
-    assert read(tmp_path, image_size=14, min_crop_area=0.5).input_shape == (16, 16, 3)
+    for fit, side in (("pad", 14), ("crop", 16)):
+        assert read(tmp_path, image_size=14, min_crop_area=0.5, fit=fit).input_shape == (
+            side,
+            side,
+            3,
+        )
 
 
 def test_the_cache_is_used_until_a_file_changes(tmp_path, monkeypatch):

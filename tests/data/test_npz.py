@@ -22,8 +22,8 @@ def path(tmp_path):
     return tmp_path / "my images.npz"
 
 
-def test_reads_names_and_keeps_the_first_images_of_each_class(path):
-    domain = read(path, {"class_names": ["red", "grün", "blue"]}, train_per_class=2)
+def test_reads_names_and_can_keep_the_first_images_of_each_class(path):
+    domain = read(path, {"class_names": ["red", "grün", "blue"]}, train_per_class=2, sample="first")
     assert domain.class_names == ("red", "grün", "blue")
     np.testing.assert_array_equal(domain.train.inputs, CLEAN["x_train"][:6])
     np.testing.assert_array_equal(domain.test.labels, CLEAN["y_test"])

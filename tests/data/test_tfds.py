@@ -109,7 +109,9 @@ def test_a_set_of_many_sizes_with_other_keys_and_splits(archive, monkeypatch, sp
                 yield row, {"photo": photo, "kind": -1 if split == "test" else 2 * (row % 2)}
 
     monkeypatch.setattr(tfds, "builder", lambda name: Shades())
-    domain = read_images(DataSettings(source="tfds:cifar10", image_size=6))
+    domain = read_images(
+        DataSettings(source="tfds:cifar10", image_size=6, fit="crop", group_equal=False)
+    )
     assert domain.class_names == ("dark", "light")
     assert domain.test.inputs.shape == (2 if len(splits) == 1 else 10, 6, 6, 3)
     for split in (domain.train, domain.test):
@@ -129,7 +131,9 @@ def test_a_failed_download_says_how_to_use_local_data(archive):
 def test_only_the_chosen_images_are_decoded(archive, monkeypatch):
     decoded, eight_bit = [], tfds_source._eight_bit
     monkeypatch.setattr(tfds_source, "_eight_bit", lambda a: decoded.append(a) or eight_bit(a))
-    settings = DataSettings("tfds:cifar10", train_per_class=2, paper_classes=NAMES[3:5])
+    settings = DataSettings(
+        "tfds:cifar10", train_per_class=2, paper_classes=NAMES[3:5], sample="first"
+    )
     domain = read_images(settings)
     np.testing.assert_array_equal(domain.train.inputs, IMAGES[[3, 4, 13, 14]])
     np.testing.assert_array_equal(domain.test.inputs, IMAGES[[53, 54]])
@@ -190,7 +194,7 @@ def test_the_cloud_bucket_is_switched_off_before_a_builder_exists(archive, monke
 
 def test_a_missing_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "tensorflow", None)
-    with pytest.raises(ValueError, match="need the tfds extra"):
+    with pytest.raises(ValueError, match=r"pip install .*tfds,tensorflow"):
         read_images(DataSettings(source="tfds:cifar10"))
 
 

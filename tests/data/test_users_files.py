@@ -103,9 +103,9 @@ def test_deep_images_on_another_scale_need_their_range(values, ends, message, tm
         read(tmp_path, pixel_range=(ends[0], ends[1] / 2))
 
 
-def test_hot_pixels_do_not_hide_a_dark_source(tmp_path, messages):
-    read(deep(tmp_path, np.uint16(255 * RAMP), np.uint16(np.where(RAMP < 1, 9, 65535))))
-    assert "half of the images have no value above 255 of 65535" in messages.text
+def test_hot_pixels_do_not_hide_a_dark_source(tmp_path):
+    with pytest.raises(ValueError, match="half of the images have no value above 255 of 65535"):
+        read(deep(tmp_path, np.uint16(255 * RAMP), np.uint16(np.where(RAMP < 1, 9, 65535))))
 
 
 def test_a_model_keeps_the_scale_of_its_floats(tmp_path):

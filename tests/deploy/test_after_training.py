@@ -45,7 +45,11 @@ def pictures(*names):
 
 
 def test_evaluate_counts_mistakes_and_unknown_classes_apart(folder, tmp_path, capsys):
-    data = photos.write_classes(tmp_path / "data", [*NAMES[:2], "stranger"], 3)
+    data = photos.write_classes(tmp_path / "data", ["stranger"], 3)
+    for name in NAMES[:2]:
+        for number in range(3):
+            photos.save(data / name / f"{number}.png", photos.picture(name, 60 + number))
+    photos.save(data / NAMES[0] / "learned.png", photos.picture(NAMES[0], 0))
     photos.save(data / NAMES[1] / "wrong.png", *pictures(NAMES[0]))
     outputs = f"--output={tmp_path / 'found.json'}", f"--report={tmp_path / 'page.html'}"
     assert command("evaluate", folder / "model", f"--data={data}", *outputs) == 0
@@ -54,7 +58,7 @@ def test_evaluate_counts_mistakes_and_unknown_classes_apart(folder, tmp_path, ca
     assert found["classes"][NAMES[0]] == {"images": 3, "recall": 1, "precision": 0.75}
     assert found["classes"][NAMES[2]] == {"images": 0, "recall": None, "precision": None}
     assert found["confusions"] == [{"label": NAMES[1], "predicted": NAMES[0], "images": 1}]
-    assert found["unknown_classes"] == {"stranger": 3}
+    assert (found["unknown_classes"], found["learned_left_out"]) == ({"stranger": 3}, 1)
     page = (tmp_path / "page.html").read_text()
     assert (page.count("<img"), "wrong.png" in page, "<script>" in page) == (1, True, False)
 
@@ -65,7 +69,10 @@ def test_inspect_loads_no_jax_and_follows_updates(folder, tmp_path):
     words = [sys.executable, "-c", code, "inspect", tmp_path / "m", "--json"]
     assert (found := json.loads(subprocess.check_output(words))) == model.inspect()
     assert found["class_names"] == [*NAMES, "new"]
-    assert (found["image_counts"], found["added_in_update"]) == ([8, 8, 8, 8, 5], [0, 0, 0, 0, 1])
+    assert (found["image_counts"], found["added_in_update"]) == (
+        [10, 10, 10, 10, 6],
+        [0, 0, 0, 0, 1],
+    )
     assert (found["method"], found["input_shape"], found["holds_images"]) == (
         "lda",
         [8, 8, 3],
@@ -105,9 +112,10 @@ def test_embed(folder, tmp_path):
     np.testing.assert_allclose(found["features"], features, atol=1e-4)
 
 
-def test_an_update_from_one_array_learns_its_class_and_scores_nothing(folder):
+def test_an_update_from_one_array_learns_its_class(folder):
     model = spma_jax.export(folder / "run").update(pictures("solo"), ["solo"])
-    assert model.evaluate(pictures("solo", NAMES[0]), ["solo", NAMES[0]])["accuracy"] == 1
+    images = [photos.picture(name, 51) for name in ("solo", NAMES[0])]
+    assert model.evaluate(images, ["solo", NAMES[0]])["accuracy"] == 1
     with pytest.raises(ValueError, match="together with their labels"):
         model.update(pictures("solo"))
 
@@ -120,7 +128,8 @@ def test_with_no_hold_out_every_photo_is_learned_and_the_accuracy_says_so(folder
     words = "update", export(tmp_path / "run", tmp_path / "a"), f"--data={folder}/more"
     for _ in range(2):  # Repeating a finished update changes nothing.
         assert command(*words, f"--output={tmp_path}/b") == 0
-        assert "1.000" not in capsys.readouterr().out
+        (line,) = capsys.readouterr().out.splitlines()[2:]
+        assert "more (learned)" in line
     assert read_model_file(tmp_path / "b").notes["image_counts"] == [10, 10, 10, 10, 6]
 
 
@@ -145,6 +154,7 @@ def test_removing_a_class_leaves_the_others_scores_and_drops_its_images(method, 
     batch = np.stack([old.preprocess(image) for image in pictures(*NAMES)])
     assert new.class_names == (NAMES[1], *NAMES[2:])
     np.testing.assert_allclose(new.predict(batch), np.delete(old.predict(batch), 1, 1), 1e-5, 1e-5)
+    assert new.inspect()["learned_examples"] == sum(new.inspect()["image_counts"])
     assert new.probabilities(batch).shape == (4, 3)
     before, after = map(read_model_file, (path, tmp_path / "edited"))
     assert 4 * after.stored_examples == 3 * before.stored_examples
@@ -231,12 +241,16 @@ def test_an_update_of_some_classes_does_not_calibrate_the_others(folder, tmp_pat
     bare.write(tmp_path / "bare")
     model = spma_jax.load_model(tmp_path / "bare")
     assert model.update(folder / "more").inspect()["calibration_examples"] == 0
-    assert model.update(folder / "photos").inspect()["calibration_examples"] == 40
+    every = [photos.picture(name, 60 + number) for number in range(3) for name in NAMES]
+    assert model.update(every, NAMES * 3).inspect()["calibration_examples"] == 12
     export(folder / "run", tmp_path / "bare")  # The same model, as an older version wrote it.
 
 
 def test_a_finished_update_is_not_taken_for_one_with_other_settings(folder, tmp_path):
     words = "update", folder / "model", f"--data={folder}/more", f"--output={tmp_path}/new"
-    assert command(*words, flag := "--config.data.test_share=0") == 0
-    assert read_model_file(tmp_path / "new").settings.data.test_share == 0.2
+    assert (
+        command(*words, flag := "--config.data.test_share=0.2", "--config.data.split_seed=1") == 0
+    )
+    data = read_model_file(tmp_path / "new").settings.data
+    assert (data.test_share, data.split_seed) == (None, 0)
     assert command(*words, flag, "--config.presets.lda.shrinkage=0.9") == 2

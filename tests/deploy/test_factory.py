@@ -53,7 +53,7 @@ def test_a_users_module_trains_with_dropout_and_is_never_run_unasked(home, net, 
 
     for function in ("make", "without_dropout"):
         train(tmp_path / function, home / "known", fields(function), "digits_incremental")
-    phase = "seed1/first/holdout0.1-anti_collapse"
+    phase = "seed1/first/holdout0.0-or100-anti_collapse"
     dropped, kept = (tiny.logged(tmp_path / name, phase)[0] for name in ("make", "without_dropout"))
     assert dropped["cross_entropy"] != kept["cross_entropy"]
 
@@ -69,8 +69,9 @@ def test_a_users_module_trains_with_dropout_and_is_never_run_unasked(home, net, 
     assert command("update", path, *flags) == 0
 
     net.write_text(NET.replace("0.5", "0.4"))
-    with pytest.warns(UserWarning, match="has changed since"):
-        spma_jax.load_model(tmp_path / "new", factory=f"{net}:make")
+    assert spma_jax.load_model(
+        tmp_path / "new", factory=f"{net}:make"
+    )  # Dropout alone has changed.
     changes = fields("make") | {"data.source": home / "known"}
     with pytest.raises(ValueError, match=r"the content of model\.factory was"):
         spma_jax.run(tiny.digits(changes), tmp_path / "make")

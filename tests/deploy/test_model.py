@@ -94,18 +94,18 @@ def test_no_command_overwrites_a_users_file(home, gatf_model, spma_model, capsys
     assert gatf_model.read_bytes() == before
 
 
-def test_export_says_that_a_shift_model_has_images_and_can_leave_them_out(
+def test_export_says_that_a_shift_model_replays_examples_and_can_leave_them_out(
     home, spma_model, tmp_path, capsys
 ):
     export(home / "spma", spma_model)
-    assert "It contains 20 training images" in capsys.readouterr().err
+    assert "spma.model.private: 20 training examples" in capsys.readouterr().err
     bare = export(home / "spma", tmp_path / "bare", "--no-anchors")
-    assert "images" not in capsys.readouterr().err
+    assert "for replay" not in capsys.readouterr().err
     assert {array.dtype.name for array in safetensors.numpy.load_file(bare).values()} == {"float32"}
     assert spma_jax.load_model(bare).class_names == KNOWN
     assert str(home).encode() not in bare.read_bytes()
     assert command("update", bare, f"--data={home / 'dark'}", f"--output={tmp_path / 'b'}") == 2
-    assert "without its anchors" in capsys.readouterr().err
+    assert f"{bare}.private" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

@@ -24,8 +24,9 @@ def test_gatf_adds_a_class_merges_a_known_one_and_resumes(
     slow = "--config.learning_rate=1e-4"
     assert update(gatf_model, later, tmp_path / "whole", slow, f"--check={home / 'known'}") == 0
     lines = capsys.readouterr().out.splitlines()[2:]
-    new_data, old_data = ([float(cell) for cell in line.split("|")[2:-1]] for line in lines)
-    # Half of the test images are of the class that the model knew, and half of the new one.
+    new_data, old_data, _ = ([float(cell) for cell in line.split("|")[2:-1]] for line in lines)
+    assert ["(learned)" in line for line in lines] == [True, False, True]
+    # Half of the images are of the class that the model knew, and half of the new one.
     assert new_data[1] == 0.5 < new_data[2]
     model = spma_jax.load_model(tmp_path / "whole")
     scores = model.predict(np.stack([model.preprocess(p) for p in later.glob("aardvark/*")]))
@@ -36,7 +37,9 @@ def test_gatf_adds_a_class_merges_a_known_one_and_resumes(
     old, new = read_model_file(gatf_model), read_model_file(tmp_path / "whole")
     assert new.class_names == (*old.class_names, "aardvark")
     added = new.arrays["memory.counts"] - np.append(old.arrays["memory.counts"], 0)
-    assert added.tolist() == [8 * (name in ("aardvark", KNOWN[0])) for name in new.class_names]
+    assert added.tolist() == [
+        {"aardvark": 10, KNOWN[0]: 2}.get(name, 0) for name in new.class_names
+    ]
     assert gatf_model.read_bytes() == before
 
     tiny.signal_after(monkeypatch, 7)
@@ -50,7 +53,10 @@ def test_gatf_adds_a_class_merges_a_known_one_and_resumes(
 
 
 def test_an_spma_update_equals_a_further_source_of_the_run(home, spma_model, tmp_path):
-    assert update(spma_model, home / "dark", tmp_path / "updated") == 0
+    assert (
+        update(spma_model, home / "dark", tmp_path / "updated", "--config.data.test_share=None")
+        == 0
+    )
     sources = f"{home / 'inverted'},{home / 'dark'}"
     train(tmp_path / "run", home / "known", {"data.new_sources": sources})
     sequence = read_model_file(export(tmp_path / "run", tmp_path / "sequence")).arrays
@@ -77,7 +83,7 @@ def test_an_spma_update_equals_a_further_source_of_the_run(home, spma_model, tmp
         ("spma", "dark", "--config.presets.er.anchor=2", "trains spma, which does not read"),
         ("spma", "dark", "--config.methods=spma@teacher_epochs=2", "does not read teacher_epochs"),
         ("gatf", "later", "--config.presets.gatf.holdout=0.5", "does not read presets.gatf"),
-        ("gatf", "later", "--check=digits", "digits has only classes that the model lacks"),
+        ("gatf", "later", "--check=nowhere", "'nowhere' does not exist"),
         ("gatf", "later", "--config.seeds=1,2", "one method and one seed"),
     ],
 )
@@ -93,7 +99,7 @@ def test_a_check_leaves_out_the_classes_that_the_model_lacks(home, spma_model, t
     assert update(spma_model, home / "dark", tmp_path / "new", f"--check={home / 'later'}") == 0
     out, err = capsys.readouterr()
     assert "left out 1 classes" in err
-    assert int(out.splitlines()[-1].split("|")[2]) == 2
+    assert [int(line.split("|")[2]) for line in out.splitlines()[-2:]] == [2, 8]
 
 
 def test_feature_rows_train_the_mlp_whatever_the_backbone(tmp_path):

@@ -67,18 +67,19 @@ def test_lda_is_scikit_learns_but_for_a_term_that_favours_small_classes(at_once)
     expected = theirs.decision_function(QUERIES) - np.log(theirs.priors_)
     added, sizes = scores(at_once / "lda") - expected, np.bincount(LABELS)
     distance = 2 * (added[0, 0] - added[0, 1]) / (1 / sizes[0] - 1 / sizes[1])
-    assert 3 < distance <= ROWS.shape[1]
+    assert 1.5 < distance <= ROWS.shape[1] / 2
     np.testing.assert_allclose(np.ptp(added - 0.5 * distance / sizes, axis=1), 0, atol=2e-3)
 
 
-def test_lda_is_fair_to_a_class_of_five_beside_one_of_hundreds():
+def test_lda_reaches_a_class_of_five_and_spares_one_of_hundreds():
     rng, means = np.random.RandomState(0), np.outer([0, 4], np.eye(100)[0])
     labels, tested = np.repeat([0, 1], [5, 300]), np.repeat([0, 1], 500)
     rows, queries = (means[y] + rng.normal(size=(len(y), 100)) for y in (labels, tested))
     blank = Pooled(np.zeros((2, 100)), np.zeros(2, int), np.zeros((100, 100)))
     memory = Lda().solved(with_rows(blank, rows, labels))
     correct = (queries @ memory["weights"].T + memory["biases"]).argmax(1) == tested
-    assert min(correct[:500].mean(), correct[500:].mean()) > 0.8
+    assert correct[:500].mean() > 0.6
+    assert correct[500:].mean() > 0.97
 
 
 def test_the_estimated_shrinkage_is_scikit_learns():
@@ -91,11 +92,28 @@ def test_the_estimated_shrinkage_is_scikit_learns():
 def test_ridge_and_ranpac(at_once, method):
     layer = export(at_once / "run", method, None).arrays.get("memory.method.projection")
     rows, queries = (x if layer is None else (x @ layer).clip(0) for x in (ROWS, QUERIES))
-    theirs = Ridge(FIXED[f"{method}.penalty"], fit_intercept=False).fit(rows, np.eye(10)[LABELS])
+    theirs = Ridge(FIXED[f"{method}.penalty"], fit_intercept=False)
+    sizes = np.bincount(LABELS)
+    # Each mean counts as a class of the average size would, and the spread about it as it is.
+    means = np.stack([rows[label == LABELS].mean(0) for label in range(10)])
+    targets = np.concatenate([np.zeros((len(rows), 10)), np.diag(1 + 1 / sizes)])
+    weights = np.repeat([1, sizes.mean()], [len(rows), 10])
+    theirs.fit(np.concatenate([rows - means[LABELS], means]), targets, weights)
     assert (layer is None) == (method == "ridge")
     expected = theirs.predict(queries)
     assert np.abs(expected).max() > 0.1
     np.testing.assert_allclose(scores(at_once / method), expected, atol=1e-4)
+
+
+def test_unbalanced_ridge_is_the_published_one(tmp_path):
+    config = spma_jax.get_config("photos")
+    config.update(methods=("ridge@balanced=False@penalty=3",), model={"pretrained": ""})
+    config.data.source = source(tmp_path / "rows.npz", slice(None))
+    spma_jax.run(config, tmp_path / "run")
+    expected = Ridge(3, fit_intercept=False).fit(ROWS, np.eye(10)[LABELS]).predict(QUERIES)
+    np.testing.assert_allclose(
+        spma_jax.export(tmp_path / "run").predict(QUERIES), expected, atol=1e-4
+    )
 
 
 @pytest.mark.parametrize("count", [6, 60])
@@ -142,7 +160,8 @@ def test_updates_with_known_classes_and_with_a_single_new_one_equal_learning_at_
 
 
 def test_an_update_cannot_change_the_width_of_the_random_layer(at_once, tmp_path, capsys):
-    flags = f"--data={source(tmp_path / 'more.npz', slice(9))}", f"--output={tmp_path / 'new'}"
+    np.savez(tmp_path / "more.npz", x_train=QUERIES, y_train=LABELS[:7])
+    flags = f"--data={tmp_path / 'more.npz'}", f"--output={tmp_path / 'new'}"
     assert cli.main(["update", str(at_once / "ranpac"), *flags, "--config.presets.ranpac.width=30"])
     assert "cannot go on from what the model holds" in capsys.readouterr().err
 

@@ -52,7 +52,9 @@ def test_pass_trains_its_first_task_by_adam_only_if_given_a_rate():
         found = build_strategy(tiny.plan(name, **SETTINGS), (4, 4, 3), 4).first.optimizer_settings
         return found.adam, found.learning_rate, found.clip_norm
 
-    assert first_optimizer("pass") == first_optimizer("finetune") == (False, 0.1, 1)
+    assert (
+        first_optimizer("pass@first_adam_rate=0") == first_optimizer("finetune") == (False, 0.1, 1)
+    )
     assert first_optimizer("pass@first_adam_rate=0.002") == (True, 0.002, 0)
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import spma_jax
-from spma_jax.incremental import protocol as incremental
+from spma_jax.incremental.run import Run
 from spma_jax.incremental.tasks import TaskSequence
 from tests import tiny
 from tests.deploy.commands import command, export
@@ -54,14 +54,14 @@ def test_no_old_image_and_no_diagnostic_reaches_learning(tmp_path, monkeypatch):
     method = {"methods": "gatf@finetuned"}
     clean = spma_jax.run(tiny.digits(method), tmp_path / "clean")["runs"][0]
     spma_jax.run(tiny.digits(method | {"diagnostics": False}), tmp_path / "blind")
-    record = incremental._Run._record
+    record = Run._record
 
     def corrupt_and_record(run, index, *arguments):
         train = run.sequence._train
         train.inputs[train.labels < 2 * (index + 1)] = 77
         return record(run, index, *arguments)
 
-    monkeypatch.setattr(incremental._Run, "_record", corrupt_and_record)
+    monkeypatch.setattr(Run, "_record", corrupt_and_record)
     corrupt = spma_jax.run(tiny.digits(method), tmp_path / "corrupt")["runs"][0]
     states = (kept(tmp_path / name, "gatf@finetuned") for name in ("clean", "blind", "corrupt"))
     chex.assert_trees_all_equal(*states)
@@ -89,14 +89,14 @@ def test_held_out_images_reach_neither_the_weights_nor_the_gaussians(tmp_path, m
 
 
 def test_nothing_compiles_after_the_second_of_many_uneven_tasks(tmp_path, monkeypatch, caplog):
-    counts, learn_task = [], incremental._Run._train
+    counts, learn_task = [], Run._train
     compiled = lambda: sum("Compiling" in record.message for record in caplog.records)  # noqa: E731
 
     def count_and_learn(*arguments):
         counts.append(compiled())
         return learn_task(*arguments)
 
-    monkeypatch.setattr(incremental._Run, "_train", count_and_learn)
+    monkeypatch.setattr(Run, "_train", count_and_learn)
     changes = {"data.num_classes": 10, "num_tasks": 5, "first_task_classes": 4}
     with jax.log_compiles():
         (run,) = spma_jax.run(tiny.digits(changes), tmp_path)["runs"]
@@ -127,7 +127,8 @@ def test_classes_of_one_image_in_tasks_smaller_than_a_batch(tmp_path, trained_ph
     ("form", "numbers"), [("shared", 4 * 4), ("diagonal", 6 * 4), ("low_rank", 6 * 4 * 3)]
 )
 def test_a_compact_covariance_is_what_is_stored_and_goes_through_an_update(form, numbers, tmp_path):
-    changes = {"classifier.covariance": form, "classifier.rank": 2, "num_tasks": 2}
+    changes = {"classifier.covariance": form, "num_tasks": 2}
+    changes |= {"classifier.rank": 2} if form == "low_rank" else {}
     (run,) = spma_jax.run(tiny.digits(changes), tmp_path / "run")["runs"]
     assert run["stored_bytes"] == 4 * (numbers + 6 * 4 + 6)
     assert run["metrics"]["drift_after"] < run["metrics"]["drift_before"]

@@ -1,5 +1,7 @@
 """How classes are ordered and cut into tasks, and how a run is scored and diagnosed."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -43,6 +45,7 @@ def test_class_orders():
 def test_a_task_holds_its_own_classes_less_a_tenth_of_each():
     settings = to_settings(tiny.digits({"data.class_order": "seed", "data.num_classes": 7}))
     domain = read_images(settings.data)
+    domain = replace(domain, train=domain.train.digested())
     sequence = TaskSequence(plan_method(settings, "gatf"), domain, seed=1)
     task = sequence.task(1)
     assert np.bincount(task.train.labels[task.rows]).tolist() == [0, 0, 0, 18, 18]
@@ -56,8 +59,9 @@ def test_a_share_loses_no_row_to_rounding():
 
 
 def test_accuracy_is_weighted_by_test_images_and_knows_no_task():
-    scores = np.eye(3)[[0, 1, 2, 2]]
-    found = task_accuracies(scores, np.array([0, 1, 1, 2]), task_of_class=np.array([0, 0, 1]))
+    found = task_accuracies(
+        np.array([0, 1, 2, 2]), np.array([0, 1, 1, 2]), task_of_class=np.array([0, 0, 1])
+    )
     assert found == {"accuracy": 0.75, "by_task": [2 / 3, 1]}
 
 
@@ -72,8 +76,8 @@ def test_the_summary():
 
 
 def test_margins_and_confusion():
-    scores = np.array([[5, 1, 2, -np.inf], [0, 1, 3, -np.inf], [0, 0, 1, -np.inf]])
-    found = diagnostics.old_against_new(scores, np.arange(3), np.arange(4) == 2)
+    guessed, margins = np.array([0, 2, 2]), np.array([3, -2, 1])
+    found = diagnostics.old_against_new(guessed, margins, np.arange(3), np.arange(4) == 2)
     assert found.pop("margin_quantiles") == pytest.approx(np.linspace(-2, 3, 21)[1:-1])
     assert found == dict(margin_mean=0.5, margin_median=0.5, old_as_new=0.5, new_as_old=0)
 

@@ -59,7 +59,11 @@ def test_report_pools_seeds_and_counts_a_repeat_once(home, tmp_path, capsys):
     for name in ("drift.svg", "mine.svg"):
         (tmp_path / "figures" / name).touch()
     assert command("report", *workdirs, f"--output={tmp_path}") == 0
-    assert {path.stem for path in tmp_path.glob("figures/*")} == {"mine", *FIGURES["shift"]}
+    assert {path.stem for path in tmp_path.glob("figures/*")} == {
+        "drift",
+        "mine",
+        *FIGURES["shift"],
+    }
     assert "| plain_ft | 2 " in capsys.readouterr().out
     assert "repeats of a method and seed: 1" in (tmp_path / "report.html").read_text("utf-8")
     for name in FIGURES["shift"]:

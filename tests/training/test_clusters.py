@@ -121,7 +121,7 @@ def test_a_task_that_sees_only_its_own_gpus_takes_those(variables, devices, monk
     monkeypatch.setattr(os, "environ", variables)
     monkeypatch.setattr(jax.distributed, "initialize", lambda *place, **_: calls.append(place[3]))
     monkeypatch.setattr(jax.config, "update", lambda *_: None)
-    hosts.join(None, None, None, "slurm")
+    hosts.join("localhost:1", 2, 1, "slurm")
     assert calls == [devices]
 
 

@@ -106,7 +106,7 @@ def read(tensors: Tensors, config: dict[str, Any], image_size: int) -> Checkpoin
         "backbone": layout.backbone,
         "width": width,
         "depth": depth,
-        "heads": heads or max(width // _HEAD_WIDTH, 1),
+        "heads": max(width // _HEAD_WIDTH, 1) if heads is None else heads,
         "activation": _ACTIVATIONS[activation],
         "pooling": "mean" if given.get("global_pool") == "avg" else "token",
         "patch_size": patch_size,

@@ -75,7 +75,7 @@ def test_a_network_that_stands_still_has_no_drift_with_mirror_images(tmp_path):
 
 
 @pytest.mark.slow
-def test_an_update_merges_known_classes_from_all_their_images(tmp_path):
+def test_an_update_merges_known_classes_and_counts_each_image_once(tmp_path):
     arrays = tiny.image_arrays(per_class=20, classes=4)
     np.savez(tmp_path / "all.npz", **arrays)
     changes = {"methods": "gatf_plus", "data.source": tmp_path / "all.npz", "num_tasks": 2}
@@ -83,9 +83,8 @@ def test_an_update_merges_known_classes_from_all_their_images(tmp_path):
     spma_jax.run(tiny.digits(changes), tmp_path / "run")
     model, new = export(tmp_path / "run", tmp_path / "model"), tmp_path / "new"
     assert command("update", model, f"--data={tmp_path / 'all.npz'}", f"--output={new}") == 0
-    # The run validated on 4 images of a class, and held 1 out.
     kept = read_model_file(new).arrays
-    assert kept["memory.counts"].tolist() == [35, 35, 35, 20]
+    assert kept["memory.counts"].tolist() == [20, 20, 20, 20]
     model, images = spma_jax.load_model(new), arrays["x_test"]
     assert np.mean(model.predict(images).argmax(1) == arrays["y_test"]) > 0.9
     fourth = model.features(arrays["x_train"][arrays["y_train"] == 3])

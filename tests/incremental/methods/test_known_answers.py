@@ -25,7 +25,9 @@ BEND = np.array([0, 1.0, -2])
 
 def test_ldc_recovers_a_linear_drift_and_its_ridge_holds_it_back():
     tasks = (network(), FIRST), (network(MATRIX), SECOND)
-    assert_allclose(learn(method("ldc"), *tasks)["means"][OLD], OLD_MEANS @ MATRIX, atol=1e-4)
+    assert_allclose(
+        learn(method("ldc@map_ridge=0"), *tasks)["means"][OLD], OLD_MEANS @ MATRIX, atol=1e-4
+    )
     held = learn(method("ldc@map_ridge=1e9"), *tasks)["means"][OLD]
     assert_allclose(held, OLD_MEANS, atol=1e-4)
 
@@ -47,7 +49,7 @@ def test_adc_finds_the_drift_of_a_region_where_no_new_image_lies():
 
 
 def test_dpcr_rebuilds_the_ridge_classifier_of_all_the_images():
-    memory = learn(method("dpcr"), (network(), FIRST), (network(MATRIX), SECOND))
+    memory = learn(method("dpcr@map_ridge=0"), (network(), FIRST), (network(MATRIX), SECOND))
     rows, labels = (np.concatenate(parts) for parts in zip(FIRST, SECOND, strict=True))
     features = rows @ MATRIX
     weights = np.linalg.solve(
@@ -59,9 +61,9 @@ def test_dpcr_rebuilds_the_ridge_classifier_of_all_the_images():
 
 def test_dpcr_keeps_a_class_in_the_directions_that_it_spanned():
     flat = FIRST[0] * np.float32([1, 1, 0]), FIRST[1]
-    means = learn(method("dpcr@rank_tolerance=1e-6"), (network(), flat), (network(MATRIX), SECOND))[
-        "means"
-    ]
+    means = learn(
+        method("dpcr@map_ridge=0@rank_tolerance=1e-6"), (network(), flat), (network(MATRIX), SECOND)
+    )["means"]
     assert_allclose(means[OLD], (OLD_MEANS * [1, 1, 0]) @ MATRIX * [1, 1, 0], atol=1e-4)
 
 

@@ -124,4 +124,4 @@ def test_a_few_images_keep_old_classes_through_export_edit_and_update(name, work
     updated = spma_jax.load_model(tmp_path / "model")
     assert np.bincount(updated._loaded.file.arrays["memory.replay.labels"]).tolist() == [3] * 6
     assert np.mean(np.argmax(updated.predict(images), 1) == 5) > 0.5
-    assert updated.inspect()["holds_images"]
+    assert (updated.inspect()["stored_examples"], updated.inspect()["holds_images"]) == (18, False)
