@@ -21,7 +21,7 @@ _AUGMENTATION = ("data.crop_padding", "data.flip", "data.trivial_augment")
 _OF_IMAGES = (
     *("data.mean", "data.std", "data.image_size", "data.interpolation", "data.pixel_range"),
     *("data.central_crop", "data.min_crop_area", "data.whole_photo", "data.fit", "data.pixels"),
-    *_AUGMENTATION,
+    *(*_AUGMENTATION, "rotation", "shift.", "model.backbone", "model.stem"),
 )
 _OF_ROWS = ("data.standardize", "data.row_mean", "data.row_std", "data.check_scale")
 _HOLD_OUT = ("data.test_share", "data.split_seed")
@@ -135,7 +135,7 @@ def _is_read(
     is_update: bool,
 ) -> bool:
     is_rows = len(input_shape) == 1
-    if is_rows and (path in _OF_IMAGES or path == "rotation"):
+    if is_rows and path.startswith(_OF_IMAGES):
         return True  # so that one config serves for images and for their features
     if not is_rows and path in _OF_ROWS:
         return False
@@ -146,7 +146,7 @@ def _is_read(
     if flatten(method.settings)[path][0] != value:  # The weights have set it.
         return False
     if path.startswith("shift."):
-        return len(input_shape) > 1 and not method.settings.data.new_sources
+        return not method.settings.data.new_sources
     if path.startswith(method.preset._unread(method.settings)):
         return False
 

@@ -10,7 +10,7 @@ import pytest
 import spma_jax
 from spma_jax.data.embedded import read_digits
 from spma_jax.deploy.model_file import read_model_file
-from tests import tiny
+from tests import rows, tiny
 from tests.deploy.commands import command, export
 
 pytestmark = pytest.mark.usefixtures("one_device")
@@ -123,3 +123,25 @@ def test_a_method_that_cannot_be_run_writes_nothing(tmp_path, capsys):
         assert train(tmp_path / "run", methods, config) == 2
         assert message in capsys.readouterr().err
     assert not (tmp_path / "run").exists()
+
+
+def test_an_optimizer_field_that_nothing_reads_is_refused(tmp_path, capsys):
+    body = "class Settings(spma_jax.MethodSettings):\n    optimizer: str = 'adam'"
+    assert train(tmp_path / "run", write(tmp_path / "mine.py", body)) == 2
+    assert "nothing reads its setting `optimizer`" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("name", ["lda", "fecam"])
+def test_a_copy_of_a_heads_file_rejects_and_updates_as_the_head_does(name, tmp_path, one_device):
+    copy = shutil.copy(ROOT / f"spma_jax/incremental/methods/{name}.py", tmp_path)
+    methods = name, f"{copy}:{name.title()}" + "@vit_form=True" * (name == "fecam")
+    (x, y), more = rows.drawn([20] * 3), rows.drawn([9] * 5, seed=1)
+    spma_jax.run(rows.config(rows.saved(tmp_path / "a.npz", x, y), methods), tmp_path / "run")
+    ours, copied = (
+        spma_jax.export(tmp_path / "run", method=method)
+        .update(*rows.drawn([9], 2))
+        ._assessed(more[0])
+        for method in methods
+    )
+    for found, expected in zip(copied, ours, strict=True):
+        np.testing.assert_allclose(found, expected, rtol=1e-5)

@@ -33,11 +33,14 @@ def understood(data: Any, most_classes: int | None = 12, found: Any = None) -> s
         else ""
     )
     counts = zip(data.class_names, found["image_counts"], strict=True)
-    tests = " and ".join(f"{count} ({_ORIGINS[origin]})" for count, origin in found["scored_on"])
+    tests = " and ".join(
+        f"{count} ({_ORIGINS[origin]})" for count, origin in found["scored_on"] if count
+    )
+    scored = f" Scored on {tests}." if tests else ""
     return (
         f"{len(data.class_names)} classes, with their training images: "
         f"{listed([f'{name} {count}' for name, count in counts], most_classes)}\n"
-        f"Inputs of {'x'.join(map(str, data.input_shape))}. Scored on {tests}.{share}"
+        f"Inputs of {'x'.join(map(str, data.input_shape))}.{scored}{share}"
     )
 
 

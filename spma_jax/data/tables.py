@@ -150,9 +150,8 @@ class _Files:
     def find(self, name: str) -> Path:
         folder = self._table.parent
         for spelling in _spellings(name.replace("\\", "/")):
-            if os.path.isfile(
-                folder / spelling
-            ):  # Unlike `is_file`, it takes a name of any length.
+            # Unlike `is_file`, it takes a name of any length.
+            if os.path.isfile(folder / spelling):
                 return folder / spelling
             if len(found := self._matches(PurePosixPath(composed(spelling)))) > 1:
                 raise UsageError(

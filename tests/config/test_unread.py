@@ -12,7 +12,8 @@ from ml_collections import ConfigDict
 
 def get_config():
     data, model = dict(source="digits"), dict(backbone="mlp")
-    return ConfigDict(dict(protocol="incremental", data=data, model=model, learning_rate=1e-9, methods={}))
+    fields = dict(data=data, model=model, learning_rate=1e-9, methods={})
+    return ConfigDict(fields | dict(protocol="incremental"))
 """
 
 
@@ -31,7 +32,6 @@ def untrained(monkeypatch):
         (DIGITS, {"data.standardize": "never"}, "data.standardize"),
         (DIGITS, {"data.test_share": 0.3}, "data.test_share"),
         (RIBBON, {"methods": "er", "losses.num_neighbors": 3}, "losses.num_neighbors"),
-        (RIBBON, {"shift.noise": 0}, "shift.noise"),
     ],
 )
 def test_it_is_refused_from_a_flag_and_from_python(name, changes, unread, tmp_path, capsys):
@@ -49,7 +49,7 @@ def test_it_is_refused_from_a_flag_and_from_python(name, changes, unread, tmp_pa
         (DIGITS, {"methods": "lwf", "presets.ewc.penalty": 1}),
         (DIGITS, {"num_tasks": 1, "learning_rate": 0.5}),
         (DIGITS, {"data.test_share": 0, "data.split_seed": 3}),
-        (RIBBON, {"losses.num_neighbors": 3, "data.mean": 0.5, "data.flip": True}),
+        (RIBBON, {"losses.num_neighbors": 3, "data.mean": 0.5, "shift.noise": 0}),
     ],
 )
 def test_what_is_read_or_meant_for_others_passes(name, changes, tmp_path, untrained):

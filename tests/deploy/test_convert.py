@@ -9,7 +9,8 @@ import numpy as np
 import pytest
 
 import spma_jax
-from tests import photos, tiny, vits
+from spma_jax.deploy import convert
+from tests import photos, rows, tiny, vits
 from tests.deploy.commands import KNOWN, command, export
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("one_device")]
@@ -93,3 +94,15 @@ def test_a_model_of_the_first_format_works_with_every_command(name, tmp_path):
     edited.convert("onnx", tmp_path / "file")
     scores = in_onnxruntime(tmp_path, inputs)[1]
     np.testing.assert_allclose(scores, model.predict(inputs)[:, 1:], rtol=1e-3, atol=1e-3)
+
+
+def test_weights_too_large_for_one_onnx_file_lie_beside_it(tmp_path, monkeypatch):
+    import onnx
+
+    monkeypatch.setattr(convert, "_LARGEST_ONNX", 0)
+    x, y = rows.drawn([10] * 20)
+    (model,) = rows.trained(tmp_path, x, y).values()
+    model.convert("onnx", tmp_path / "file")
+    assert (tmp_path / "file.data").stat().st_size >= 20 * 32 * 4
+    assert onnx.load(tmp_path / "file").opset_import[0].version == 18
+    np.testing.assert_allclose(in_onnxruntime(tmp_path, x)[1], model.predict(x), atol=1e-3)

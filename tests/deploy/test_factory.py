@@ -1,7 +1,11 @@
+import flax.linen as nn
+import jax
 import numpy as np
 import pytest
 
 import spma_jax
+from spma_jax.models.factory import UsersBackbone
+from spma_jax.models.layers import Training
 from tests import tiny
 from tests.deploy.commands import command, export, train
 
@@ -105,3 +109,29 @@ def test_a_backbone_with_no_parameters_trains_and_updates(home, net, method, tmp
     image = updated.preprocess(home / "known/zébra/00.png")[None]
     assert len(updated.class_names) > len(model.class_names)
     assert np.isfinite(updated.predict(image)).all()
+
+
+def test_code_that_computes_other_features_is_refused(home, net, tmp_path):
+    (tmp_path / "activation.py").write_text("from flax.linen import relu as act")
+    read = f"runpy.run_path({str(tmp_path / 'activation.py')!r})['act']"
+    net.write_text("import runpy" + NET.replace("nn.PReLU()", read))
+    fields = {"model.factory": f"{net}:make", "num_tasks": 1, "data.num_classes": 0}
+    train(tmp_path / "run", home / "known", fields, "digits_incremental")
+    path = export(tmp_path / "run", tmp_path / "model")
+    (tmp_path / "activation.py").write_text("from flax.linen import tanh as act")
+    with pytest.raises(ValueError, match="computes other features"):
+        spma_jax.load_model(path, factory=f"{net}:make")
+    with pytest.raises(ValueError, match="computes other features"):
+        spma_jax.run(tiny.digits(fields | {"data.source": home / "known"}), tmp_path / "run")
+
+
+def test_a_users_batch_norm_sees_no_padding():
+    class Normed(nn.Module):
+        @nn.compact
+        def __call__(self, rows, train):
+            return nn.BatchNorm(use_running_average=not train)(rows)
+
+    backbone, rows = UsersBackbone(Normed()), np.float32([[1], [3], [100]])
+    variables, training = backbone.init(jax.random.key(0), rows), Training(rows[:, 0] < 9)
+    found, _ = backbone.apply(variables, rows, training, mutable=["batch_stats"])
+    np.testing.assert_allclose(found[:2, 0], [-1, 1], atol=1e-4)

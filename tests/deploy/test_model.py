@@ -10,8 +10,7 @@ import spma_jax
 from spma_jax.config.settings import DataSettings
 from spma_jax.data.sources import read_images
 from spma_jax.deploy import header
-from spma_jax.incremental.diagnostics import old_against_new
-from tests import tiny
+from tests import photos, tiny, vits
 from tests.deploy.commands import KNOWN, command, export, rows
 from tests.photos import picture, save
 
@@ -42,9 +41,10 @@ def test_the_scores_themselves_are_the_runs(home, gatf_model):
     model, domain = spma_jax.load_model(gatf_model), read_images(DataSettings(str(home / "known")))
     scores = model.predict(np.stack([model.preprocess(x) for x in domain.test.inputs]))
     labels = np.array([model.class_names.index(domain.class_names[y]) for y in domain.test.labels])
-    found = old_against_new(np.asarray(scores), labels, np.arange(4) >= 2)
+    is_own = labels[:, None] == np.arange(4)
+    margins = scores[is_own] - np.where(is_own, -np.inf, scores).max(1)
     recorded = json.loads((home / "gatf/results.json").read_text())["runs"][0]["diagnostics"][-1]
-    assert found["margin_mean"] == pytest.approx(recorded["margin_mean"], rel=1e-5)
+    assert margins[labels < 2].mean() == pytest.approx(recorded["margin_mean"], rel=1e-5)
 
 
 def test_an_npy_file_holds_one_image_or_several(gatf_model, tmp_path, capsys):
@@ -142,3 +142,17 @@ def test_a_newer_model_asks_for_an_upgrade(tmp_path):
     safetensors.numpy.save_file({}, tmp_path / "m", {"spma_jax": metadata})
     with pytest.raises(ValueError, match="Upgrade spma_jax"):
         spma_jax.load_model(tmp_path / "m")
+
+
+def test_an_array_of_the_networks_size_is_a_photo_like_any_other(tmp_path):
+    config = spma_jax.get_config("photos")
+    config.model.pretrained = vits.write(tmp_path / "vit")
+    config.data.update(source=str(photos.write_classes(tmp_path / "a", KNOWN)), central_crop=True)
+    spma_jax.run(config, tmp_path / "run")
+    model, pixels = spma_jax.export(tmp_path / "run"), photos.picture("other", 0)
+    path = photos.save(tmp_path / "a.png", pixels)
+    forms = [path], [pixels], np.stack([model.preprocess(path)])
+    first, *others = (model.embed(form, ["a"])["features"] for form in forms)
+    np.testing.assert_allclose(others, [first] * 2, atol=1e-5)
+    with pytest.raises(ValueError, match="preprocess"):
+        model.predict([str(path)])

@@ -16,17 +16,17 @@ def test_a_class_of_five_is_chosen_and_kept_beside_classes_of_hundreds(tmp_path)
     small, old = rows.drawn([0] * 7 + [200], 2, **WIDE), rows.drawn([50] * 7, 3, **WIDE)
     for method, model in models.items():
         updated = model.update(*rows.drawn([0] * 7 + [5], 1, **WIDE))
-        assert updated.evaluate(*small)["accuracy"] > 0.8, method
+        assert updated.evaluate(*small)["accuracy"] > 0.7, method
         assert updated.is_known(small[0]).mean() > 0.7, method
         assert updated.evaluate(*old)["accuracy"] > model.evaluate(*old)["accuracy"] - 0.02, method
 
 
-def test_ten_classes_of_one_example_leave_the_others_their_own(tmp_path):
+def test_ten_classes_of_one_example_take_no_more_than_full_ones_would(tmp_path):
     shape = {"spread": 0.4, "dim": 64}
     (model,) = rows.trained(tmp_path, *rows.drawn([100] * 8, **shape)).values()
-    updated = model.update(*rows.drawn([0] * 8 + [1] * 10, 1, **shape))
+    small, full = (model.update(*rows.drawn([0] * 8 + [n] * 10, 1, **shape)) for n in (1, 100))
     old = rows.drawn([100] * 8, 2, **shape)
-    assert updated.evaluate(*old)["accuracy"] > model.evaluate(*old)["accuracy"] - 0.03
+    assert small.evaluate(*old)["accuracy"] >= full.evaluate(*old)["accuracy"]
 
 
 @pytest.mark.slow

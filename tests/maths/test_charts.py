@@ -77,3 +77,18 @@ def test_anchors_come_only_from_the_masked_rows(blob_memory):
     sliced = charts.select_anchors(BLOBS[mask], blob_memory, budget=20)
     assert len(masked) == 20
     np.testing.assert_array_equal(masked, np.flatnonzero(mask)[sliced])
+
+
+@pytest.mark.parametrize("count", [9, 48, 120])
+def test_few_anchors_score_a_drift_as_many_do(count):
+    rng = np.random.RandomState(0)
+    rows = np.float32(rng.normal(size=(8, 128))[np.arange(640) % 8] + rng.normal(size=(640, 128)))
+    drifted = rows + np.float32(0.1 * rng.normal(size=rows.shape))
+
+    def term(anchors, **options):
+        memory = charts.build_chart_memory(rows[:anchors], num_charts=8, rank=8, **options)
+        scores = (charts.chart_scores(x[:anchors], memory) for x in (drifted, rows))
+        return np.abs(np.subtract(*scores)).min(1).mean()
+
+    assert term(count) < 5 * term(640) < 0.05 * term(count, eps=1e-3)
+    assert term(640) == term(640, eps=1e-3)

@@ -90,3 +90,12 @@ def test_forms_that_differ_or_are_unknown_are_refused():
         gaussians.merge_gaussians(fit("full"), fit("diagonal"))
     with pytest.raises(ValueError, match="`covariance`"):
         fit("tied")
+
+
+def test_diagonal_variances_weigh_the_features_by_default():
+    variances = np.float32([[100, 0.01], [0.01, 100]])
+    classes = gaussians.ClassGaussians(np.ones((2, 2), np.float32), variances, np.ones(2))
+    rows = np.float32([[1, 0], [0, 1]])
+    squared = np.square(rows - 0.5**0.5)
+    distances = gaussians.class_distances(rows, classes, shrinkage=0)
+    np.testing.assert_allclose(distances, squared @ (1 / variances).T, rtol=1e-4)

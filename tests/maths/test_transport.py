@@ -155,3 +155,10 @@ def test_a_tpus_eigenvalues_are_trusted_less():
     a, b, c = np.diag(np.float32([1, 1e-4, 3e-6])), np.eye(2, dtype="f"), np.ones((3, 2), "f")
     np.testing.assert_allclose(as_on_a_tpu(a, b, c)[:, 0], [1, 1e4, 0], rtol=1e-5)
     np.testing.assert_allclose(solve(a, b, c, rho=0.0)[:, 0], [1, 1e4, 1 / 3e-6], rtol=1e-5)
+
+
+@pytest.mark.parametrize("solver", ["sylvester", "ridge"])
+def test_an_anchor_from_few_rows_leaves_what_did_not_drift(solver):
+    old, others = np.float32(np.random.RandomState(0).normal(size=(2, 32, 128)))
+    anchor = transport.fit_anchor(old, old, solver=solver)
+    np.testing.assert_allclose(anchor(others), others, atol=1e-4)

@@ -72,3 +72,15 @@ def test_a_new_process_with_no_network_is_told_to_give_a_path(tmp_path):
     offline = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path)}
     ended = subprocess.run([sys.executable, "-c", code], env=offline, capture_output=True)
     assert b"give the path of its folder" in ended.stderr.splitlines()[-1]
+
+
+def test_only_a_404_means_that_a_config_is_absent(monkeypatch):
+    answer = Hub.do_HEAD
+
+    def down_for_configs(request):
+        return request.send_error(503) if request.path.endswith(".json") else answer(request)
+
+    monkeypatch.setattr(Hub, "do_HEAD", down_for_configs)
+    monkeypatch.setattr("time.sleep", lambda _: None)  # The client would try again for minutes.
+    with pytest.raises(ValueError, match="cannot download"):
+        weights_file("ours/net@v1")

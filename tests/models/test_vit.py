@@ -10,6 +10,7 @@ import pytest
 from spma_jax.config.settings import DataSettings, ModelSettings
 from spma_jax.models.frozen import FrozenBackbone, frozen_in, with_frozen, without_frozen
 from spma_jax.models.pretrained import load_pretrained
+from spma_jax.models.pretrained.checkpoint import digest_of
 from spma_jax.models.vit import ViT, _attention_by_head
 from tests import vits
 
@@ -103,3 +104,47 @@ def test_a_real_download():
     assert (model.backbone, model.width, model.heads, model.patch_size) == ("dinov2", 384, 6, 14)
     assert (data.image_size, data.mean) == (224, (0.485, 0.456, 0.406))
     assert variables["params"]["positions"].shape == (257, 384)
+
+
+def with_arguments(folder, **arguments):
+    name = vits.write(folder)
+    (folder / "config.json").write_text(json.dumps({"model_args": arguments}))
+    return name
+
+
+@pytest.mark.parametrize(
+    ("arguments", "field", "value"),
+    [
+        ({"num_heads": 4}, "heads", 4),
+        ({"act_layer": "quick_gelu"}, "activation", "quick_gelu"),
+        ({"global_pool": "avg", "fc_norm": False}, "pooling", "mean"),
+    ],
+)
+def test_timms_arguments_change_the_features(arguments, field, value, tmp_path):
+    images = np.float32(np.random.RandomState(0).normal(size=(2, 8, 8, 3)))
+    plain, found = load(vits.write(tmp_path)), load(with_arguments(tmp_path, **arguments))
+    assert getattr(found.model, field) == value
+    usual, features = (ViT(each.model).apply(each.variables, images) for each in (plain, found))
+    assert np.abs(features - usual).max() > 1e-3
+    # A workdir of format 1 goes on with the network that it began with.
+    resumed = load_pretrained(found.model, found.data, known_as="sha256:")
+    assert (resumed.model, resumed.digest) == (plain.model, digest_of(plain.variables))
+
+
+@pytest.mark.parametrize("arguments", [{"act_layer": "mish"}, {"norm_layer": "rmsnorm"}])
+def test_an_argument_that_we_would_ignore_is_refused(arguments, tmp_path):
+    with pytest.raises(ValueError, match=next(iter(arguments.values()))):
+        load(with_arguments(tmp_path, **arguments))
+
+
+def test_the_digest_is_of_the_file_and_not_of_what_a_device_makes_of_it(tmp_path):
+    model = ModelSettings(pretrained=vits.write(tmp_path))
+    assert len({load_pretrained(model, DataSettings(image_size=n)).digest for n in (8, 16)}) == 1
+
+
+def test_attention_asks_for_no_kernel_that_older_gpus_lack(tmp_path):
+    found, images = load(vits.write(tmp_path)), np.zeros((1, 8, 8, 3), np.float32)
+    apply = jax.jit(ViT(found.model, "bfloat16").apply)
+    module = jax.export.export(apply, platforms=["cuda"])(found.variables, images).mlir_module()
+    assert "dot_general" in module
+    assert "algorithm" not in module

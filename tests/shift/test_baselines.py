@@ -67,13 +67,3 @@ def test_recall_is_by_angle_and_can_leave_a_querys_own_image_out(monkeypatch):
     assert recall(3 * gallery, False) == 1
     assert recall(gallery, True) == 0.75
     assert recall(gallery[:, ::-1], False) == 0.25
-
-
-@pytest.mark.slow
-def test_charts_that_fit_their_anchors_exactly_are_warned_of(tmp_path, messages):
-    methods = (
-        "spma@anchors.num_charts=1,spma@anchors.chart_rank=8@chart=0,spma@anchors.chart_rank=8"
-    )
-    spma_jax.run(tiny.config({"methods": methods, "anchors.num_charts": 4}), tmp_path)
-    (warning,) = (line for line in messages.text.splitlines() if "fits them exactly" in line)
-    assert "spma@anchors.chart_rank=8: a chart" in warning

@@ -6,10 +6,16 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import safetensors.numpy
 from ml_collections import ConfigDict
 
 import spma_jax
+from spma_jax.config.choices import values_of
+from spma_jax.config.defaults import defaults
+from spma_jax.config.fields import leaves
+from spma_jax.config.stored import format1_values
 from tests.deploy.commands import command, export
+from tests.stored import heads
 
 V1 = Path(__file__).parent / "v1"
 EXPECTED = json.loads((V1 / "expected.json").read_text())
@@ -35,3 +41,39 @@ def test_a_stopped_workdir_exports_and_resumes(name, tmp_path, trained_phases, o
     found = {name: runs[-1]["metrics"][name] for name in expected["metrics"]}
     assert found == pytest.approx(expected["metrics"], abs=0.04)
     assert command("export", workdir, f"--output={tmp_path / 'both'}") == 2  # two seeds by now
+
+
+@pytest.mark.parametrize("version", ["v1", "v2"])
+def test_a_workdir_keeps_its_view_sample_split_labels_and_heads(version, tmp_path, monkeypatch):
+    """No head depends on the seed, so a further seed must give the stored scores too."""
+    shutil.unpack_archive(V1.parent / version / "heads.zip", tmp_path)
+    monkeypatch.chdir(tmp_path)
+    heads.write_inputs()
+    assert command("train", *heads.FLAGS, "--config.seeds=1,2") == 0
+    expected = json.loads(Path("expected.json").read_text())
+    for method in heads.METHODS:
+        models = [spma_jax.export("run", method=method, seed=seed) for seed in (1, 2)]
+        for model in (*models, spma_jax.load_model(f"{method}.model")):
+            np.testing.assert_allclose(heads.scores(model), expected[method], rtol=1e-3, atol=1e-3)
+    assert (model.inspect()["learned_examples"] is None) == (version == "v1")
+    assert command("train", *heads.FLAGS, "--config.data.sample=random") == 2 * (version == "v1")
+
+
+def test_a_model_with_images_updates_into_one_without(tmp_path):
+    model = spma_jax.load_model(V1 / "shift.model")
+    found = model.inspect()
+    inputs = np.random.RandomState(0).rand(12, *found["input_shape"])
+    model.update(inputs, np.resize(model.class_names, 12), output=tmp_path / "new")
+    assert (
+        found["stored_examples"]
+        and spma_jax.load_model(tmp_path / "new").inspect()["stored_examples"]
+    )
+    assert "memory.inputs" not in safetensors.numpy.load_file(tmp_path / "new")
+
+
+@pytest.mark.parametrize("protocol", ["shift", "incremental"])
+def test_the_frozen_table_has_every_field(protocol):
+    """Without an entry, a stored run would take up a new field's live default."""
+    stated_by_all = {"protocol", "methods", "seeds", "base", "sweep.jobs", "sweep.index"}
+    live = values_of(defaults(protocol)).keys() - stated_by_all
+    assert live == leaves(format1_values(protocol)).keys()

@@ -143,3 +143,11 @@ def test_the_batch_file_requeues_only_a_stopped_run(status, requeued, tmp_path):
     assert done.returncode == status
     assert "spma-jax train --cluster=slurm --workdir=w" in done.stdout
     assert ("scontrol requeue 12" in done.stdout) == requeued
+
+
+def test_the_coordinator_listens_on_its_own_host_alone(monkeypatch):
+    calls = []
+    monkeypatch.setattr(jax.distributed, "initialize", lambda *_, **options: calls.append(options))
+    monkeypatch.setattr(jax.config, "update", lambda *_: None)
+    hosts.join("127.0.0.1:0", 2, 0, None)
+    assert calls[0]["coordinator_bind_address"] == "127.0.0.1:0"
