@@ -17,7 +17,7 @@ import numpy as np
 import optax
 
 from spma_jax import gaussians, losses, transport
-from spma_jax.config.fields import Weight, one_of
+from spma_jax.config.fields import CountOrZero, Weight, one_of
 from spma_jax.config.incremental import ClassifierSettings, TransportSettings
 from spma_jax.errors import UsageError
 from spma_jax.incremental import task_training
@@ -37,7 +37,7 @@ _ANCHOR_FIELDS = ("transport.rho", "transport.momentum", "transport.refreshes", 
 
 
 class GatfSettings(IncrementalMethodSettings):
-    holdout_examples = 100
+    holdout_examples: CountOrZero = 100
     solver: Annotated[str, one_of("sylvester", "ridge", "none")] = "sylvester"  # Of the anchor.
     zero_init: Annotated[str, one_of(*_ZEROED_LAYERS)] = "last"  # The residual's zeroed layers.
     anchoring: Weight = 5.0  # The weight of the distiller's error.

@@ -13,7 +13,7 @@ import numpy as np
 
 from spma_jax._maths.covariances import shrunk_covariance
 from spma_jax._maths.rows import product
-from spma_jax.config.fields import NonNegative, Weight
+from spma_jax.config.fields import CountOrZero, NonNegative, Weight
 from spma_jax.incremental.methods.gatf import GatfSettings
 from spma_jax.incremental.methods.pooled import Pooled, moved, with_rows
 from spma_jax.incremental.strategy import IncrementalMethodSettings, Strategy
@@ -25,7 +25,7 @@ from spma_jax.training.procedure import Learner, Task
 
 
 class GatfPlusSettings(IncrementalMethodSettings):
-    holdout_examples = 100
+    holdout_examples: CountOrZero = 100
     anchoring: Weight = 5.0  # The weight of the distiller's error.
     map_ridge: Weight = 0.01  # Pulls the map to the identity; relative to the mean square.
     shrinkage: NonNegative = 0.03  # Adds so many times the mean variance to each variance.
