@@ -37,6 +37,7 @@ def main() -> None:
     parser.add_argument("more", help="a folder for the update")
     parser.add_argument("test", help="a folder with other images of both")
     parser.add_argument("strangers", nargs="*", help="folders of other classes")
+    parser.add_argument("--calibrate", help="a folder that calibrates a network after its update")
     parser.add_argument("--config", default="photos")
     parser.add_argument("--set", nargs=2, action="append", default=[], metavar=("FIELD", "VALUE"))
     arguments = parser.parse_args()
@@ -48,7 +49,10 @@ def main() -> None:
         model = spma_jax.export(workdir)
     names = "".join(f" AUROC, {source} | Rejected |" for source in arguments.strangers)
     print(f"| Model | Images | Accuracy | Calibration error | Known ones kept |{names}")
-    for title, each in (("Before", model), ("After", model.update(arguments.more))):
+    updated = model.update(arguments.more)
+    if arguments.calibrate:
+        updated = updated.calibrate(arguments.calibrate)
+    for title, each in (("Before", model), ("After", updated)):
         print(row(title, each, arguments.test, arguments.strangers))
 
 
