@@ -167,7 +167,7 @@ def test_all_hooks_together_resume_span_devices_export_and_update(
         chex.assert_trees_all_close(run("two"), whole, atol=1e-3)
 
     model = export(tmp_path / "whole", tmp_path / "model")
-    assert "contains 12 training images" in capsys.readouterr().err
+    assert "private: 12 training examples" in capsys.readouterr().err
     bare = export(tmp_path / "whole", tmp_path / "bare", "--no-anchors")
     assert not any("replay" in array for array in read_model_file(bare).arrays)
     images = np.arange(128, dtype=np.uint8).reshape(2, 8, 8, 1)

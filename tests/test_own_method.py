@@ -67,7 +67,8 @@ def test_the_manuals_example_trains_exports_and_updates(tmp_path, capsys, traine
         arrays |= {f"x_{part}": split.inputs[rows], f"y_{part}": split.labels[rows]}
     np.savez(tmp_path / "more.npz", **arrays)
     update = ["update", model, flag, f"--output={tmp_path / 'new'}"]
-    assert command(*update, "--data=digits") == 2
+    np.savez(tmp_path / "known.npz", x_train=digits.test.inputs, y_train=digits.test.labels)
+    assert command(*update, f"--data={tmp_path / 'known.npz'}") == 2
     assert "learns only new classes" in capsys.readouterr().err
     assert command(*update, f"--data={tmp_path / 'more.npz'}") == 0
     before, after = map(float, capsys.readouterr().out.split("|")[-3:-1])

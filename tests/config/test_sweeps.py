@@ -185,8 +185,8 @@ def test_figures_keep_the_students_of_several_teachers_apart(tmp_path):
 def test_a_row_that_diverges_does_not_cost_the_others(tmp_path, monkeypatch):
     monkeypatch.setattr("spma_jax.experiment._write_report", (reports := []).append)
     config = tiny.config({"methods": "plain_ft", "sweep.grid.learning_rate": "1e30,0.001"})
-    with pytest.raises(FloatingPointError, match=r"but for plain_ft@learning_rate=1e\+30"):
-        spma_jax.run(config, tmp_path)
+    (failed,) = spma_jax.run(config, tmp_path)["failed"]
+    assert failed["variant"] == "learning_rate=1e+30"
     assert list(pool([tmp_path]).methods) == ["plain_ft@learning_rate=0.001"]
     assert len(reports) == 1
 

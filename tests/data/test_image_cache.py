@@ -48,4 +48,4 @@ def test_a_failed_write_names_the_cache_and_leaves_no_draft(tmp_path):
 
     with pytest.raises(OSError, match=r"\.rgb: No space left on device\. XDG_CACHE_HOME"):
         cached("source", 0, IMAGES.shape, images())
-    assert [path.name for path in tmp_path.rglob("*") if path.is_file()] == [".lock"]
+    assert not [path for path in tmp_path.rglob("*") if path.is_file()]

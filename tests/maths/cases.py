@@ -20,7 +20,7 @@ TEACHER = BUFFER[::5]
 STUDENT = _on_grid(TEACHER + _rng.normal(size=TEACHER.shape) * np.linspace(0.1, 2, 12)[:, None])
 ATLAS = dense.Atlas(BUFFER, ASSIGNMENTS, RANK)
 
-fit = jax.jit(functools.partial(charts.fit_charts, num_charts=3, rank=RANK))
+fit = jax.jit(functools.partial(charts.fit_charts, num_charts=3, rank=RANK, eps=1e-3))
 
 
 class Case(NamedTuple):

@@ -90,5 +90,7 @@ def test_few_anchors_score_a_drift_as_many_do(count):
         scores = (charts.chart_scores(x[:anchors], memory) for x in (drifted, rows))
         return np.abs(np.subtract(*scores)).min(1).mean()
 
-    assert term(count) < 5 * term(640) < 0.05 * term(count, eps=1e-3)
+    assert term(count) < 5 * term(640)
+    if count < 8 * 9:  # The paper's floor then lets each chart fit its rows exactly.
+        assert term(count, eps=1e-3) > 100 * term(640)
     assert term(640) == term(640, eps=1e-3)

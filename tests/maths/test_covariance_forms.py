@@ -74,7 +74,8 @@ def test_distances_equal_those_of_the_full_matrix_factored_or_not(form, normaliz
     for mean, matrix in zip(np.float64(classes.means), matrices(classes), strict=False):
         matrix = matrix + (0.1 * np.trace(matrix) / 5 or 1) * np.eye(5)
         if normalize:
-            matrix /= np.sqrt(np.outer(matrix.diagonal(), matrix.diagonal()))
+            spreads = np.sqrt(np.outer(matrix.diagonal(), matrix.diagonal()))
+            matrix /= np.linalg.det(matrix) ** (1 / 5) if form == "diagonal" else spreads
             rows, mean = (x / np.linalg.norm(x, axis=-1, keepdims=True) for x in (rows, mean))
         expected.append(np.sum((rows - mean) * np.linalg.solve(matrix, (rows - mean).T).T, axis=1))
     options = dict(shrinkage=0.1, normalize=normalize)
@@ -94,7 +95,8 @@ def test_forms_that_differ_or_are_unknown_are_refused():
 
 def test_diagonal_variances_weigh_the_features_by_default():
     variances = np.float32([[100, 0.01], [0.01, 100]])
-    classes = gaussians.ClassGaussians(np.ones((2, 2), np.float32), variances, np.ones(2))
+    diagonals = gaussians.DiagonalCovariances(variances)
+    classes = gaussians.ClassGaussians(np.ones((2, 2), np.float32), diagonals, np.ones(2))
     rows = np.float32([[1, 0], [0, 1]])
     squared = np.square(rows - 0.5**0.5)
     distances = gaussians.class_distances(rows, classes, shrinkage=0)

@@ -10,7 +10,8 @@ METHODS = ("ncm", "lda", "ridge")
 NAMES = ("cat", "Cat", "big  dog")
 FLAGS = (
     *("--config=photos", "--workdir=run", "--config.model.pretrained=vit"),
-    *("--config.data.image_size=12", "--config.data.train_per_class=6"),
+    # At the weights' own image size, since format 1's digest of resampled ones depends on the CPU.
+    "--config.data.train_per_class=6",
     f"--config.methods={','.join(METHODS)}",
 )
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from spma_jax import gaussians
 from spma_jax.config.fields import Positive, Rule
-from spma_jax.incremental.methods.fecam_vit import FecamVit
+from spma_jax.incremental.methods.fecam_vit import FecamVit, with_borrowed_whitenings
 from spma_jax.incremental.methods.prototypes import blank_matrices, blank_means, covariance
 from spma_jax.incremental.strategy import HeadKind, IncrementalMethodSettings
 from spma_jax.method import CurrentTask, Method, Query, Setup
@@ -22,6 +22,7 @@ class Fecam(Method):
         power: _Power = 0.5  # Of Tukey's transform.
         shrinkage: Positive = 3.0  # Of each covariance. It equals the paper's 1, applied twice.
         vit_form: bool = False  # Trains nothing, uses unit features, and reads none of those three.
+        balanced: bool = True  # In that form, a small class borrows the others' covariance.
 
         frozen_backbone = True
 
@@ -40,7 +41,7 @@ class Fecam(Method):
 
     def end_task(self, task: CurrentTask) -> dict[str, Any]:
         if self.settings.vit_form:
-            return FecamVit().end_task(task)
+            return FecamVit().end_task(task, self.settings.balanced)
         features, covariances = task.features(), task.memory["covariances"]
         transformed = self._tukey(features)
         off_diagonal = 1 - np.eye(dim := features.shape[1])
@@ -59,6 +60,10 @@ class Fecam(Method):
         classes = gaussians.ClassGaussians(means, query.memory["covariances"], jnp.ones(len(means)))
         features = self._tukey(query.features)
         return -gaussians.class_distances(features, classes, shrinkage=self.settings.shrinkage)
+
+    def _after_removal(self, memory: dict[str, Any]) -> dict[str, Any]:
+        is_shared = self.settings.vit_form and self.settings.balanced
+        return with_borrowed_whitenings(memory) if is_shared else memory
 
     def _tukey(self, features: Any) -> Any:
         # Keeping the sign admits a backbone that does not end in a ReLU.

@@ -20,7 +20,7 @@ class FecamVit(Method):
         # The whitenings follow from the covariances, but take too long to find for each batch.
         return sums | {"covariances": blank_matrices(setup), "whitenings": blank_matrices(setup)}
 
-    def end_task(self, task: CurrentTask) -> dict[str, Any]:
+    def end_task(self, task: CurrentTask, balanced: bool = False) -> dict[str, Any]:
         memory = task.memory
         means, counts, covariances = (memory[n] for n in ("unit_means", "counts", "covariances"))
         for features, labels in task._chunks(means.shape[1]):
@@ -29,6 +29,8 @@ class FecamVit(Method):
                 rows = unit(features[labels == label])
                 own = with_rows(own, rows, np.zeros(len(rows), int))
                 (means[label],), (counts[label],), covariances[label] = own
+        if balanced:
+            return with_borrowed_whitenings(memory)
         for label in np.flatnonzero(task.new_classes):
             memory["whitenings"][label] = _whitening(covariances[label].astype(float))
         return memory
@@ -42,6 +44,21 @@ class FecamVit(Method):
 
         values_each = features.size + features.shape[1] ** 2
         return -map_in_blocks(distances, len(memory["counts"]), values_each).T
+
+
+def with_borrowed_whitenings(memory: dict[str, Any]) -> dict[str, Any]:
+    """Returns the memory with each class measured as if it had d more rows of the pooled spread.
+
+    A few rows span few directions, and in the others their class would seem far from everything.
+    """
+    counts, covariances = memory["counts"], memory["covariances"]
+    whitenings, dim = np.zeros_like(covariances), covariances.shape[1]
+    pooled = np.tensordot((counts / counts.sum()).astype(covariances.dtype), covariances, 1)
+    for label in np.flatnonzero(counts):
+        mixed = counts[label] * covariances[label].astype(float) + dim * pooled
+        # The noise of its mean adds to every distance, and `lda` too allows for half of that.
+        whitenings[label] = _whitening(mixed) * (1 + 1 / counts[label]) ** -0.25
+    return memory | {"whitenings": whitenings}
 
 
 def _whitening(covariance: np.ndarray) -> np.ndarray:
