@@ -177,7 +177,7 @@ def test_all_hooks_together_resume_span_devices_export_and_update(
     np.savez(tmp_path / "more.npz", **arrays)
     flags = f"--method={entry}", f"--data={tmp_path / 'more.npz'}", f"--output={tmp_path / 'new'}"
     assert command("update", bare, *flags) == 2
-    assert "no stored examples" in capsys.readouterr().err
+    assert "bare.private, unless" in capsys.readouterr().err
     assert command("update", model, *flags, "--config.presets.own.replay_size=16") == 0
     assert read_model_file(tmp_path / "new").arrays["memory.method.stored"].tolist() == [2] * 8
 

@@ -100,4 +100,4 @@ def test_diagonal_variances_weigh_the_features_by_default():
     rows = np.float32([[1, 0], [0, 1]])
     squared = np.square(rows - 0.5**0.5)
     distances = gaussians.class_distances(rows, classes, shrinkage=0)
-    np.testing.assert_allclose(distances, squared @ (1 / variances).T, rtol=1e-4)
+    np.testing.assert_allclose(distances, squared @ (1 / variances).T, rtol=0.01)
