@@ -74,8 +74,8 @@ class Method:
         return task.network.params["head"]
 
     def _familiarity(self, query: "Query") -> jax.Array:
-        """How well each row fits any known class, for a method whose best score does not say."""
-        return self.scores(query).max(1)
+        """How well each row fits each class, for a method whose scores only compare classes."""
+        return self.scores(query)
 
     def _drawn_scores(self, memory: Arrays) -> tuple[np.ndarray, np.ndarray] | None:
         """The scores and labels of made-up examples, if an update can change the scores' scale."""

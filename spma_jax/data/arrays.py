@@ -114,11 +114,9 @@ class Domain:
 
     def scorable(self) -> "Domain":
         """With nothing held out, a run can only be scored on what it learns from."""
-        return (
-            self
-            if len(self.test.labels)
-            else replace(self, test=self.train, test_origin="training")
-        )
+        if len(self.test.labels):
+            return self
+        return replace(self, test=self.train, test_origin="training", is_reserve=False)
 
     def describe(self) -> dict[str, Any]:
         """Each class's number of training images, and the size and origin of the test set."""

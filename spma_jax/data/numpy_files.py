@@ -13,6 +13,7 @@ import numpy as np
 from spma_jax.config.settings import DataSettings
 from spma_jax.data.arrays import Domain, Split, StoredImages
 from spma_jax.data.conventions import as_text, clean_inputs, clean_labels
+from spma_jax.data.labels import cleaned
 from spma_jax.data.selection import labelled_domain
 from spma_jax.errors import UsageError
 
@@ -120,12 +121,13 @@ def _domain(arrays: dict[str, np.ndarray], settings: DataSettings) -> Domain:
     test = splits[-1] if has_test or settings.validation else None
     domain = labelled_domain(splits[0], test, settings, "y_train and y_test")
     if "class_names" in arrays:
-        return _named(domain, arrays["class_names"], splits[0].labels)
+        names = cleaned([as_text(arrays["class_names"]).ravel()], settings.labels, "class_names")
+        return _named(domain, tuple(names[0].tolist()), splits[0].labels)
     return domain
 
 
-def _named(domain: Domain, class_names: np.ndarray, labels: np.ndarray) -> Domain:
-    names, values = tuple(as_text(class_names).ravel().tolist()), domain.class_names
+def _named(domain: Domain, names: tuple[str, ...], labels: np.ndarray) -> Domain:
+    values = domain.class_names
     if len(set(names)) == len(names):
         if set(values) <= set(names):
             return domain.matched_to(tuple(n for n in names if n in values), "y_train", "it")

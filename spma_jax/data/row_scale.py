@@ -11,8 +11,10 @@ from spma_jax.errors import UsageError
 
 _VALUES_AT_ONCE, _SAMPLE_ROWS, _FEWEST_ROWS = 2**22, 4096, 10
 # Each is a multiple of what is usual among the rows.
-_FAR_OFFSET, _WIDE_COLUMN, _NARROW_COLUMN, _FAR_SCALE = 5, 5, 100, 1e4
-_HUGE_ROW, _HUGE_VALUE, _OTHER_SCALE, _HUGE_NEW_ROW = 10, 1e4, 10, 50
+_FAR_OFFSET, _FAR_SCALE = 5, 1e4
+_WIDE_COLUMN, _NARROW_COLUMNS, _NARROW_DENSE_COLUMN = 5, 100, 25
+_HUGE_ROW, _HUGE_SHORT_ROW, _HUGE_VALUE = 10, 100, 1e4
+_OTHER_SCALE, _HUGE_NEW_ROW, _WIDE_NEW_COLUMN = 10, 25, 30
 _LET_THROUGH = "If that is meant, give --config.data.check_scale=False."
 
 
@@ -28,12 +30,13 @@ def with_row_scale(data: DataSettings, rows: Any, stored: dict[str, Any] | None)
         mean, std = (tuple(stored.get(f"data.row_{name}", ())) for name in ("mean", "std"))
         is_coarse = stored["data.standardize"] == "coarse"
     else:
-        if data.check_scale:
-            _refuse_outliers(rows, data.source)
         centre, spread, zeros = _moments(rows)
+        if data.check_scale and len(rows) >= _FEWEST_ROWS:
+            _refuse_outliers(rows, data.source)
+            _refuse_rounded(centre, spread, data.source)
         parts = centre, _divisors(centre, spread, zeros)
         mean, std = (tuple(part.astype(np.float32).tolist()) for part in parts)
-        is_coarse = _is_ill_scaled(centre, spread)
+        is_coarse = _is_ill_scaled(centre, spread, zeros)
     mode = "coarse" if is_coarse and data.standardize == "auto" else data.standardize
     return replace(data, row_mean=mean, row_std=std, standardize=mode)
 
@@ -76,6 +79,12 @@ def require_same_scale(rows: Any, applied: DataSettings, usual: float, source: s
             f"training row {ratios.argmax()} of {source} has {ratios.max():.2g} times the scale "
             f"of those that the model has learned. {_LET_THROUGH}"
         )
+    widths = _moments(rows)[1] / (applied.row_std or 1) / usual
+    if widths.max() > _WIDE_NEW_COLUMN:
+        raise UsageError(
+            f"column {widths.argmax()} of {source} has {widths.max():.2g} times the scale of the "
+            f"rows that the model has learned. Prepare it in the same way. {_LET_THROUGH}"
+        )
 
 
 def _parts(rows: Any) -> Iterator[np.ndarray]:
@@ -103,22 +112,35 @@ def _divisors(mean: np.ndarray, std: np.ndarray, zeros: np.ndarray) -> np.ndarra
     return np.where(std > 0, np.maximum(std, usual * (zeros > 0.5)), np.maximum(abs(mean), 1))
 
 
-def _is_ill_scaled(mean: np.ndarray, std: np.ndarray) -> bool:
+def _is_ill_scaled(mean: np.ndarray, std: np.ndarray, zeros: np.ndarray) -> bool:
     """Returns True if an offset, a unit or a few columns would drown what the rows have to say."""
     if not std.any():
         return False
-    narrow, usual, widest = np.quantile(std[std > 0], (0.25, 0.5, 1))
+    narrow, usual, widest = np.quantile(std[std > 0], (0.25, 0.5, 1), method="lower")
+    # In a table, one narrow column may hold all the signal. An embedding has a few idle ones.
+    dense = np.append(std[(std > 0) & (zeros < 0.9)], widest)
+    narrowest = np.quantile(dense, 0.02, method="lower")
     return bool(
         np.linalg.norm(mean) > _FAR_OFFSET * np.linalg.norm(std)
         or not 1 / _FAR_SCALE < usual < _FAR_SCALE
-        or widest > min(_WIDE_COLUMN * usual, _NARROW_COLUMN * narrow)
+        or widest > min(_WIDE_COLUMN * usual, _NARROW_COLUMNS * narrow)
+        or widest > _NARROW_DENSE_COLUMN * narrowest
     )
+
+
+def _refuse_rounded(mean: np.ndarray, std: np.ndarray, source: str) -> None:
+    """Rows are held in float32, whose steps far from 0 may be wider than a column's spread."""
+    step = np.spacing(abs(mean).astype(np.float32))
+    # A constant below a million, such as a year, is only a constant.
+    for column in np.flatnonzero(step > np.maximum(std / 2, 0.1))[:1]:
+        raise UsageError(
+            f"column {column} of {source} varies too little about {mean[column]:g} for float32 to "
+            f"hold. Subtract that from it, or leave it out. {_LET_THROUGH}"
+        )
 
 
 def _refuse_outliers(rows: Any, source: str) -> None:
     """One such row or value would set the scale, and a class's mean, all by itself."""
-    if len(rows) < _FEWEST_ROWS:
-        return
     drawn = np.random.RandomState(0).permutation(len(rows))[:_SAMPLE_ROWS]
     sample = np.asarray(rows[np.sort(drawn)], np.float64)
     centre = np.median(sample, 0)
@@ -128,8 +150,11 @@ def _refuse_outliers(rows: Any, source: str) -> None:
     widened, start = np.maximum(reach, np.median(reach[varies])), 0
     for part in _parts(rows):
         offsets = abs(part - centre)
+        far, very_far = (
+            ((offsets > factor * reach) & varies).sum(1) for factor in (_HUGE_ROW, _HUGE_SHORT_ROW)
+        )
         # With few columns, a long tail in one or two of them would pass for a whole row.
-        is_huge = ((offsets > _HUGE_ROW * reach) & varies).sum(1) > max(varies.sum() / 2, 3)
+        is_huge = (far > max(varies.sum() / 2, 3)) | (very_far > max(varies.sum() / 2, 1))
         if is_huge.any():
             raise UsageError(
                 f"training row {start + is_huge.argmax()} of {source} is far larger than the "

@@ -6,18 +6,20 @@ from dataclasses import replace
 
 import numpy as np
 
+from spma_jax.data.labels import cleaned, matched
 from spma_jax.data.listing import composed
 from spma_jax.deploy.labelled import Labelled
 from spma_jax.deploy.loaded import Loaded
 from spma_jax.deploy.model_file import ModelFile
 from spma_jax.errors import UsageError, unknown
-from spma_jax.training.calibration import as_json, joined
+from spma_jax.training.calibration import FEW_EXAMPLES, as_json, joined
 from spma_jax.training.checkpoints import named_arrays
 from spma_jax.training.learned import Learned
 
 logger = logging.getLogger(__name__)
 
 _BY_CLASS = ("image_counts", "added_in_update")
+_ENOUGH_CLASSES = 100  # to calibrate a model of any size on
 
 
 def edit(
@@ -38,6 +40,8 @@ def edit(
     if len(renamed) < len(pairs) or removed & renamed.keys():
         raise UsageError("a class can be renamed once, and not if it is removed")
     is_kept = np.array([name not in removed for name in names])
+    staying = [name for name in names if name not in removed and name not in renamed]
+    renamed = dict(zip(renamed, _spelled([*renamed.values()], staying, model), strict=True))
     new_names = tuple(renamed.get(name, name) for name in names if name not in removed)
     if not new_names:
         raise UsageError("a model must keep at least one class")
@@ -46,8 +50,18 @@ def edit(
     file = _with_classes(model, is_kept) if removed else model.file
     file = replace(file, class_names=new_names).with_applied_scale()
     if removed:
-        file = _without_traces(model.with_file(file))
+        file = _without_traces(model.with_file(file), model)
     return _calibrated(model.with_file(file), calibrate) if calibrate else file
+
+
+def _spelled(new: list[str], staying: list[str], model: Loaded) -> tuple[str, ...]:
+    """Returns the new names as a source's labels would be read, beside those that stay."""
+    if not new or not all(name.strip() for name in new):
+        return tuple(new)
+    mode = model.settings.data.labels
+    return matched(
+        cleaned([np.array(new)], mode, "--rename")[0].tolist(), staying, mode, "--rename"
+    )
 
 
 def _with_classes(model: Loaded, is_kept: np.ndarray) -> ModelFile:
@@ -71,20 +85,21 @@ def _with_classes(model: Loaded, is_kept: np.ndarray) -> ModelFile:
         if name in file.notes
     }
     if calibration := file.calibration:
-        calibration = calibration.take(is_kept[calibration.labels])
-        notes["calibration"] = as_json(
-            joined(replace(calibration, labels=new_labels[calibration.labels]))
-        )
+        notes["calibration"] = as_json(calibration.without(is_kept))
     file = replace(file, arrays=arrays, notes=notes)
     return (
         file if file.stored_examples or not model.file.stored_examples else file.without_examples()
     )
 
 
-def _without_traces(model: Loaded) -> ModelFile:
+def _without_traces(model: Loaded, before: Loaded) -> ModelFile:
     """Solves the head anew from the classes that stay, and says what still holds of the others."""
     learner = model.predictor.after_removal(model.trained.learner)
     file = replace(model.file, arrays=model.file.arrays | named_arrays(learner))
+    if calibration := file.calibration:
+        old = before.predictor.drawn_scores(before.trained.learner)
+        calibration = calibration.carried(old, model.predictor.drawn_scores(learner))
+        file = replace(file, notes=file.notes | {"calibration": as_json(calibration)})
     shared = {
         "the network's weights": any(name.startswith("params.") for name in file.arrays),
         "the covariance or Gram matrix that all classes share": any(
@@ -123,5 +138,15 @@ def _calibrated(model: Loaded, data: Labelled) -> ModelFile:
     split = data.to_score(model).split
     split = split.take(np.flatnonzero(split.labels < len(model.file.class_names)))
     logger.info(f"Calibrating on {len(split.labels)} images of {data}. Judge it on others.")
-    calibration = model.calibration_on(split)
+    calibration, old = model.calibration_on(split), model.file.calibration
+    classes, present = len(model.file.class_names), len(np.unique(split.labels))
+    is_partial = present < min(classes / 2, _ENOUGH_CLASSES)
+    if is_partial and not old:
+        raise UsageError(
+            f"{data} has unlearned examples of only {present} of the model's {classes} classes, "
+            "which cannot speak for the others. Give examples of most classes."
+        )
+    if old and (is_partial or len(split.labels) < FEW_EXAMPLES):
+        logger.info("They are too few to stand alone, so they join the earlier ones.")
+        calibration = joined(old, calibration)
     return replace(model.file, notes=model.file.notes | {"calibration": as_json(calibration)})

@@ -42,8 +42,12 @@ def opened(
 
 
 def private_path(model: str | os.PathLike[str]) -> Path:
-    """Returns where a model's training examples, and their digests, lie."""
-    return Path(f"{os.path.expanduser(model)}.private")
+    """Returns where a model's training examples, and their digests, lie. It follows a link."""
+    path = Path(os.path.expanduser(model))
+    beside = Path(f"{path}.private")
+    return (
+        Path(f"{path.resolve()}.private") if path.is_symlink() and not beside.exists() else beside
+    )
 
 
 @contextlib.contextmanager

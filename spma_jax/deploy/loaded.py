@@ -28,7 +28,7 @@ from spma_jax.models.frozen import frozen_in
 from spma_jax.own_method import OwnMethod
 from spma_jax.plan import MethodPlan, plan_method
 from spma_jax.protocols import PROTOCOLS
-from spma_jax.training.calibration import Calibration, assessed
+from spma_jax.training.calibration import FEW_EXAMPLES, Calibration, assessed
 from spma_jax.training.checkpoints import array_name
 from spma_jax.training.extraction import Extractor, frozen_features, frozen_network
 from spma_jax.training.inference import (
@@ -43,8 +43,6 @@ from spma_jax.training.procedure import Learner
 from spma_jax.training.programs import jitted
 
 logger = logging.getLogger(__name__)
-
-_FEW_EXAMPLES = 20  # Fewer have no 5% quantile.
 
 
 class _Cropped(np.ndarray):
@@ -101,7 +99,7 @@ class Loaded:
                 "Give it labelled images that it has not learned "
                 "from: spma-jax edit MODEL --calibrate=SOURCE --output=NEW_MODEL"
             )
-        if (count := len(found.labels)) < _FEW_EXAMPLES:
+        if (count := len(found.labels)) < FEW_EXAMPLES:
             logger.warning(f"the model is calibrated on only {count} images, and so only roughly")
         return found
 
@@ -210,7 +208,9 @@ class Loaded:
             yield block, self.row_scores(rows[block])
 
     def assess(self, rows: Any) -> tuple[np.ndarray, np.ndarray]:
-        return assessed(*self._to_map(rows))
+        """Returns the rows' scores, and how familiar each is as any class."""
+        scores, familiarity = assessed(*self._to_map(rows))
+        return scores, familiarity.max(1)
 
     def calibration_on(self, split: Split) -> Calibration | None:
         predictor, model, data, rows = self._to_map(self.rows(split.inputs))

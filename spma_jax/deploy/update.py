@@ -191,6 +191,10 @@ def _plan_of_update(
     override(
         config, "data.test_share", str(record["config"]["data"]["test_share"] if record else 0)
     )
+    if record:
+        config.data.labels = record["config"]["data"].get("labels", config.data.labels)
+    elif model.file.stored.get("format_version") == 1:  # Its new labels are checked like any.
+        config.data.labels = "checked"
     for path, text in overrides:
         if path.startswith(_FIXED):
             raise UsageError(f"an update cannot change {path}")

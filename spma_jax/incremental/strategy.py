@@ -165,10 +165,6 @@ class Strategy(Predictor):
     def memory_size(self) -> int:
         return sum(map(np.size, jax.tree.leaves(self.blank_memory())))
 
-    def drawn_scores(self, model: Learner) -> tuple[np.ndarray, np.ndarray] | None:
-        """The scores and labels of made-up examples, if an update can change the scores' scale."""
-        return None
-
     def learned_memory(self, model: Learner) -> Any:
         """What the method stores beyond its network and any head."""
         return model.memory

@@ -196,7 +196,7 @@ def _notes(
         (outcome.old, *outcome.new), (data.old, *data.new), data.test_origins, strict=True
     )
     parts = [
-        Calibration.of(outputs.logits, outputs.logits.max(1), splits.test.labels)
+        Calibration.of(outputs.logits, outputs.logits, splits.test.labels)
         for outputs, splits, origin in list(domains)[: shifts + 1]
         if settings.calibrate and origin == "held-out"
     ]

@@ -5,7 +5,7 @@ them and add those of its own examples, with no earlier image.
 """
 
 import functools
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 import numpy as np
@@ -19,6 +19,7 @@ from spma_jax.training.procedure import Learner
 Drawn = tuple[np.ndarray, np.ndarray]  # scores and labels
 
 KEPT_SHARE = 0.95  # of the images of known classes, by the threshold
+FEW_EXAMPLES = 20  # Fewer have no 5% quantile.
 
 _RIVALS, _MOST_EXAMPLES = 8, 2000
 _NO_RIVAL = -1e30  # JSON has no infinity.
@@ -28,11 +29,12 @@ _NO_RIVAL = -1e30  # JSON has no infinity.
 class Calibration:
     labels: np.ndarray  # (n,)
     margins: np.ndarray  # (n, rivals): the best other classes' scores, minus the true class's
-    familiarity: np.ndarray  # (n,)
+    familiarity: np.ndarray  # (n,): as any class
+    own_familiarity: np.ndarray  # (n,): as the true class
 
     @classmethod
     def of(cls, scores: np.ndarray, familiarity: np.ndarray, labels: Any) -> "Calibration | None":
-        """From the (n, classes) scores of examples that the model has not learned from."""
+        """From the (n, classes) values of examples that the model has not learned from."""
         labels = np.asarray(labels)
         is_own = labels[:, None] == np.arange(scores.shape[1])
         own = scores[is_own].astype(np.float64)
@@ -41,7 +43,8 @@ class Calibration:
         others = np.pad(others, ((0, 0), (0, _RIVALS)), constant_values=-np.inf)
         best = np.sort(np.partition(-others, _RIVALS)[:, :_RIVALS])
         margins = np.maximum(-best, _NO_RIVAL)
-        return joined(cls(labels[is_known], margins, familiarity[is_known]))
+        fits = familiarity.max(1)[is_known], familiarity[is_own][is_known]
+        return joined(cls(labels[is_known], margins, *fits))
 
     @classmethod
     def measured(
@@ -56,23 +59,39 @@ class Calibration:
 
     @classmethod
     def from_json(cls, stored: dict[str, Any] | None) -> "Calibration | None":
-        return cls(**{name: np.array(rows) for name, rows in stored.items()}) if stored else None
+        if not stored:
+            return None
+        stored = {"own_familiarity": stored["familiarity"]} | stored  # Format 1 has none.
+        return cls(**{name: np.array(rows) for name, rows in stored.items()})
 
     def take(self, rows: np.ndarray) -> "Calibration":
-        return Calibration(self.labels[rows], self.margins[rows], self.familiarity[rows])
+        return Calibration(*(column[rows] for column in self._columns().values()))
+
+    def _columns(self) -> dict[str, np.ndarray]:
+        return {field.name: getattr(self, field.name) for field in fields(self)}
 
     def covers(self, classes: int) -> bool:
         """Whether it has examples of so many classes. Some cannot speak for the others."""
         return len(np.unique(self.labels)) == classes
 
+    def without(self, is_kept: np.ndarray) -> "Calibration | None":
+        """Returns it for a model that keeps only some of its classes."""
+        kept = self.take(is_kept[self.labels])
+        # An example may have been most familiar as a class that goes. Which one is not stored, so
+        # the share of the examples that this is likely to affect falls back on its own class.
+        share = (~is_kept).sum() / (len(is_kept) - 1)
+        affected = np.random.RandomState(0).rand(len(kept.labels)) < share
+        kept.familiarity[affected] = kept.own_familiarity[affected]
+        return joined(replace(kept, labels=(np.cumsum(is_kept) - 1)[kept.labels]))
+
     def carried(self, before: Drawn | None, after: Drawn | None) -> "Calibration":
-        """Returns it for the scores after an update, given both models' scores of made-up examples.
+        """Returns it for the scores after a change, given both models' scores of made-up examples.
 
         Those examples are too easy to calibrate on, but they show how the temperature has changed.
         """
-        if before is None or after is None or before[0].shape[1] < 2:
+        if before is None or after is None or min(before[0].shape[1], after[0].shape[1]) < 2:
             return self
-        old, new = (Calibration.of(scores, scores[:, 0], y) for scores, y in (before, after))
+        old, new = (Calibration.of(scores, scores, y) for scores, y in (before, after))
         assert old is not None and new is not None
         scaled = self.margins * new.temperature / old.temperature
         return replace(self, margins=np.where(self.margins > _NO_RIVAL, scaled, _NO_RIVAL))
@@ -101,8 +120,7 @@ class Calibration:
 
 
 def as_json(calibration: Calibration | None) -> dict[str, Any] | None:
-    fields = ("labels", "margins", "familiarity")
-    return {name: getattr(calibration, name).tolist() for name in fields} if calibration else None
+    return {name: a.tolist() for name, a in calibration._columns().items()} if calibration else None
 
 
 def joined(*parts: Calibration | None) -> Calibration | None:
@@ -110,8 +128,8 @@ def joined(*parts: Calibration | None) -> Calibration | None:
     present = [part for part in parts if part and len(part.labels)]
     if not present:
         return None
-    fields = zip(*((part.labels, part.margins, part.familiarity) for part in present), strict=True)
-    whole = Calibration(*map(np.concatenate, fields))
+    columns = zip(*(part._columns().values() for part in present), strict=True)
+    whole = Calibration(*map(np.concatenate, columns))
     return whole.take(_sample(whole.labels))
 
 
@@ -124,10 +142,10 @@ def _sample(labels: np.ndarray) -> np.ndarray:
 def assessed(
     predictor: Predictor, model: Learner, data: Dataset, rows: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The rows' scores, and how familiar each is to the model."""
+    """The rows' scores, and how familiar each is as each class."""
     scores = map_rows(type(predictor).scores, predictor, model, data, rows)
     if not predictor.measures_familiarity:
-        return scores, scores.max(1)
+        return scores, scores
     return scores, map_rows(type(predictor).familiarity, predictor, model, data, rows)
 
 

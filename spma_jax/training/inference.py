@@ -46,17 +46,21 @@ class Predictor(abc.ABC):
         """(n, classes) scores. Higher is better, and a class not yet learned gets -inf."""
 
     def familiarity(self, model: Learner, inputs: jax.Array) -> jax.Array:
-        """(n,) values that are low for inputs of no known class."""
-        return self.scores(model, inputs).max(1)
+        """(n, classes) values, all of which are low for an input of no known class."""
+        return self.scores(model, inputs)
 
     @property
     def measures_familiarity(self) -> bool:
-        """False if that is only the best score, and so needs no pass of its own."""
+        """False if that is only the scores, and so needs no pass of its own."""
         return False
 
     def after_removal(self, model: Learner) -> Learner:
         """The model without any trace that it can lose of classes whose own entries are gone."""
         return model
+
+    def drawn_scores(self, model: Learner) -> tuple[np.ndarray, np.ndarray] | None:
+        """The scores and labels of made-up examples, if a change can alter the scores' scale."""
+        return None
 
     def memory_size(self) -> int:
         """How many values the classifier stores beside its network and any examples."""

@@ -5,7 +5,9 @@ import unicodedata
 import numpy as np
 import pytest
 
+from spma_jax.config.settings import DataSettings
 from spma_jax.data import labels
+from spma_jax.data.numpy_files import read_npz
 from spma_jax.errors import UsageError
 
 
@@ -97,3 +99,14 @@ def test_format_1_keeps_its_labels():
     names = ["cat", "Cat", "cat ", "", "cat dog", "dog"]
     assert _cleaned(*names, mode="verbatim") == names
     assert labels.matched(["cat "], ["cat"], "verbatim", "it") == ("cat ",)
+
+
+def test_the_class_names_of_an_array_file_are_labels_too(tmp_path):
+    def read(names):
+        np.savez(tmp_path / "a.npz", x_train=np.eye(4), y_train=[0, 1] * 2, class_names=names)
+        return read_npz(tmp_path / "a.npz", DataSettings()).class_names
+
+    assert read(["cat ", "dog"]) == ("cat", "dog")
+    for names, message in ((["cat", "Cat"], "beside the class"), (["cat", ""], "empty label")):
+        with pytest.raises(ValueError, match=message):
+            read(names)

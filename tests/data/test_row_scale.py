@@ -90,3 +90,41 @@ def test_an_update_on_another_scale_is_refused(tmp_path, one_device):
     with pytest.raises(ValueError, match="training row 3 of"):
         model.update(x * np.where(np.arange(20) == 3, 1000, 1)[:, None], y)
     assert len(model.update(100 * x, y, config={"data.check_scale": False}).class_names) == 5
+
+
+@pytest.mark.parametrize("noisy_columns", [1, 4])
+def test_a_tables_one_narrow_column_is_heard(noisy_columns, tmp_path, one_device):
+    rng, y = np.random.RandomState(0), np.arange(400) % 2
+    x = np.c_[4 * y + rng.normal(size=400), 1e4 * rng.normal(size=(400, noisy_columns))]
+    for method, model in heads.trained(tmp_path, x[:200], y[:200], ("lda", "ridge")).items():
+        assert model.evaluate(x[200:], y[200:])["accuracy"] > 0.9, method
+
+
+def test_an_embeddings_idle_columns_leave_it_unscaled():
+    x, _ = heads.drawn([40] * 4, dim=384)
+    x[:, :3] *= 1e-8
+    assert with_row_scale(DataSettings(), x, None).standardize == "auto"
+
+
+def test_a_huge_row_is_named_in_a_table_of_three_columns():
+    x, _ = heads.drawn([40] * 4, dim=3)
+    x[7] *= 1000
+    with pytest.raises(ValueError, match=r"row 7 of .* is far larger"):
+        with_row_scale(DataSettings(), x, None)
+
+
+@pytest.mark.parametrize("offset", [1e7, 1e10])
+def test_a_column_that_float32_rounds_away_is_named(offset):
+    x = heads.drawn([40] * 4)[0].astype(np.float64)
+    x[:, 2] = offset + 0.2 * x[:, 2]
+    with pytest.raises(ValueError, match=r"column 2 of .* Subtract"):
+        with_row_scale(DataSettings(), x.astype(np.float32), None)
+
+
+def test_an_update_with_one_wide_column_or_row_is_refused(tmp_path, one_device):
+    (model,) = heads.trained(tmp_path, *heads.drawn([40] * 4, dim=384)).values()
+    x, y = heads.drawn([10] * 4, seed=1, dim=384)
+    with pytest.raises(ValueError, match="column 3 of"):
+        model.update(x * np.where(np.arange(384) == 3, 100, 1), y)
+    with pytest.raises(ValueError, match="training row 3 of"):
+        model.update(x * np.where(np.arange(40) == 3, 40, 1)[:, None], y)

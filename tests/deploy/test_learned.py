@@ -36,6 +36,14 @@ def test_a_head_learns_every_example_and_is_scored_on_none_that_it_saw(folder):
     assert accuracy(folder / "run") < 0.4
 
 
+@pytest.mark.parametrize("copies", [1, 2])
+def test_one_example_a_class_is_learned_once(copies, tmp_path):
+    x, y = rows.drawn([1] * 4)
+    (model,) = rows.trained(tmp_path, np.tile(x, (copies, 1)), np.tile(y, copies)).values()
+    assert model.inspect()["image_counts"] == [copies] * 4
+    assert model.predict(x).argmax(1).tolist() == y.tolist()
+
+
 def test_each_row_twice_is_still_noise(tmp_path):
     rows.trained(tmp_path, *(np.concatenate([array] * 2) for array in NOISE))
     assert accuracy(tmp_path / "run") < 0.4

@@ -23,3 +23,17 @@ def test_the_refusal_names_the_setting_that_would_help(
     with pytest.raises(ValueError, match=f"GB of memory.*{advice}"):
         spma_jax.run(rows.config(source, (method,)), tmp_path / "run")
     assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize(
+    ("own", "file"),
+    [("0::/job/step", "job/memory.max"), ("4:memory:/job", "memory/job/memory.limit_in_bytes")],
+)
+def test_a_jobs_own_cgroup_limits_it(own, file, tmp_path, monkeypatch):
+    (tmp_path / file).parent.mkdir(parents=True)
+    (tmp_path / file).write_text("1000000\n")
+    (tmp_path / "memory.max").write_text("max\n")
+    (tmp_path / "own").write_text(f"3:cpu:/\n{own}\n")
+    monkeypatch.setattr(memory, "_CGROUPS", tmp_path)
+    monkeypatch.setattr(memory, "_OWN_CGROUPS", tmp_path / "own")
+    assert memory.host_memory() == 1_000_000

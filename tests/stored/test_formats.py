@@ -59,6 +59,13 @@ def test_a_workdir_keeps_its_view_sample_split_labels_and_heads(version, tmp_pat
     assert command("train", *heads.FLAGS, "--config.data.sample=random") == 2 * (version == "v1")
 
 
+def test_the_labels_that_update_a_model_of_format_1_are_checked():
+    model = spma_jax.load_model(V1 / "incremental.model")
+    inputs = np.random.RandomState(0).rand(12, *model.inspect()["input_shape"])
+    with pytest.raises(ValueError, match="beside the class"):
+        model.update(inputs, ["cat", "Cat"] * 6)
+
+
 def test_a_model_with_images_updates_into_one_without(tmp_path):
     model = spma_jax.load_model(V1 / "shift.model")
     found = model.inspect()

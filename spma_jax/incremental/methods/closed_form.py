@@ -34,12 +34,12 @@ def linear_scores(features: jax.Array, query: Query) -> jax.Array:
     return product(features, query.memory["weights"].T) + query.memory.get("biases", 0)
 
 
-def best_cosine(features: jax.Array, means: jax.Array, counts: jax.Array, fair: bool) -> jax.Array:
-    """The best cosine with a class mean: a familiarity whose scale outlasts updates.
+def mean_cosines(features: jax.Array, means: jax.Array, counts: jax.Array, fair: bool) -> jax.Array:
+    """The cosine with each class mean: a familiarity whose scale outlasts updates.
 
     The mean of few examples is noisy, and so lies further from its class. `fair` allows for that.
     """
     cosines = product(unit_rows(features), unit_rows(means).T)
     if fair:
         cosines = 1 - (1 - cosines) * jax.lax.rsqrt(1 + 1 / jnp.maximum(counts, 1))
-    return cosines.max(1, where=counts > 0, initial=-1)
+    return jnp.where(counts > 0, cosines, -1)

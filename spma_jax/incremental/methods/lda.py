@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from spma_jax.config.fields import Fraction
-from spma_jax.incremental.methods.closed_form import ClosedFormSettings, best_cosine, linear_scores
+from spma_jax.incremental.methods.closed_form import ClosedFormSettings, linear_scores, mean_cosines
 from spma_jax.incremental.methods.pooled import Pooled, drawn_scores, with_task
 from spma_jax.incremental.methods.prototypes import blank_means
 from spma_jax.method import CurrentTask, Method, Query, Setup
@@ -57,7 +57,7 @@ class Lda(Method):
 
     def _familiarity(self, query: Query) -> jax.Array:
         means, counts = query.memory["means"], query.memory["counts"]
-        return best_cosine(query.features, means, counts, self.settings.balanced)
+        return mean_cosines(query.features, means, counts, self.settings.balanced)
 
     def _drawn_scores(self, memory: dict[str, Any]) -> tuple[np.ndarray, np.ndarray]:
         return drawn_scores(memory)

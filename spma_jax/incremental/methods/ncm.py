@@ -6,7 +6,7 @@ import jax
 import numpy as np
 
 from spma_jax._maths.rows import product, unit_rows
-from spma_jax.incremental.methods.closed_form import ClosedFormSettings, best_cosine
+from spma_jax.incremental.methods.closed_form import ClosedFormSettings, mean_cosines
 from spma_jax.incremental.methods.prototypes import blank_means
 from spma_jax.method import CurrentTask, Method, Query, Setup
 
@@ -33,4 +33,4 @@ class Ncm(Method):
     def _familiarity(self, query: Query) -> jax.Array:
         sums = query.memory["sums"]
         counts = query.memory.get("counts", sums.any(1))
-        return best_cosine(query.features, sums, counts, self.settings.balanced)
+        return mean_cosines(query.features, sums, counts, self.settings.balanced)

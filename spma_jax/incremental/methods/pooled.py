@@ -7,7 +7,7 @@ import numpy as np
 from spma_jax.incremental.methods.prototypes import blank_means, covariance, linear_map
 from spma_jax.method import CurrentTask, Setup
 
-_DRAWS = 2000
+_MOST_DRAWS, _FEWEST_DRAWS, _MOST_SCORES = 2000, 100, 2**23
 
 
 class Pooled(NamedTuple):
@@ -63,12 +63,13 @@ def drawn_scores(memory: dict[str, Any]) -> tuple[np.ndarray, np.ndarray]:
     """A linear head's scores of draws from its own classes' Gaussians, and the draws' labels."""
     means, counts, spread = Pooled.of(memory)
     known, rng = np.flatnonzero(counts), np.random.RandomState(0)
-    weights, labels = np.float64(memory["weights"][known]), rng.randint(len(known), size=_DRAWS)
+    draws = np.clip(_MOST_SCORES // len(counts), _FEWEST_DRAWS, _MOST_DRAWS)
+    weights, labels = np.float64(memory["weights"][known]), rng.randint(len(known), size=draws)
     # Only the directions that the head reads are drawn, since a wide layer has thousands more.
     basis = np.linalg.qr(weights.T).Q
     variances, axes = np.linalg.eigh(basis.T @ spread @ basis)
     # A symmetric root, so that a small change of the model is a small change of the draws.
     root = (axes * np.sqrt(np.maximum(variances, 0))) @ axes.T
-    rows = means[known][labels] @ basis + rng.standard_normal((_DRAWS, len(root))) @ root
+    rows = means[known][labels] @ basis + rng.standard_normal((draws, len(root))) @ root
     biases = memory["biases"][known] if "biases" in memory else 0
     return rows @ (weights @ basis).T + biases, labels

@@ -7,10 +7,11 @@ the sums are kept as class means and the spread about them, and each class count
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from spma_jax.config.fields import NonNegative
-from spma_jax.incremental.methods.closed_form import ClosedFormSettings, best_cosine, linear_scores
+from spma_jax.incremental.methods.closed_form import ClosedFormSettings, linear_scores, mean_cosines
 from spma_jax.incremental.methods.pooled import Pooled, drawn_scores, with_rows
 from spma_jax.method import Arrays, CurrentTask, Method, Query, Setup
 
@@ -77,9 +78,9 @@ class Ridge(Method):
     def _familiarity(self, query: Query) -> jax.Array:
         memory = query.memory
         if not self.settings.balanced:
-            return self.scores(query).max(1, where=memory["sums"].any(1), initial=-np.inf)
+            return jnp.where(memory["sums"].any(1), self.scores(query), -np.inf)
         rows = self.expanded(query.features, memory)
-        return best_cosine(rows, memory["means"], memory["counts"], fair=True)
+        return mean_cosines(rows, memory["means"], memory["counts"], fair=True)
 
     def _drawn_scores(self, memory: Arrays) -> tuple[np.ndarray, np.ndarray] | None:
         return drawn_scores(memory) if self.settings.balanced else None
