@@ -206,11 +206,13 @@ class Strategy(Predictor):
     def check_memory(self, name: str) -> None:
         """Refuses a classifier that this host could not fit."""
         classes, dim = self.first.num_classes, self.network.feature_dim
-        require_memory(
-            _BYTES_FOR_A_VALUE * self.memory_size(),
-            f"{name} on {classes:,} classes of {dim:,} features",
-            _LESS_MEMORY.get(split_variant(name)[0], "Use fewer features, or methods=ncm."),
-        )
+        what = f"{name} on {classes:,} classes of {dim:,} features"
+        advice = _LESS_MEMORY.get(split_variant(name)[0], "Use fewer features, or methods=ncm.")
+        try:
+            values = self.memory_size()
+        except MemoryError as error:  # The system refused even blanks that are never touched.
+            raise UsageError(f"{what} needs more memory than there is. {advice}") from error
+        require_memory(_BYTES_FOR_A_VALUE * values, what, advice)
 
     def check_batches(self, name: str, devices: Devices) -> None:
         """Refuses later tasks' batches that the devices cannot share."""

@@ -11,6 +11,7 @@ from tests import rows
     ("method", "sizes", "dim", "advice"),
     [
         ("lda", [10] * 2, 30_000, "methods=ncm"),
+        ("lda", [2] * 2, 10**6, "methods=ncm"),
         ("fecam", [2] * 50, 2048, "methods=lda"),
         ("ranpac@width=30000", [10] * 2, 8, "presets.ranpac.width"),
     ],
@@ -20,7 +21,7 @@ def test_the_refusal_names_the_setting_that_would_help(
 ):
     monkeypatch.setattr(memory, "host_memory", lambda: 8 * 10**9)
     source = rows.saved(tmp_path / "rows.npz", *rows.drawn(sizes, dim=dim))
-    with pytest.raises(ValueError, match=f"GB of memory.*{advice}"):
+    with pytest.raises(ValueError, match=f"needs .* memory.*{advice}"):
         spma_jax.run(rows.config(source, (method,)), tmp_path / "run")
     assert not (tmp_path / "run").exists()
 
