@@ -11,7 +11,7 @@ from tests import rows
     ("method", "sizes", "dim", "advice"),
     [
         ("lda", [10] * 2, 30_000, "methods=ncm"),
-        ("lda", [2] * 2, 10**6, "methods=ncm"),
+        ("lda", [2] * 2, 100_000, "methods=ncm"),
         ("fecam", [2] * 50, 2048, "methods=lda"),
         ("ranpac@width=30000", [10] * 2, 8, "presets.ranpac.width"),
     ],
