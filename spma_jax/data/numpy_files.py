@@ -121,8 +121,8 @@ def _domain(arrays: dict[str, np.ndarray], settings: DataSettings) -> Domain:
     test = splits[-1] if has_test or settings.validation else None
     domain = labelled_domain(splits[0], test, settings, "y_train and y_test")
     if "class_names" in arrays:
-        names = cleaned([as_text(arrays["class_names"]).ravel()], settings.labels, "class_names")
-        return _named(domain, tuple(names[0].tolist()), splits[0].labels)
+        (given,) = cleaned([as_text(arrays["class_names"]).ravel()], settings.labels, "class_names")
+        return _named(domain, tuple(given.tolist()), splits[0].labels)
     return domain
 
 
