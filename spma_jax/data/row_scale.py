@@ -41,30 +41,6 @@ def with_row_scale(data: DataSettings, rows: Any, stored: dict[str, Any] | None)
     return replace(data, row_mean=mean, row_std=std, standardize=mode)
 
 
-def applied_scale(data: DataSettings, trains: bool) -> DataSettings:
-    """Returns the settings with the `row_mean` and `row_std` that a method applies, if any.
-
-    A head of sums takes rows as they are, so that an update leaves it as one run would. Where they
-    need scaling it gets rounded values, since the exact mean would give away a removed class.
-    """
-    if trains or data.standardize == "always" or not data.row_mean:
-        return data
-    if data.standardize != "coarse":
-        return replace(data, row_mean=(), row_std=())
-    std = _power_of_two(np.array(data.row_std))
-    mean = np.round(data.row_mean / std) * std
-    return replace(data, row_mean=tuple(mean.tolist()), row_std=tuple(std.tolist()))
-
-
-def usual_size(found: DataSettings, applied: DataSettings) -> float | None:
-    """Returns roughly the root mean square of the training rows, under the applied scale."""
-    if not found.row_mean:
-        return None
-    mean, std = np.array(found.row_mean), np.array(found.row_std)
-    sizes = np.hypot(mean - (applied.row_mean or 0), std) / (applied.row_std or 1)
-    return float(_power_of_two(np.sqrt(np.square(sizes).mean())))
-
-
 def require_same_scale(rows: Any, applied: DataSettings, usual: float, source: str) -> None:
     """Refuses an update's rows if they are far from the `usual_size` of the model's own."""
     scaled = ((part - (applied.row_mean or 0)) / (applied.row_std or 1) for part in _parts(rows))
@@ -91,10 +67,6 @@ def _parts(rows: Any) -> Iterator[np.ndarray]:
     size = max(_VALUES_AT_ONCE // rows.shape[1], 1)
     for start in range(0, len(rows), size):
         yield np.asarray(rows[start : start + size], np.float64)
-
-
-def _power_of_two(values: Any) -> Any:
-    return 2 ** np.round(np.log2(values))
 
 
 def _moments(rows: Any) -> tuple[Any, Any, Any]:

@@ -19,9 +19,9 @@ import safetensors.numpy
 
 from spma_jax import files
 from spma_jax.config import limits
+from spma_jax.config.applied_scale import applied_scale, usual_size
 from spma_jax.config.settings import Settings
 from spma_jax.config.stored import stored_settings
-from spma_jax.data.row_scale import applied_scale, usual_size
 from spma_jax.deploy import header
 from spma_jax.errors import UsageError
 from spma_jax.training import learned

@@ -7,8 +7,8 @@ import jax
 import numpy as np
 from flax.typing import Initializer
 
+from spma_jax.config.applied_scale import applied_scale
 from spma_jax.config.settings import DataSettings, Settings
-from spma_jax.data.row_scale import applied_scale
 from spma_jax.errors import UsageError
 from spma_jax.models.factory import users_backbone
 from spma_jax.models.frozen import FrozenBackbone
