@@ -13,6 +13,7 @@ from spma_jax.deploy.export import export
 from spma_jax.incremental.methods.lda import Lda, oracle_shrinkage
 from spma_jax.incremental.methods.pooled import Pooled, with_rows
 from spma_jax.incremental.methods.ridge import best_penalty
+from tests import rows as heads
 
 pytestmark = pytest.mark.usefixtures("one_device")
 
@@ -128,13 +129,21 @@ def test_the_penalty_is_the_best_on_the_last_fifth(count):
     assert best_penalty(rows, targets, 1e-3) == min(10.0 ** np.arange(-3, 9), key=error)
 
 
-def test_fecam_in_its_vit_form(at_once):
-    for label, found in enumerate(scores(at_once / "fecam").T):
-        rows = unit(np.float64(ROWS[label == LABELS]))
-        shrunk = np.cov(rows.T) + rows.var(0, ddof=1).mean() * np.eye(6)
+@pytest.mark.parametrize("balanced", [False, True])
+def test_fecam_in_its_vit_form(balanced, tmp_path):
+    config = heads.config(source(tmp_path / "rows.npz", slice(None)), ("fecam",))
+    config.presets.fecam.balanced = balanced
+    spma_jax.run(config, tmp_path / "run")
+    classes = [unit(np.float64(ROWS[label == LABELS])) for label in range(10)]
+    scatters = [len(rows) * np.cov(rows.T, ddof=0) for rows in classes]
+    borrowed = balanced * 6 * sum(scatters) / len(ROWS)
+    for label, found in enumerate(spma_jax.export(tmp_path / "run").predict(QUERIES).T):
+        rows, spread = classes[label], scatters[label] + borrowed
+        shrunk = spread + spread.diagonal().mean() * np.eye(6)
         inverse = np.linalg.inv(shrunk / np.sqrt(np.outer(shrunk.diagonal(), shrunk.diagonal())))
         offsets = unit(QUERIES) - rows.mean(0)
-        np.testing.assert_allclose(-found, np.sum(offsets @ inverse * offsets, 1), rtol=1e-4)
+        expected = np.sum(offsets @ inverse * offsets, 1) / np.sqrt(1 + balanced / len(rows))
+        np.testing.assert_allclose(-found, expected, rtol=1e-4)
 
 
 def test_ten_tasks_equal_one(at_once, tmp_path, trained_phases):
