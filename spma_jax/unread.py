@@ -54,15 +54,16 @@ def refuse_unread_in_run(
         return _is_read(method, path, value, old, shape, plan.stored_shape(method), False)
 
     for path, old in choices.changed.items():
-        # A method reads its own preset, and the others' are there for other launches.
-        if path not in values or path.startswith("presets."):
+        if path not in values or (value := values[path][0]) in (old, stored.get(path, old)):
             continue
-        if (value := values[path][0]) in (old, stored.get(path, old)):
-            continue
-        if path in _HOLD_OUT:
+        readers = [*methods, *_planned(plan.settings, choices.meant_for.get(path, ()))]
+        if path.startswith("presets."):  # Other methods' presets are there for other launches.
+            preset, _, field = path.removeprefix("presets.").partition(".")
+            owners = [method for method in readers if preset_field(method.name) == preset]
+            is_used = not owners or any(field not in m.preset._idle_fields() for m in owners)
+        elif path in _HOLD_OUT:
             is_used = _draws(path, given, has_test_set)
         else:
-            readers = [*methods, *_planned(plan.settings, choices.meant_for.get(path, ()))]
             is_used = any(is_read(method, path, value, old) for method in readers)
         if not is_used:
             raise UsageError(_ignored(path, methods))

@@ -112,6 +112,10 @@ class MethodSettings(Section):
         additions = {"lora": "model.lora_rank", "adapter": "model.adapter_width"}
         return tuple(path for kind, path in additions.items() if settings.model.trainable != kind)
 
+    def _idle_fields(self) -> tuple[str, ...]:
+        """The preset's own fields that its other ones switch off."""
+        return ()
+
 
 class Settings(Section):
     protocol: str  # shift or incremental.

@@ -4,7 +4,7 @@ import pytest
 
 import spma_jax
 from spma_jax import cli
-from tests import tiny
+from tests import rows, tiny
 
 DIGITS, RIBBON = "digits_incremental", "ribbon_shift"
 FILE = """
@@ -28,6 +28,7 @@ def untrained(monkeypatch):
         (DIGITS, {"methods": "lwf", "learning_rate": 0.5}, "learning_rate"),
         (DIGITS, {"methods": "lwf@anti_collapse=2"}, "anti_collapse"),
         (DIGITS, {"methods": "fecam", "transport.rho": 1}, "transport.rho"),
+        (DIGITS, {"methods": "fecam", "presets.fecam.balanced": False}, "presets.fecam.balanced"),
         (DIGITS, {"cosine_decay": True, "milestones": 0.5}, "milestones"),
         (DIGITS, {"data.standardize": "never"}, "data.standardize"),
         (DIGITS, {"data.test_share": 0.3}, "data.test_share"),
@@ -54,6 +55,16 @@ def test_it_is_refused_from_a_flag_and_from_python(name, changes, unread, tmp_pa
 )
 def test_what_is_read_or_meant_for_others_passes(name, changes, tmp_path, untrained):
     assert cli.main(["train", *tiny.flags(tmp_path, changes, name)]) == 0
+
+
+@pytest.mark.parametrize(
+    ("method", "field", "value"), [("lda", "head", "linear"), ("fecam", "shrinkage", 1.0)]
+)
+def test_a_heads_idle_field_is_refused(method, field, value, tmp_path):
+    config = rows.config(rows.saved(tmp_path / "rows.npz", *rows.drawn([5] * 2)), (method,))
+    config.presets[method][field] = value
+    with pytest.raises(ValueError, match=f"presets.{method}.{field} would change nothing"):
+        spma_jax.run(config, tmp_path / "run")
 
 
 def test_a_files_field_must_be_read_by_a_method_that_it_names(tmp_path, untrained, capsys):

@@ -23,6 +23,9 @@ class ClosedFormSettings(IncrementalMethodSettings):
     def trains_backbone(self) -> bool:
         return self.adapt
 
+    def _idle_fields(self) -> tuple[str, ...]:
+        return () if self.adapt else ("head",)
+
     def _demands(self, settings: Settings) -> dict[str, Any]:
         if self.adapt and settings.model.trainable == "none":
             raise UsageError("adapt=True has nothing to train: set model.trainable=adapter or lora")

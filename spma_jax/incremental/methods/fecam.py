@@ -34,6 +34,9 @@ class Fecam(Method):
         def trains_backbone(self) -> bool:
             return not self.vit_form
 
+        def _idle_fields(self) -> tuple[str, ...]:
+            return ("head", "power", "shrinkage") if self.vit_form else ("balanced",)
+
     def init_memory(self, setup: Setup) -> dict[str, Any]:
         if self.settings.vit_form:
             return FecamVit().init_memory(setup)
