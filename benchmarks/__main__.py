@@ -17,7 +17,7 @@ from pathlib import Path
 
 from benchmarks import small_runs
 from benchmarks.cases import CASES, EPOCHS_PER_REFRESH, Case, Side
-from spma_jax.training.cpu_tuning import keep_freed_memory
+from spma_jax.system.cpu_tuning import keep_freed_memory
 
 ROUNDS = 15
 TOLERANCE = 2e-3

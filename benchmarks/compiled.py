@@ -17,8 +17,8 @@ from benchmarks.cases import CASES, Case
 from benchmarks.hlo import kernels_of_a_step
 from benchmarks.phases import CLASSES, Workload, noise
 from spma_jax.data.dataset import View
-from spma_jax.models.backbones import ResNet
-from spma_jax.models.networks import Classifier
+from spma_jax.networks.architectures import Classifier
+from spma_jax.networks.backbones import ResNet
 from spma_jax.shift.teacher import Teacher
 from spma_jax.training.dispatch import STEPS_ON_AN_ACCELERATOR, dispatches
 from spma_jax.training.procedure import Task

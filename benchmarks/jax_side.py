@@ -13,10 +13,10 @@ import numpy as np
 from benchmarks.cases import TIMED_EPOCH, Case, serve
 from benchmarks.phases import Workload
 from spma_jax.data.dataset import Dataset
-from spma_jax.training.checkpoints import array_name
-from spma_jax.training.cpu_tuning import one_blas_thread, return_freed_memory
+from spma_jax.storage.checkpoints import array_name
+from spma_jax.system.cpu_tuning import one_blas_thread, return_freed_memory
+from spma_jax.system.interrupts import Interrupts
 from spma_jax.training.devices import Devices
-from spma_jax.training.interrupts import Interrupts
 from spma_jax.training.loop import Phase, Trainer
 from spma_jax.training.progress import Progress
 from spma_jax.training.step import Position, step_keys

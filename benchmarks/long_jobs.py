@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 import spma_jax
-from spma_jax.config.loading import override
+from spma_jax.experiment.config.loading import override
 
 MOST_GROWTH = 1.5  # from the tenth to the last
 _SWEPT = {"rates": ("learning_rate", 1e-4, 1e-4), "widths": ("transport.expansion", 1, 1)}

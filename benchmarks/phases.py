@@ -7,12 +7,12 @@ import jax
 import numpy as np
 
 from benchmarks.cases import EPOCHS_PER_REFRESH, TIMED_EPOCH, Case
-from spma_jax.config.loading import get_config, to_settings
 from spma_jax.data.dataset import Dataset, View
+from spma_jax.experiment.config.loading import get_config, to_settings
+from spma_jax.experiment.plan import plan_method
 from spma_jax.incremental.run import build_strategy
-from spma_jax.models.backbones import ResNet
-from spma_jax.models.networks import Classifier
-from spma_jax.plan import plan_method
+from spma_jax.networks.architectures import Classifier
+from spma_jax.networks.backbones import ResNet
 from spma_jax.shift.anchors import Anchors
 from spma_jax.shift.methods.spma import Spma, StudentStart
 from spma_jax.shift.teacher import Teacher

@@ -15,11 +15,11 @@ import numpy as np
 from sklearn.datasets import load_sample_images
 
 from benchmarks.cases import Side, seconds
-from spma_jax.config.defaults import defaults
-from spma_jax.config.settings import DataSettings, ModelSettings
-from spma_jax.data.photos import Framing
-from spma_jax.models.pretrained import load_pretrained
-from spma_jax.training.cpu_tuning import keep_freed_memory
+from spma_jax.data.readers.photos import Framing
+from spma_jax.model.defaults import defaults
+from spma_jax.networks.pretrained import load_pretrained
+from spma_jax.settings.run import DataSettings, ModelSettings
+from spma_jax.system.cpu_tuning import keep_freed_memory
 from spma_jax.training.extraction import Extractor
 
 TOLERANCE = 1e-4

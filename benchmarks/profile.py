@@ -10,7 +10,7 @@ import jax
 
 from benchmarks.cases import CASES, seconds
 from benchmarks.phases import Workload
-from spma_jax.training.cpu_tuning import keep_freed_memory
+from spma_jax.system.cpu_tuning import keep_freed_memory
 
 STEPS = 3
 # The first pattern that matches an operation's name and its JAX primitive decides.

@@ -102,8 +102,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def section(workdir: Path, flags: Sequence[str]) -> str:
     # Only now, since the command sets up the compilation cache before JAX loads.
-    from spma_jax.report.tables import results_table, training_seconds
-    from spma_jax.training.pool import by_method
+    from spma_jax.experiment.pool import by_method
+    from spma_jax.experiment.report.tables import results_table, training_seconds
 
     runs = json.loads((workdir / "results.json").read_bytes())["runs"]
     record = json.loads((workdir / "config.json").read_bytes())

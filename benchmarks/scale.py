@@ -16,13 +16,13 @@ import numpy as np
 import spma_jax
 from benchmarks.cases import peak_bytes, seconds
 from benchmarks.phases import noise
-from spma_jax.config.defaults import defaults
 from spma_jax.data.dataset import View
+from spma_jax.experiment.plan import plan_method
 from spma_jax.gaussians import fit_gaussians
 from spma_jax.incremental.run import build_strategy
 from spma_jax.incremental.task_training import network_only
-from spma_jax.plan import plan_method
-from spma_jax.training.cpu_tuning import keep_freed_memory
+from spma_jax.model.defaults import defaults
+from spma_jax.system.cpu_tuning import keep_freed_memory
 from spma_jax.training.inference import map_rows
 from spma_jax.training.procedure import Task
 

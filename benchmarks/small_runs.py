@@ -81,8 +81,8 @@ def compare(method: str, sources: Sequence[str], torch_python: str, folder: Path
 
 def _write_problem(method: str, source: str, folder: Path) -> None:
     # PyTorch's interpreter imports this module too, and has none of these.
-    from spma_jax.config.loading import get_config, to_settings
     from spma_jax.data.sources import read_images
+    from spma_jax.experiment.config.loading import get_config, to_settings
 
     settings = to_settings(get_config(PAPERS[method].config))
     (folder / "settings.json").write_text(json.dumps(dataclasses.asdict(settings)))

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from benchmarks.cases import seconds, serve
-from spma_jax.training.cpu_tuning import keep_freed_memory
+from spma_jax.system.cpu_tuning import keep_freed_memory
 
 
 def network(name: str, side: int, dtype: Any) -> Callable[[Any], Any]:

@@ -19,7 +19,7 @@ from benchmarks.torch_data import Images, loader
 from benchmarks.torch_methods import Arrays, Gatf, SpmaOg, embed
 from benchmarks.torch_network import Network, Setup
 from benchmarks.torch_side import train
-from spma_jax.training.cpu_tuning import keep_freed_memory
+from spma_jax.system.cpu_tuning import keep_freed_memory
 
 _CHUNK = 128
 _TURNS = 4

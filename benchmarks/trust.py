@@ -7,9 +7,9 @@ import numpy as np
 from sklearn.metrics import roc_auc_score
 
 import spma_jax
-from spma_jax.config.loading import override
-from spma_jax.deploy.labelled import Labelled
-from spma_jax.deploy.model import Model
+from spma_jax.experiment.config.loading import override
+from spma_jax.model.labelled import Labelled
+from spma_jax.model.model import Model
 
 
 def familiarity(model: Model, source: str, known: bool) -> np.ndarray:

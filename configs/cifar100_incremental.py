@@ -10,7 +10,7 @@ same images. They combine, as in `:small,baselines`. docs/config.md lists every 
 import numpy as np
 from ml_collections import ConfigDict
 
-from spma_jax.config.variants import (
+from spma_jax.experiment.config.variants import (
     TRAINED_BY_LWF,
     parsed,
     with_baselines,

@@ -11,7 +11,7 @@ standardised, which SLCA's were.
 import numpy as np
 from ml_collections import ConfigDict
 
-from spma_jax.config.variants import parsed, published_vit_protocol
+from spma_jax.experiment.config.variants import parsed, published_vit_protocol
 
 
 def get_config(variant: str = "") -> ConfigDict:

@@ -8,7 +8,7 @@ combine, as in `:small,baselines`. docs/config.md lists every field, with each m
 
 from ml_collections import ConfigDict
 
-from spma_jax.config.variants import parsed, with_baselines, with_papers_settings
+from spma_jax.experiment.config.variants import parsed, with_baselines, with_papers_settings
 
 
 def get_config(variant: str = "") -> ConfigDict:

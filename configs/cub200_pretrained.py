@@ -8,7 +8,7 @@ The folder is the original download, unpacked. The published runs use another sp
 import numpy as np
 from ml_collections import ConfigDict
 
-from spma_jax.config.variants import published_vit_protocol
+from spma_jax.experiment.config.variants import published_vit_protocol
 
 
 def get_config() -> ConfigDict:

@@ -9,7 +9,7 @@ The variant `:twenty` is the longer sequence, and `:baselines` runs every method
 
 from ml_collections import ConfigDict
 
-from spma_jax.config.variants import (
+from spma_jax.experiment.config.variants import (
     TRAINED_BY_LWF,
     parsed,
     with_baselines,

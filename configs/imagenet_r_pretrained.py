@@ -9,7 +9,7 @@ give a folder with its train/ and test/.
 import numpy as np
 from ml_collections import ConfigDict
 
-from spma_jax.config.variants import published_vit_protocol
+from spma_jax.experiment.config.variants import published_vit_protocol
 
 
 def get_config() -> ConfigDict:

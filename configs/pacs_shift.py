@@ -8,7 +8,7 @@ values of each method's main setting on validation images, and `:budget` varies 
 
 from ml_collections import ConfigDict
 
-from spma_jax.config.variants import parsed
+from spma_jax.experiment.config.variants import parsed
 
 # `er_kd`, with the optimiser and the moved anchors of `spma_plus`
 _ER_KD_PLUS = (

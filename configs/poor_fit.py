@@ -10,7 +10,7 @@ It compares frozen heads, first-task adaptation, SLCA and `gatf_lora`, on a ViT-
 
 from ml_collections import ConfigDict
 
-from spma_jax.config.variants import parsed
+from spma_jax.experiment.config.variants import parsed
 
 _FROZEN = ("ncm", "lda", "ranpac")
 

@@ -9,7 +9,7 @@ The folder is the original download, unpacked. The variant `:twenty` is the long
 
 from ml_collections import ConfigDict
 
-from spma_jax.config.variants import (
+from spma_jax.experiment.config.variants import (
     TRAINED_BY_LWF,
     parsed,
     with_baselines,

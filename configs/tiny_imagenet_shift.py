@@ -9,7 +9,7 @@ The variant `:baselines` runs every method.
 
 from ml_collections import ConfigDict
 
-from spma_jax.config.variants import parsed, with_baselines, with_papers_settings
+from spma_jax.experiment.config.variants import parsed, with_baselines, with_papers_settings
 
 
 def get_config(variant: str = "") -> ConfigDict:

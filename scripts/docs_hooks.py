@@ -8,9 +8,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from spma_jax.config.defaults import defaults, registry
-from spma_jax.config.fields import Section, field_types
-from spma_jax.config.settings import preset_field
+from spma_jax.model.defaults import defaults, registry
+from spma_jax.settings.fields import Section, field_types
+from spma_jax.settings.run import preset_field
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 _LANGUAGES = {".py": "python", ".sbatch": "sh"}

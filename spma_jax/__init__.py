@@ -5,22 +5,22 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from spma_jax import charts, gaussians, losses, metrics, transport
-    from spma_jax.config.loading import get_config
-    from spma_jax.config.settings import MethodSettings
-    from spma_jax.deploy.model import export, load_model
-    from spma_jax.experiment import run
+    from spma_jax.experiment.config.loading import get_config
+    from spma_jax.experiment.runner import run
     from spma_jax.method import Method
+    from spma_jax.model.model import export, load_model
+    from spma_jax.settings.run import MethodSettings
 
 __version__ = "0.1.0"
 
 # All is loaded on first use: the maths needs no training stack, and the command starts before JAX.
 _LAZY = {
     "Method": "spma_jax.method",
-    "MethodSettings": "spma_jax.config.settings",
-    "export": "spma_jax.deploy.model",
-    "get_config": "spma_jax.config.loading",
-    "load_model": "spma_jax.deploy.model",
-    "run": "spma_jax.experiment",
+    "MethodSettings": "spma_jax.settings.run",
+    "export": "spma_jax.model.model",
+    "get_config": "spma_jax.experiment.config.loading",
+    "load_model": "spma_jax.model.model",
+    "run": "spma_jax.experiment.runner",
 }
 __all__ = ["Method", "MethodSettings", "export", "get_config", "load_model", "run"]
 __all__ += ["charts", "gaussians", "losses", "metrics", "transport"]

@@ -11,8 +11,8 @@ import numpy as np
 from flax import struct
 
 from spma_jax._maths.rows import cross_entropy, masked_mean
-from spma_jax.config.settings import MethodSettings
-from spma_jax.training import hosts
+from spma_jax.settings.run import MethodSettings
+from spma_jax.system import hosts
 from spma_jax.training.inference import map_rows
 from spma_jax.training.procedure import Learner, Task, derive_rng, derive_seed
 

@@ -15,12 +15,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from spma_jax.config.fields import freeze
-from spma_jax.config.settings import MethodSettings, is_own, join_variant, split_variant
-from spma_jax.config.users_code import UsersCode
-from spma_jax.errors import UsageError
 from spma_jax.method import Arrays, Batch, CurrentTask, Method, Query, Setup
-from spma_jax.training.checkpoints import named_arrays
+from spma_jax.settings.fields import freeze
+from spma_jax.settings.run import MethodSettings, is_own, join_variant, split_variant
+from spma_jax.storage.checkpoints import named_arrays
+from spma_jax.system.errors import UsageError
+from spma_jax.system.users_code import UsersCode
 
 logger = logging.getLogger(__name__)
 

@@ -4,9 +4,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from spma_jax.incremental import protocol as incremental
+from spma_jax.experiment.incremental import protocol as incremental
+from spma_jax.experiment.shift import protocol as shift
 from spma_jax.incremental.update import ClassUpdate
-from spma_jax.shift import protocol as shift
 from spma_jax.shift.student import DomainUpdate
 from spma_jax.training.inference import Predictor
 

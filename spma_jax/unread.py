@@ -8,14 +8,14 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
-from spma_jax.config.choices import Choices, values_of
-from spma_jax.config.fields import flatten, freeze, nested
-from spma_jax.config.settings import Settings, preset_field, split_variant
-from spma_jax.config.stored import stored_settings
 from spma_jax.data.dataset import View
-from spma_jax.errors import UsageError
-from spma_jax.plan import MethodPlan, Plan, plan_method
+from spma_jax.experiment.config.choices import Choices, values_of
+from spma_jax.experiment.plan import MethodPlan, Plan, plan_method
 from spma_jax.protocols import PROTOCOLS
+from spma_jax.settings.fields import flatten, freeze, nested
+from spma_jax.settings.run import Settings, preset_field, split_variant
+from spma_jax.storage.format1 import stored_settings
+from spma_jax.system.errors import UsageError
 
 _AUGMENTATION = ("data.crop_padding", "data.flip", "data.trivial_augment")
 _OF_IMAGES = (

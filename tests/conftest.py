@@ -5,8 +5,8 @@ import jax
 import numpy as np
 import pytest
 
-from spma_jax import locks
-from spma_jax.models import backbones
+from spma_jax.networks import backbones
+from spma_jax.system import locks
 from spma_jax.training.progress import Progress
 from tests import tiny
 from tests.bucket import Bucket
@@ -50,7 +50,7 @@ def no_report(request):
     """Drawing takes seconds for each run, so it is left to the report's own tests."""
     with pytest.MonkeyPatch.context() as patch:
         if request.path.parent.name != "report":
-            patch.setattr("spma_jax.experiment._write_report", lambda folder: None)
+            patch.setattr("spma_jax.experiment.runner._write_report", lambda folder: None)
         yield
 
 
@@ -66,7 +66,7 @@ def one_class_passes():
 @pytest.fixture
 def any_fields(monkeypatch):
     """Lets one set of fields serve several methods in turn, though each ignores some."""
-    monkeypatch.setattr("spma_jax.experiment.refuse_unread_in_run", lambda *_: None)
+    monkeypatch.setattr("spma_jax.experiment.runner.refuse_unread_in_run", lambda *_: None)
 
 
 @pytest.fixture(scope="session")

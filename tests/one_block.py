@@ -6,7 +6,7 @@ import signal
 import sys
 
 from spma_jax import cli
-from spma_jax.models import backbones
+from spma_jax.networks import backbones
 from spma_jax.training.progress import Progress
 
 

@@ -8,8 +8,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from spma_jax.config.defaults import defaults
-from spma_jax.config.fields import flatten
+from spma_jax.model.defaults import defaults
+from spma_jax.settings.fields import flatten
 from tests import vits
 from tests.deploy.commands import command, rows
 from tests.photos import write_classes

@@ -9,13 +9,13 @@ import numpy as np
 import pytest
 
 import spma_jax
-from spma_jax.deploy.model_file import read_model_file
+from spma_jax.experiment.incremental.tasks import TaskSequence
+from spma_jax.experiment.pool import pool
+from spma_jax.experiment.report.tables import tables
 from spma_jax.incremental import methods
 from spma_jax.incremental.run import Run
-from spma_jax.incremental.tasks import TaskSequence
-from spma_jax.report.tables import tables
-from spma_jax.training.pool import pool
-from spma_jax.training.workdir import run_key
+from spma_jax.storage.model_file import read_model_file
+from spma_jax.storage.workdir import run_key
 from tests import tiny
 from tests.deploy.commands import command, export
 

@@ -6,12 +6,13 @@ import pytest
 
 import spma_jax
 from spma_jax import cli
-from spma_jax.config.loading import override
-from spma_jax.deploy.export import export
-from spma_jax.deploy.model_file import read_model_file
+from spma_jax.experiment.config.loading import override
+from spma_jax.experiment.export import export
 from spma_jax.incremental.methods import slca
-from spma_jax.models.frozen import KEY
-from spma_jax.training import checkpoints, extraction
+from spma_jax.networks.frozen import KEY
+from spma_jax.storage import checkpoints
+from spma_jax.storage.model_file import read_model_file
+from spma_jax.training import extraction
 from tests import photos, tiny, vits
 
 pytestmark = pytest.mark.usefixtures("any_fields")

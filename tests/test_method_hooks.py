@@ -10,12 +10,12 @@ import numpy as np
 import pytest
 
 import spma_jax
-from spma_jax.config.loading import to_settings
 from spma_jax.data.dataset import Dataset
-from spma_jax.deploy.model_file import read_model_file
-from spma_jax.incremental.replay import StoredExamples
-from spma_jax.plan import make_plan
+from spma_jax.experiment.config.loading import to_settings
+from spma_jax.experiment.plan import make_plan
 from spma_jax.protocols import PROTOCOLS
+from spma_jax.storage.model_file import read_model_file
+from spma_jax.training.replay import StoredExamples
 from tests import tiny
 from tests.deploy.commands import command, export
 

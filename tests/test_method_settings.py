@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 
 import spma_jax
-from spma_jax.config.defaults import registry
-from spma_jax.config.loading import to_settings
-from spma_jax.data.embedded import read_digits
+from spma_jax.data.readers.embedded import read_digits
+from spma_jax.experiment.config.loading import to_settings
+from spma_jax.experiment.plan import make_plan
 from spma_jax.incremental.run import build_strategy, first_task_folder
-from spma_jax.plan import make_plan
+from spma_jax.model.defaults import registry
 from tests import tiny
 
 CODE = """

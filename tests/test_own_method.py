@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import spma_jax
-from spma_jax.data.embedded import read_digits
-from spma_jax.deploy.model_file import read_model_file
+from spma_jax.data.readers.embedded import read_digits
+from spma_jax.storage.model_file import read_model_file
 from tests import rows, tiny
 from tests.deploy.commands import command, export
 

@@ -8,8 +8,8 @@ import pytest
 
 import spma_jax
 from spma_jax import cli
-from spma_jax.config.settings import DataSettings
 from spma_jax.data.sources import read_images
+from spma_jax.settings.run import DataSettings
 from tests import tiny
 
 
@@ -74,7 +74,7 @@ before = settings()
 import spma_jax
 spma_jax.load_model, spma_jax.run
 Image.new("RGB", (4, 4)).save({str(tmp_path / "a.jpg")!r})
-from spma_jax.data.photos import Framing
+from spma_jax.data.readers.photos import Framing
 Framing().read({str(tmp_path / "a.jpg")!r}, (2, 2, 3))
 assert settings() == before
 """

@@ -8,10 +8,10 @@ from dataclasses import replace
 import numpy as np
 
 import spma_jax
-from spma_jax.config.defaults import defaults
-from spma_jax.config.loading import override
-from spma_jax.plan import plan_method
-from spma_jax.training import checkpoints
+from spma_jax.experiment.config.loading import override
+from spma_jax.experiment.plan import plan_method
+from spma_jax.model.defaults import defaults
+from spma_jax.storage import checkpoints
 from spma_jax.training.progress import Progress
 
 # 6 classes of 15 rows in batches of 16: 6 steps an epoch, the last one short.

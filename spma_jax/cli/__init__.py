@@ -11,13 +11,13 @@ from typing import Any
 from PIL import Image
 
 import spma_jax
-from spma_jax import messages
 from spma_jax.cli import cache, check, model_tools, models, report, train
 from spma_jax.cli.shared import EXIT_DIVERGED, EXIT_INTERRUPTED, EXIT_USAGE, say
-from spma_jax.config.caches import cache_folder
-from spma_jax.errors import DivergedError, UsageError
-from spma_jax.files import bucket_errors
-from spma_jax.training.cpu_tuning import keep_freed_memory
+from spma_jax.system import messages
+from spma_jax.system.caches import cache_folder
+from spma_jax.system.cpu_tuning import keep_freed_memory
+from spma_jax.system.errors import DivergedError, UsageError
+from spma_jax.system.files import bucket_errors
 
 _CACHE_BYTES = 2**31
 

@@ -4,8 +4,8 @@ import argparse
 from typing import Any
 
 from spma_jax.cli.shared import add_command, show
-from spma_jax.config import caches
-from spma_jax.report.formats import markdown_text
+from spma_jax.experiment.report.formats import markdown_text
+from spma_jax.system import caches
 
 
 def add_commands(commands: Any) -> None:

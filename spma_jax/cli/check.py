@@ -4,7 +4,7 @@ import argparse
 from typing import Any
 
 from spma_jax.cli.shared import add_command, as_path, loading_jax, say, show
-from spma_jax.outputs import require_writable, write_output
+from spma_jax.system.outputs import require_writable, write_output
 
 
 def add_commands(commands: Any) -> None:
@@ -23,10 +23,10 @@ def add_commands(commands: Any) -> None:
 def check(arguments: argparse.Namespace) -> None:
     """Say how a source is read, name its duplicates, and draw some images of each class."""
     with loading_jax():
-        from spma_jax.config.fields import checked, field_types
-        from spma_jax.config.settings import DataSettings
         from spma_jax.data import overview
         from spma_jax.data.sources import read_images
+        from spma_jax.settings.fields import checked, field_types
+        from spma_jax.settings.run import DataSettings
     seen = require_writable(arguments.output, "check")
     kind = field_types(DataSettings())["pixel_range"]
     ends = checked("data.pixel_range", arguments.ends, kind, from_text=True)

@@ -7,8 +7,8 @@ from typing import Any
 
 from spma_jax.cli.models import add_model_command, describe, load
 from spma_jax.cli.shared import add_command, as_path, loading_jax, say, show
-from spma_jax.outputs import require_writable, write_output
-from spma_jax.report.formats import markdown_text
+from spma_jax.experiment.report.formats import markdown_text
+from spma_jax.system.outputs import require_writable, write_output
 
 
 def add_commands(commands: Any) -> None:
@@ -39,8 +39,8 @@ def add_commands(commands: Any) -> None:
 def evaluate(arguments: argparse.Namespace) -> None:
     """Score a model on the examples that it has not learned: a source's test set, or else all."""
     with loading_jax():
-        from spma_jax.deploy.evaluate import Evaluation
-        from spma_jax.deploy.labelled import Labelled
+        from spma_jax.model.evaluate import Evaluation
+        from spma_jax.model.labelled import Labelled
     paths = arguments.output, arguments.report
     seen = {path: require_writable(path, "evaluate") for path in paths if path}
     found = Evaluation.of(load(arguments), Labelled(arguments.data))
@@ -64,7 +64,7 @@ def evaluate(arguments: argparse.Namespace) -> None:
 
 def inspect(arguments: argparse.Namespace) -> None:
     """Say what a model file holds."""
-    from spma_jax.deploy import header
+    from spma_jax.storage import header
 
     found = header.inspect(arguments.model)
     if arguments.json:
@@ -82,8 +82,8 @@ def embed(arguments: argparse.Namespace) -> None:
     with loading_jax():
         import numpy as np
 
-        from spma_jax.deploy.evaluate import embed as features_of
-        from spma_jax.deploy.labelled import Labelled
+        from spma_jax.model.evaluate import embed as features_of
+        from spma_jax.model.labelled import Labelled
     seen = require_writable(arguments.output, "embed")
     arrays: Any = features_of(load(arguments), Labelled(arguments.data))
     np.savez(content := io.BytesIO(), format_version=1, **arrays)
@@ -94,8 +94,8 @@ def embed(arguments: argparse.Namespace) -> None:
 def edit(arguments: argparse.Namespace) -> None:
     """Remove or rename classes, or calibrate a model, into a new file."""
     with loading_jax():
-        from spma_jax.deploy.edit import edit as change
-        from spma_jax.deploy.labelled import Labelled
+        from spma_jax.model.edit import edit as change
+        from spma_jax.model.labelled import Labelled
     data = Labelled(arguments.calibrate) if arguments.calibrate else None
     model = change(load(arguments), arguments.remove, arguments.rename, data)
     model.write(arguments.output)
@@ -105,7 +105,7 @@ def edit(arguments: argparse.Namespace) -> None:
 def convert(arguments: argparse.Namespace) -> None:
     """Write a model as one ONNX or StableHLO file, from uint8 images to scores."""
     with loading_jax():
-        from spma_jax.deploy.convert import convert as write
+        from spma_jax.model.convert import convert as write
     paths = " and ".join(map(str, write(model := load(arguments), arguments.to, arguments.output)))
     shape = ", ".join(map(str, model.batch_shape))
     say(f"wrote {paths}, for {model.batch_type} inputs of shape (batch, {shape}).")

@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from spma_jax.cli.shared import add_command, as_path, loading_jax, overrides, say, show
-from spma_jax.errors import UsageError
-from spma_jax.outputs import require_writable, write_output
-from spma_jax.report.formats import csv_text, markdown_text
+from spma_jax.experiment.report.formats import csv_text, markdown_text
+from spma_jax.system.errors import UsageError
+from spma_jax.system.outputs import require_writable, write_output
 
 
 def add_commands(commands: Any) -> None:
@@ -58,7 +58,7 @@ def add_model_command(commands: Any, execute: Any, epilog: str | None = None) ->
 def export(arguments: argparse.Namespace) -> None:
     """Write one finished run of a workdir as a model file."""
     with loading_jax():
-        from spma_jax.deploy.export import export as from_workdir
+        from spma_jax.experiment.export import export as from_workdir
     model = from_workdir(arguments.workdir, arguments.method, arguments.seed, arguments.task)
     if arguments.no_anchors:
         model = model.without_examples()
@@ -69,7 +69,7 @@ def export(arguments: argparse.Namespace) -> None:
 def predict(arguments: argparse.Namespace) -> None:
     """Classify images, into a CSV with the columns path, label and score."""
     with loading_jax():
-        from spma_jax.deploy.predict import predict as classify
+        from spma_jax.model.predict import predict as classify
     output = arguments.output
     seen = output and require_writable(output, "predict")
     if (top := arguments.top) is not None and top < 1:
@@ -89,8 +89,8 @@ def predict(arguments: argparse.Namespace) -> None:
 def update(arguments: argparse.Namespace) -> None:
     """Teach a model new classes (GATF) or a new domain (SPMA), into a new file."""
     with loading_jax():
-        from spma_jax.deploy.labelled import Labelled
-        from spma_jax.deploy.update import update as teach
+        from spma_jax.model.labelled import Labelled
+        from spma_jax.model.update import update as teach
     changes = list(overrides(arguments.overrides))
     old, output = load(arguments), arguments.output
     new, checks = teach(old, Labelled(arguments.data), output, changes, arguments.check)
@@ -106,8 +106,8 @@ def update(arguments: argparse.Namespace) -> None:
 
 
 def load(arguments: argparse.Namespace) -> Any:
-    from spma_jax.deploy.loaded import Loaded
-    from spma_jax.deploy.model_file import read_model_file
+    from spma_jax.model.loaded import Loaded
+    from spma_jax.storage.model_file import read_model_file
 
     return Loaded(read_model_file(arguments.model), arguments.factory, arguments.method)
 

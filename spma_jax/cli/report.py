@@ -5,10 +5,10 @@ from dataclasses import replace
 from typing import Any
 
 from spma_jax.cli.shared import add_command, loading_jax, say, show
-from spma_jax.errors import unknown
-from spma_jax.files import location
-from spma_jax.report.formats import markdown_text
-from spma_jax.report.saving import PAGE, require_page_writable
+from spma_jax.experiment.report.formats import markdown_text
+from spma_jax.experiment.report.saving import PAGE, require_page_writable
+from spma_jax.system.errors import unknown
+from spma_jax.system.files import location
 
 
 def add_commands(commands: Any) -> None:
@@ -21,9 +21,9 @@ def add_commands(commands: Any) -> None:
 def report(arguments: argparse.Namespace) -> None:
     """Pool workdirs of one experiment into a page, with its tables and figures as files."""
     with loading_jax():
-        from spma_jax.report.page import write_report, write_reports
-        from spma_jax.report.tables import results_table, splits_table
-        from spma_jax.training.pool import pools_by_split
+        from spma_jax.experiment.pool import pools_by_split
+        from spma_jax.experiment.report.page import write_report, write_reports
+        from spma_jax.experiment.report.tables import results_table, splits_table
     first, *others = arguments.workdirs
     folder = location(arguments.output or ("report" if others else first))
     pools, against = pools_by_split(arguments.workdirs), arguments.against

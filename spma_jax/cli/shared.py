@@ -8,10 +8,10 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from spma_jax.errors import UsageError
-from spma_jax.files import writing
-from spma_jax.messages import as_text
-from spma_jax.training.interrupts import Interrupts
+from spma_jax.system.errors import UsageError
+from spma_jax.system.files import writing
+from spma_jax.system.interrupts import Interrupts
+from spma_jax.system.messages import as_text
 
 EXIT_DIVERGED = 1
 EXIT_USAGE = 2

@@ -5,9 +5,9 @@ import os
 from typing import Any
 
 from spma_jax.cli.shared import EXIT_USAGE, add_command, loading_jax, overrides, show
-from spma_jax.config.choices import Choices
-from spma_jax.config.loading import as_written, completed, override
-from spma_jax.errors import UsageError
+from spma_jax.experiment.config.choices import Choices
+from spma_jax.experiment.config.loading import as_written, completed, override
+from spma_jax.system.errors import UsageError
 
 _DETERMINISTIC = "--xla_gpu_deterministic_ops=true"
 
@@ -42,9 +42,9 @@ def train(arguments: argparse.Namespace) -> None:
     if arguments.deterministic:
         os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} {_DETERMINISTIC}".strip()
     with loading_jax():
-        from spma_jax.experiment import launch_run
-        from spma_jax.report.tables import results_table
-        from spma_jax.training import hosts
+        from spma_jax.experiment.report.tables import results_table
+        from spma_jax.experiment.runner import launch_run
+        from spma_jax.system import hosts
     config = as_written(arguments.config)
     # Taken before the config is completed, to tell a file's own fields from the defaults.
     written, flags = config.to_dict(), dict(overrides(arguments.overrides))

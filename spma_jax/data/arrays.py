@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from spma_jax.config.fields import share_of
-from spma_jax.errors import UsageError
+from spma_jax.settings.fields import share_of
+from spma_jax.system.errors import UsageError
 
 
 @dataclass(frozen=True, eq=False)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from spma_jax.data.photos import Range, eight_bit
+from spma_jax.data.readers.photos import Range, eight_bit
 
 _CHANNELS = (1, 3)
 

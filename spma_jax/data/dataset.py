@@ -8,11 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 from flax import struct
 
-from spma_jax.config.settings import DataSettings
-from spma_jax.config.shift import ImageShift
-from spma_jax.data import image_ops
 from spma_jax.data.arrays import Split, StoredImages
-from spma_jax.data.trivial_augment import trivial_augment
+from spma_jax.data.augment import image_ops
+from spma_jax.data.augment.trivial_augment import trivial_augment
+from spma_jax.settings.run import DataSettings
+from spma_jax.settings.shift import ImageShift
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from decimal import Decimal
 
 import numpy as np
 
-from spma_jax.errors import UsageError, brief
+from spma_jax.system.errors import UsageError, brief
 
 _INVISIBLE = re.compile("[\u200b\u2060\ufeff]")
 # Forms that only draw a character differently. Superscripts and the like have their own meaning.

@@ -8,7 +8,7 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageOps
 
 from spma_jax.data.arrays import Domain, first_per_class, row_digests
-from spma_jax.data.photos import Framing
+from spma_jax.data.readers.photos import Framing
 
 _ORIGINS = {
     "test": "the source's test set",

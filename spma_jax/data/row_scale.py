@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from spma_jax.config.settings import DataSettings
-from spma_jax.errors import UsageError
+from spma_jax.settings.run import DataSettings
+from spma_jax.system.errors import UsageError
 
 _VALUES_AT_ONCE, _SAMPLE_ROWS, _FEWEST_ROWS = 2**22, 4096, 10
 # Each is a multiple of what is usual among the rows.

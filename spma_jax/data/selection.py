@@ -7,12 +7,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from spma_jax.config import limits
-from spma_jax.config.settings import DataSettings
 from spma_jax.data.arrays import Domain, Split, first_per_class, row_digests
 from spma_jax.data.groups import in_whole_groups
 from spma_jax.data.labels import cleaned
-from spma_jax.errors import UsageError
+from spma_jax.settings.run import DataSettings
+from spma_jax.system import limits
+from spma_jax.system.errors import UsageError
 
 logger = logging.getLogger(__name__)
 

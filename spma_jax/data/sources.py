@@ -10,19 +10,19 @@ from pathlib import Path
 
 import numpy as np
 
-from spma_jax.config import limits
-from spma_jax.config.settings import DataSettings
-from spma_jax.data import archives
 from spma_jax.data.arrays import Domain, Split, StoredImages, fingerprint
-from spma_jax.data.embedded import read_digits
-from spma_jax.data.folders import read_folder
-from spma_jax.data.image_cache import cached
-from spma_jax.data.listing import composed
-from spma_jax.data.numpy_files import is_npy_folder, read_npy_folder, read_npz
-from spma_jax.data.photos import LARGEST_KEPT_SIDE, ChooseShape, Framing, Shape
+from spma_jax.data.caches.images import cached
+from spma_jax.data.readers import archives
+from spma_jax.data.readers.embedded import read_digits
+from spma_jax.data.readers.folders import read_folder
+from spma_jax.data.readers.listing import composed
+from spma_jax.data.readers.numpy_files import is_npy_folder, read_npy_folder, read_npz
+from spma_jax.data.readers.photos import LARGEST_KEPT_SIDE, ChooseShape, Framing, Shape
+from spma_jax.data.readers.tfds import read_tfds
 from spma_jax.data.selection import selected
-from spma_jax.data.tfds import read_tfds
-from spma_jax.errors import UsageError
+from spma_jax.settings.run import DataSettings
+from spma_jax.system import limits
+from spma_jax.system.errors import UsageError
 
 logger = logging.getLogger(__name__)
 

@@ -9,11 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from spma_jax.data.dataset import View
-from spma_jax.incremental.replay import StoredExamples
 from spma_jax.incremental.task_training import TaskTraining, embed
 from spma_jax.method import Arrays, Batch, CurrentTask, Method, Network, Setup, own_params
-from spma_jax.models.networks import Embedding, Head
+from spma_jax.networks.architectures import Embedding, Head
 from spma_jax.training.procedure import Learner, Report, Step, Task, zeros_like
+from spma_jax.training.replay import StoredExamples
 
 
 class SavedMemory(NamedTuple):

@@ -8,20 +8,20 @@ import jax.numpy as jnp
 import numpy as np
 
 from spma_jax.data.dataset import Dataset, View
-from spma_jax.errors import UsageError
+from spma_jax.experiment.plan import MethodPlan
 from spma_jax.incremental import hooked_training
 from spma_jax.incremental.hooked_training import HookedTraining, SavedMemory, TrainingMemory
-from spma_jax.incremental.replay import StoredExamples
 from spma_jax.incremental.strategy import Strategy
 from spma_jax.incremental.task_training import TaskTraining, network_only
 from spma_jax.method import Arrays, CurrentTask, Method, Query
-from spma_jax.models.backbones import build_backbone, viewed_shape
-from spma_jax.models.layers import HE_FAN_OUT
-from spma_jax.models.networks import Embedding
-from spma_jax.plan import MethodPlan
-from spma_jax.training import hosts
+from spma_jax.networks.architectures import Embedding
+from spma_jax.networks.backbones import build_backbone, viewed_shape
+from spma_jax.networks.layers import HE_FAN_OUT
+from spma_jax.system import hosts
+from spma_jax.system.errors import UsageError
 from spma_jax.training.devices import Devices
 from spma_jax.training.procedure import Learner, Step, Task
+from spma_jax.training.replay import StoredExamples
 
 
 @dataclass(frozen=True)

@@ -8,18 +8,18 @@ import jax
 import numpy as np
 
 from spma_jax.data.dataset import Dataset
-from spma_jax.errors import DivergedError, UsageError
-from spma_jax.incremental import diagnostics, evaluation
-from spma_jax.incremental.cross_validation import Scored, can_cross_validate, cross_validated
+from spma_jax.experiment.incremental import diagnostics, evaluation
+from spma_jax.experiment.incremental.shared_networks import SharedNetworks
+from spma_jax.experiment.incremental.tasks import TaskSequence
+from spma_jax.experiment.plan import MethodPlan
 from spma_jax.incremental.hooked_training import with_head
 from spma_jax.incremental.hooks import Hooked
-from spma_jax.incremental.shared_networks import SharedNetworks
 from spma_jax.incremental.strategy import Strategy, train_phases
 from spma_jax.incremental.task_training import TaskTraining, network_only
-from spma_jax.incremental.tasks import TaskSequence
-from spma_jax.plan import MethodPlan
-from spma_jax.training import checkpoints
-from spma_jax.training.calibration import Calibration, as_json, joined
+from spma_jax.model.calibration import Calibration, as_json, joined
+from spma_jax.model.cross_validation import Scored, can_cross_validate, cross_validated
+from spma_jax.storage import checkpoints
+from spma_jax.system.errors import DivergedError, UsageError
 from spma_jax.training.inference import guesses, require_several_classes
 from spma_jax.training.loop import Phase, Trained, Trainer
 from spma_jax.training.procedure import Learner, Task

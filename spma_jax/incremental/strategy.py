@@ -8,7 +8,10 @@ from typing import Annotated, Any
 import jax
 import numpy as np
 
-from spma_jax.config.fields import (
+from spma_jax.data.dataset import Dataset
+from spma_jax.incremental.task_training import TaskTraining, embed, network_only
+from spma_jax.networks.architectures import Embedding, Head
+from spma_jax.settings.fields import (
     CountOrZero,
     Fraction,
     NonNegative,
@@ -19,16 +22,13 @@ from spma_jax.config.fields import (
     one_of,
     share_of,
 )
-from spma_jax.config.settings import MethodSettings, Settings, preset_field, split_variant
-from spma_jax.data.dataset import Dataset
-from spma_jax.errors import UsageError
-from spma_jax.incremental.optimizer import Optimizer
-from spma_jax.incremental.task_training import TaskTraining, embed, network_only
-from spma_jax.models.networks import Embedding, Head
+from spma_jax.settings.run import MethodSettings, Settings, preset_field, split_variant
+from spma_jax.system.errors import UsageError
+from spma_jax.system.memory import require_memory
 from spma_jax.training.devices import Devices
 from spma_jax.training.inference import Predictor, map_rows, variable_shapes
 from spma_jax.training.loop import Phase, Trained, Trainer
-from spma_jax.training.memory import require_memory
+from spma_jax.training.optimizers import Optimizer
 from spma_jax.training.procedure import Learner, Task
 
 HeadKind = Annotated[str, one_of("linear", "cosine")]

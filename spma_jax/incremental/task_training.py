@@ -10,13 +10,13 @@ import optax
 
 from spma_jax import gaussians, losses
 from spma_jax._maths.rows import cross_entropy
-from spma_jax.config.fields import Weight, share_of
-from spma_jax.config.incremental import IncrementalSettings
-from spma_jax.incremental.optimizer import Optimizer
-from spma_jax.models.backbones import ResNet
-from spma_jax.models.layers import Training, folded
-from spma_jax.models.networks import Embedding, Head
+from spma_jax.networks.architectures import Embedding, Head
+from spma_jax.networks.backbones import ResNet
+from spma_jax.networks.layers import Training, folded
+from spma_jax.settings.fields import Weight, share_of
+from spma_jax.settings.incremental import IncrementalSettings
 from spma_jax.training.inference import fresh_variables, map_rows
+from spma_jax.training.optimizers import Optimizer
 from spma_jax.training.procedure import Learner, Procedure, Report, Step, Task, derive_seed
 from spma_jax.training.programs import is_on, jitted
 

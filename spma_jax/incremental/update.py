@@ -7,12 +7,12 @@ import numpy as np
 
 from spma_jax.data.arrays import Domain
 from spma_jax.data.dataset import Dataset, View
-from spma_jax.errors import UsageError
-from spma_jax.incremental.cross_validation import can_cross_validate, cross_validated, folds_of
+from spma_jax.experiment.plan import MethodPlan
 from spma_jax.incremental.run import build_strategy
 from spma_jax.incremental.strategy import Strategy, train_phases
-from spma_jax.plan import MethodPlan
-from spma_jax.training.calibration import Calibration, joined
+from spma_jax.model.calibration import Calibration, joined
+from spma_jax.model.cross_validation import can_cross_validate, cross_validated, folds_of
+from spma_jax.system.errors import UsageError
 from spma_jax.training.devices import Devices
 from spma_jax.training.inference import TrainedModel
 from spma_jax.training.loop import Trainer

@@ -8,10 +8,10 @@ import numpy as np
 from flax import struct
 
 from spma_jax.charts import ChartMemory, build_chart_memory, select_anchors
-from spma_jax.config.shift import AnchorSettings
 from spma_jax.data.arrays import first_per_class, places_in_class
 from spma_jax.data.dataset import Dataset, View
-from spma_jax.models.networks import Outputs
+from spma_jax.networks.architectures import Outputs
+from spma_jax.settings.shift import AnchorSettings
 
 
 class Buffer(NamedTuple):

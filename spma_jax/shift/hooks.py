@@ -7,11 +7,11 @@ from typing import Any, NamedTuple, cast
 import jax
 import jax.numpy as jnp
 
-from spma_jax.errors import UsageError
+from spma_jax.experiment.plan import MethodPlan
 from spma_jax.method import Batch, Method, Network, Setup, own_params
-from spma_jax.models.networks import Classifier, Outputs
-from spma_jax.plan import MethodPlan
+from spma_jax.networks.architectures import Classifier, Outputs
 from spma_jax.shift.methods.spma import Spma, SpmaMemory, StudentStart
+from spma_jax.system.errors import UsageError
 from spma_jax.training.procedure import Learner, Step, Task, zeros_like
 from spma_jax.training.step import Terms
 

@@ -7,15 +7,15 @@ import numpy as np
 
 from spma_jax.data.arrays import Domain
 from spma_jax.data.dataset import Dataset, View
-from spma_jax.errors import DivergedError, UsageError
-from spma_jax.plan import MethodPlan
+from spma_jax.experiment.plan import MethodPlan
+from spma_jax.experiment.shift.domains import Splits
+from spma_jax.model.calibration import Calibration
 from spma_jax.shift.anchors import Anchors, Buffer
-from spma_jax.shift.domains import Splits
 from spma_jax.shift.hooks import HookedStudent, check_hooks
 from spma_jax.shift.methods.spma import Spma, StudentStart
 from spma_jax.shift.teacher import Teacher
-from spma_jax.training import checkpoints
-from spma_jax.training.calibration import Calibration
+from spma_jax.storage import checkpoints
+from spma_jax.system.errors import DivergedError, UsageError
 from spma_jax.training.devices import Devices
 from spma_jax.training.inference import TrainedModel
 from spma_jax.training.loop import Phase, Trained, Trainer

@@ -8,12 +8,12 @@ import numpy as np
 import optax
 
 from spma_jax._maths.rows import cross_entropy
-from spma_jax.config.fields import Rate, Weight
-from spma_jax.config.shift import ShiftSettings
 from spma_jax.data.dataset import Dataset
-from spma_jax.models.backbones import build_backbone
-from spma_jax.models.layers import Training
-from spma_jax.models.networks import Classifier, Outputs
+from spma_jax.networks.architectures import Classifier, Outputs
+from spma_jax.networks.backbones import build_backbone
+from spma_jax.networks.layers import Training
+from spma_jax.settings.fields import Rate, Weight
+from spma_jax.settings.shift import ShiftSettings
 from spma_jax.shift.anchors import Buffer
 from spma_jax.training.inference import (
     Predictor,

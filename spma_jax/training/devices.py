@@ -6,7 +6,7 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
-from spma_jax.errors import UsageError
+from spma_jax.system.errors import UsageError
 
 Tree = TypeVar("Tree")
 

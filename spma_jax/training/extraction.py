@@ -10,17 +10,16 @@ from typing import Any, cast
 import jax
 import numpy as np
 
-from spma_jax.config import caches
-from spma_jax.config.settings import Settings
 from spma_jax.data.arrays import Domain, row_digests
+from spma_jax.data.caches.features import FeatureCache
 from spma_jax.data.dataset import Dataset, View
-from spma_jax.data.feature_cache import FeatureCache
-from spma_jax.errors import DivergedError
-from spma_jax.models.backbones import named_backbone, viewed_shape
-from spma_jax.models.frozen import KEY, FrozenBackbone
-from spma_jax.models.networks import Embedding
-from spma_jax.models.pretrained.checkpoint import digest_of
-from spma_jax.training import hosts
+from spma_jax.networks.architectures import Embedding
+from spma_jax.networks.backbones import named_backbone, viewed_shape
+from spma_jax.networks.frozen import KEY, FrozenBackbone
+from spma_jax.networks.pretrained.checkpoint import digest_of
+from spma_jax.settings.run import Settings
+from spma_jax.system import caches, hosts
+from spma_jax.system.errors import DivergedError
 from spma_jax.training.inference import chunk_size, map_rows
 from spma_jax.training.procedure import Learner
 from spma_jax.training.progress import Progress

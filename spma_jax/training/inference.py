@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from spma_jax.data.dataset import Dataset
-from spma_jax.errors import DivergedError
+from spma_jax.system.errors import DivergedError
 from spma_jax.training.devices import Devices
 from spma_jax.training.feed import Feed
 from spma_jax.training.procedure import Learner, all_rows, device_share

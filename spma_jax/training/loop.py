@@ -12,16 +12,17 @@ import jax
 import numpy as np
 import optax
 
-from spma_jax.errors import DivergedError
-from spma_jax.models.frozen import frozen_in, with_frozen, without_frozen
-from spma_jax.training import checkpoints, hosts
-from spma_jax.training.callbacks import Callback
-from spma_jax.training.cpu_tuning import one_blas_thread, return_freed_memory
+from spma_jax.experiment.listeners import Callback
+from spma_jax.networks.frozen import frozen_in, with_frozen, without_frozen
+from spma_jax.storage import checkpoints
+from spma_jax.storage.logs import TermLog
+from spma_jax.system import hosts
+from spma_jax.system.cpu_tuning import one_blas_thread, return_freed_memory
+from spma_jax.system.errors import DivergedError
+from spma_jax.system.interrupts import Interrupts
 from spma_jax.training.devices import Devices
 from spma_jax.training.dispatch import Throttle, dispatch_length, dispatches
 from spma_jax.training.feed import Feed
-from spma_jax.training.interrupts import Interrupts
-from spma_jax.training.logs import TermLog
 from spma_jax.training.procedure import Learner, Procedure, Task
 from spma_jax.training.programs import jitted
 from spma_jax.training.progress import Progress

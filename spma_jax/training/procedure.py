@@ -11,7 +11,7 @@ import optax
 from flax import struct
 
 from spma_jax.data.dataset import Dataset
-from spma_jax.models.frozen import frozen_in, with_frozen
+from spma_jax.networks.frozen import frozen_in, with_frozen
 
 Memory = TypeVar("Memory")
 

@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from spma_jax.config.fields import traced_fields
-from spma_jax.training.cpu_tuning import usable_cores
+from spma_jax.settings.fields import traced_fields
+from spma_jax.system.cpu_tuning import usable_cores
 from spma_jax.training.devices import AXIS_NAME, Devices
 
 # Each holds up to some hundred memory maps, of which Linux allows a process 65,530.

@@ -5,7 +5,7 @@ import time
 
 from tqdm import tqdm
 
-from spma_jax.messages import as_text, progress_bar
+from spma_jax.system.messages import as_text, progress_bar
 
 logger = logging.getLogger(__name__)
 

@@ -9,7 +9,7 @@ import numpy as np
 import optax
 
 from spma_jax.data.dataset import Dataset
-from spma_jax.models.frozen import with_frozen, without_frozen
+from spma_jax.networks.frozen import with_frozen, without_frozen
 from spma_jax.training.devices import Devices
 from spma_jax.training.procedure import Learner, Procedure, Report, Step, device_share
 from spma_jax.training.programs import Program, compiled

@@ -1,7 +1,7 @@
 import pytest
 
 from benchmarks import reproduce
-from spma_jax.report.tables import results_table
+from spma_jax.experiment.report.tables import results_table
 from tests import tiny
 
 

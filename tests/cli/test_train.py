@@ -6,8 +6,8 @@ import pytest
 
 import spma_jax
 from spma_jax import cli
-from spma_jax.config.loading import override, to_settings
-from spma_jax.report.tables import results_table
+from spma_jax.experiment.config.loading import override, to_settings
+from spma_jax.experiment.report.tables import results_table
 from tests import tiny
 
 

@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 
 import spma_jax
-from spma_jax.config.loading import to_settings
-from spma_jax.config.settings import preset_field
+from spma_jax.experiment.config.loading import to_settings
+from spma_jax.experiment.incremental.tasks import class_order, task_sizes
+from spma_jax.experiment.plan import plan_method
 from spma_jax.incremental.methods import FOR_PRETRAINED
-from spma_jax.incremental.tasks import class_order, task_sizes
-from spma_jax.plan import plan_method
+from spma_jax.settings.run import preset_field
 
 
 @pytest.mark.parametrize(

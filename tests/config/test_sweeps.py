@@ -8,13 +8,13 @@ import numpy as np
 import pytest
 
 import spma_jax
-from spma_jax.config.loading import to_settings
-from spma_jax.config.sweeps import report_idle_axes, rows_of, share_of_job
-from spma_jax.deploy.export import export
-from spma_jax.plan import plan_method
-from spma_jax.report import shift_figures
-from spma_jax.report.tables import tables
-from spma_jax.training.pool import pool
+from spma_jax.experiment.config.loading import to_settings
+from spma_jax.experiment.config.sweeps import report_idle_axes, rows_of, share_of_job
+from spma_jax.experiment.export import export
+from spma_jax.experiment.plan import plan_method
+from spma_jax.experiment.pool import pool
+from spma_jax.experiment.report import shift_figures
+from spma_jax.experiment.report.tables import tables
 from tests import tiny
 
 pytestmark = pytest.mark.usefixtures("one_device")
@@ -183,7 +183,7 @@ def test_figures_keep_the_students_of_several_teachers_apart(tmp_path):
 
 
 def test_a_row_that_diverges_does_not_cost_the_others(tmp_path, monkeypatch):
-    monkeypatch.setattr("spma_jax.experiment._write_report", (reports := []).append)
+    monkeypatch.setattr("spma_jax.experiment.runner._write_report", (reports := []).append)
     config = tiny.config({"methods": "plain_ft", "sweep.grid.learning_rate": "1e30,0.001"})
     (failed,) = spma_jax.run(config, tmp_path)["failed"]
     assert failed["variant"] == "learning_rate=1e+30"

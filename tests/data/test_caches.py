@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 from spma_jax import cli
-from spma_jax.config import caches
-from spma_jax.data.archives import unpacked
-from spma_jax.data.feature_cache import FeatureCache
+from spma_jax.data.caches.features import FeatureCache
+from spma_jax.data.readers.archives import unpacked
+from spma_jax.system import caches
 from tests.photos import write_classes
 
 

@@ -7,10 +7,10 @@ import pytest
 import scipy.io
 
 from spma_jax import cli
-from spma_jax.config.settings import DataSettings
-from spma_jax.data import photos
 from spma_jax.data.arrays import fingerprint
+from spma_jax.data.readers import photos
 from spma_jax.data.sources import read_images, read_more
+from spma_jax.settings.run import DataSettings
 from tests import tiny
 from tests.photos import picture, save, write_classes
 

@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from spma_jax.data.image_cache import cached
+from spma_jax.data.caches.images import cached
 
 IMAGES = np.random.RandomState(0).randint(0, 256, (5, 4, 4, 3), np.uint8)
 

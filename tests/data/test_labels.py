@@ -5,10 +5,10 @@ import unicodedata
 import numpy as np
 import pytest
 
-from spma_jax.config.settings import DataSettings
 from spma_jax.data import labels
-from spma_jax.data.numpy_files import read_npz
-from spma_jax.errors import UsageError
+from spma_jax.data.readers.numpy_files import read_npz
+from spma_jax.settings.run import DataSettings
+from spma_jax.system.errors import UsageError
 
 
 def _cleaned(*names, mode="checked"):

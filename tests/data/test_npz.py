@@ -3,9 +3,9 @@ import zipfile
 import numpy as np
 import pytest
 
-from spma_jax.config.settings import DataSettings
 from spma_jax.data.arrays import fingerprint
 from spma_jax.data.sources import read_images
+from spma_jax.settings.run import DataSettings
 from tests import tiny
 
 CLEAN = tiny.image_arrays()

@@ -10,10 +10,10 @@ import pytest
 from PIL import Image
 
 from spma_jax import cli
-from spma_jax.config.settings import DataSettings
 from spma_jax.data.arrays import fingerprint
-from spma_jax.data.photos import Framing
+from spma_jax.data.readers.photos import Framing
 from spma_jax.data.sources import read_images
+from spma_jax.settings.run import DataSettings
 from tests.photos import write_classes
 
 NAMES = ("cat", "dóg")

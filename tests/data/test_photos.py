@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from PIL import Image, ImageOps
 
-from spma_jax.data import photos
+from spma_jax.data.readers import photos
 
 COLOURS = np.array([[250, 10, 10], [10, 200, 10], [255, 255, 255], [0, 30, 120]], np.uint8)
 INDICES = np.random.RandomState(0).randint(0, 4, (6, 6)).astype(np.uint8)

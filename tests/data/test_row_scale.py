@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import spma_jax
-from spma_jax.config.settings import DataSettings
 from spma_jax.data.row_scale import with_row_scale
+from spma_jax.settings.run import DataSettings
 from tests import rows as heads
 from tests import tiny
 

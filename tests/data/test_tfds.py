@@ -13,11 +13,11 @@ from unittest import mock
 import numpy as np
 import pytest
 
-from spma_jax.config.incremental import IncrementalData
-from spma_jax.config.settings import DataSettings
-from spma_jax.data import tfds as tfds_source
-from spma_jax.data.photos import Framing
+from spma_jax.data.readers import tfds as tfds_source
+from spma_jax.data.readers.photos import Framing
 from spma_jax.data.sources import read_images
+from spma_jax.settings.incremental import IncrementalData
+from spma_jax.settings.run import DataSettings
 from tests import tiny
 
 pytestmark = pytest.mark.slow

@@ -6,8 +6,8 @@ import pytest
 from PIL import Image
 
 from benchmarks.pillow_operations import PILLOW
-from spma_jax.data import trivial_augment as module
-from spma_jax.data.trivial_augment import OPERATIONS, apply_operation, trivial_augment
+from spma_jax.data.augment import trivial_augment as module
+from spma_jax.data.augment.trivial_augment import OPERATIONS, apply_operation, trivial_augment
 
 LEVELS, SIGNS = np.tile(np.arange(31), 2), np.repeat([1, -1], 31)
 at_every_strength = jax.jit(jax.vmap(apply_operation, (None, None, 0, 0)))
@@ -50,7 +50,7 @@ def test_a_tpu_is_given_nothing_to_scatter():
 
 def test_operations_strengths_and_signs_are_drawn_evenly(monkeypatch):
     spy = lambda pixels, *draw: 255 * jax.numpy.stack(draw)  # noqa: E731
-    monkeypatch.setattr("spma_jax.data.trivial_augment.apply_operation", spy)
+    monkeypatch.setattr("spma_jax.data.augment.trivial_augment.apply_operation", spy)
     keys = jax.random.split(jax.random.key(0), 20_000)
     draws = np.round(jax.vmap(trivial_augment, (0, None))(keys, np.zeros((1, 1, 1), np.float32)))
     for column, values in zip(draws.T, (range(14), range(31), (-1, 1)), strict=True):

@@ -11,12 +11,12 @@ from PIL import Image
 
 import spma_jax
 from spma_jax import cli
-from spma_jax.config.settings import DataSettings
-from spma_jax.data import archives
 from spma_jax.data.arrays import fingerprint
-from spma_jax.data.photos import Framing
+from spma_jax.data.readers import archives
+from spma_jax.data.readers.photos import Framing
 from spma_jax.data.sources import read_images
-from spma_jax.deploy.predict import _is_one_input
+from spma_jax.model.predict import _is_one_input
+from spma_jax.settings.run import DataSettings
 from tests import tiny
 from tests.photos import picture, save, write_classes
 

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from spma_jax.config.settings import DataSettings
 from spma_jax.data.sources import read_images
+from spma_jax.settings.run import DataSettings
 from tests import tiny
 
 ARRAYS = tiny.image_arrays(per_class=10)

@@ -2,9 +2,9 @@ import jax
 import numpy as np
 import pytest
 
-from spma_jax.config.shift import ImageShift
-from spma_jax.data import image_ops
+from spma_jax.data.augment import image_ops
 from spma_jax.data.dataset import Dataset, View
+from spma_jax.settings.shift import ImageShift
 from tests import tiny
 
 IMAGES = tiny.image_arrays(size=16)["x_train"]

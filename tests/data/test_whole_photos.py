@@ -4,11 +4,11 @@ import pytest
 from PIL import Image
 
 import spma_jax
-from spma_jax.config.incremental import IncrementalData
+from spma_jax.data.augment.image_ops import centre_crop, photo_corner
 from spma_jax.data.dataset import Dataset, View
-from spma_jax.data.image_ops import centre_crop, photo_corner
-from spma_jax.data.photos import Framing
+from spma_jax.data.readers.photos import Framing
 from spma_jax.data.sources import read_images
+from spma_jax.settings.incremental import IncrementalData
 from tests import tiny
 from tests.photos import write_classes
 

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import spma_jax
-from spma_jax.deploy.model_file import read_model_file
+from spma_jax.storage.model_file import read_model_file
 from tests import photos, tiny, vits
 from tests.deploy.commands import KNOWN, command, export, rows, train
 

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import spma_jax
-from spma_jax.deploy import convert
+from spma_jax.model import convert
 from tests import photos, rows, tiny, vits
 from tests.deploy.commands import KNOWN, command, export
 

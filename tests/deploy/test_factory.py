@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import spma_jax
-from spma_jax.models.factory import UsersBackbone
-from spma_jax.models.layers import Training
+from spma_jax.networks.factory import UsersBackbone
+from spma_jax.networks.layers import Training
 from tests import tiny
 from tests.deploy.commands import command, export, train
 

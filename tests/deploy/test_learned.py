@@ -8,7 +8,7 @@ import pytest
 import safetensors.numpy
 
 import spma_jax
-from spma_jax.deploy.model_file import read_model_file
+from spma_jax.storage.model_file import read_model_file
 from tests import rows, tiny
 from tests.deploy.commands import command, export
 

@@ -7,9 +7,9 @@ import safetensors.numpy
 from PIL import Image
 
 import spma_jax
-from spma_jax.config.settings import DataSettings
 from spma_jax.data.sources import read_images
-from spma_jax.deploy import header
+from spma_jax.settings.run import DataSettings
+from spma_jax.storage import header
 from tests import photos, tiny, vits
 from tests.deploy.commands import KNOWN, command, export, rows
 from tests.photos import picture, save

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import spma_jax
-from spma_jax import files
+from spma_jax.system import files
 from tests import rows
 from tests.deploy.commands import command
 

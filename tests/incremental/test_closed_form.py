@@ -8,8 +8,8 @@ from sklearn.linear_model import Ridge
 
 import spma_jax
 from spma_jax import cli
-from spma_jax.config.loading import override
-from spma_jax.deploy.export import export
+from spma_jax.experiment.config.loading import override
+from spma_jax.experiment.export import export
 from spma_jax.incremental.methods.lda import Lda, oracle_shrinkage
 from spma_jax.incremental.methods.pooled import Pooled, with_rows
 from spma_jax.incremental.methods.ridge import best_penalty

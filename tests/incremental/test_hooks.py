@@ -6,9 +6,9 @@ import numpy as np
 import optax
 import pytest
 
-from spma_jax.config.settings import ModelSettings
 from spma_jax.data.dataset import Dataset, View
 from spma_jax.incremental.run import build_strategy
+from spma_jax.settings.run import ModelSettings
 from spma_jax.training.procedure import Step, Task
 from tests import tiny
 

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import spma_jax
-from spma_jax.config.loading import to_settings
+from spma_jax.experiment.config.loading import to_settings
 from tests import tiny
 
 pytestmark = pytest.mark.slow

@@ -3,7 +3,7 @@
 import pytest
 
 import spma_jax
-from spma_jax.training import memory
+from spma_jax.system import memory
 from tests import rows
 
 

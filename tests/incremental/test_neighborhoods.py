@@ -7,8 +7,8 @@ import pytest
 from scipy.spatial.distance import cdist
 
 from spma_jax.data.dataset import Dataset
-from spma_jax.incremental import neighborhoods
-from spma_jax.incremental.neighborhoods import margin_bound, neighbors_kept
+from spma_jax.experiment.incremental import neighborhoods
+from spma_jax.experiment.incremental.neighborhoods import margin_bound, neighbors_kept
 from spma_jax.training.procedure import Learner, Task
 
 ROWS = np.random.RandomState(0).normal(size=(200, 5))

@@ -7,7 +7,7 @@ import chex
 import pytest
 
 import spma_jax
-from spma_jax.training import checkpoints
+from spma_jax.storage import checkpoints
 from tests import tiny
 
 pytestmark = pytest.mark.slow

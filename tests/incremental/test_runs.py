@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import spma_jax
+from spma_jax.experiment.incremental.tasks import TaskSequence
 from spma_jax.incremental.run import Run
-from spma_jax.incremental.tasks import TaskSequence
 from tests import tiny
 from tests.deploy.commands import command, export
 

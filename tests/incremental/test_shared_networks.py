@@ -6,7 +6,7 @@ import chex
 import pytest
 
 import spma_jax
-from spma_jax.config.variants import TRAINED_BY_LWF
+from spma_jax.experiment.config.variants import TRAINED_BY_LWF
 from tests import tiny
 
 pytestmark = pytest.mark.slow

@@ -7,14 +7,14 @@ import pytest
 
 import spma_jax
 from spma_jax import cli
-from spma_jax.config.loading import to_settings
 from spma_jax.data.arrays import share_per_class
 from spma_jax.data.sources import read_images
+from spma_jax.experiment.config.loading import to_settings
+from spma_jax.experiment.incremental import diagnostics
+from spma_jax.experiment.incremental.evaluation import summarise, task_accuracies
+from spma_jax.experiment.incremental.tasks import TaskSequence, class_order, task_sizes
+from spma_jax.experiment.plan import plan_method
 from spma_jax.gaussians import ClassGaussians
-from spma_jax.incremental import diagnostics
-from spma_jax.incremental.evaluation import summarise, task_accuracies
-from spma_jax.incremental.tasks import TaskSequence, class_order, task_sizes
-from spma_jax.plan import plan_method
 from tests import tiny
 
 

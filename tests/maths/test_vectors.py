@@ -9,8 +9,8 @@ import numpy as np
 from absl.testing import parameterized
 
 from spma_jax import charts, losses, metrics
-from spma_jax.config.shift import ImageShift
-from spma_jax.data import image_ops
+from spma_jax.data.augment import image_ops
+from spma_jax.settings.shift import ImageShift
 from tests.maths.cases import assert_close
 
 V = dict(np.load(Path(__file__).parents[1] / "vectors" / "spma_vectors.npz"))

@@ -9,7 +9,7 @@ import threading
 
 import pytest
 
-from spma_jax.models.pretrained import weights_file
+from spma_jax.networks.pretrained import weights_file
 
 COMMIT = "a" * 40
 
@@ -68,7 +68,7 @@ def test_a_mistyped_name_is_not_blamed_on_the_network(name, advice):
 
 def test_a_new_process_with_no_network_is_told_to_give_a_path(tmp_path):
     """The client loads its parts lazily, so only a new process shows a missing import."""
-    code = "from spma_jax.models.pretrained import weights_file; weights_file('ours/net')"
+    code = "from spma_jax.networks.pretrained import weights_file; weights_file('ours/net')"
     offline = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path)}
     ended = subprocess.run([sys.executable, "-c", code], env=offline, capture_output=True)
     assert b"give the path of its folder" in ended.stderr.splitlines()[-1]

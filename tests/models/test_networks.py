@@ -7,10 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from spma_jax.models.backbones import ResNet
-from spma_jax.models.convolution import convolve, plain_convolve
-from spma_jax.models.layers import ConvNorm, Dense, Training, folded, max_pool
-from spma_jax.models.networks import Classifier
+from spma_jax.networks._cpu.convolution import convolve, plain_convolve
+from spma_jax.networks.architectures import Classifier
+from spma_jax.networks.backbones import ResNet
+from spma_jax.networks.layers import ConvNorm, Dense, Training, folded, max_pool
 
 IMAGES = np.random.RandomState(0).normal(1, 2, size=(6, 5, 5, 3)).astype(np.float32)
 KEY = jax.random.key(0)

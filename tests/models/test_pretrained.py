@@ -8,15 +8,15 @@ import pytest
 import safetensors.numpy
 from numpy.lib.stride_tricks import sliding_window_view
 
-from spma_jax.config.defaults import defaults
-from spma_jax.config.settings import DataSettings, ModelSettings
 from spma_jax.data.dataset import Dataset, View
-from spma_jax.data.embedded import read_digits
+from spma_jax.data.readers.embedded import read_digits
+from spma_jax.experiment.plan import make_plan
 from spma_jax.incremental.run import build_strategy
-from spma_jax.models.backbones import ResNet
-from spma_jax.models.pretrained import load_pretrained
-from spma_jax.models.pretrained.checkpoint import IMAGENET_MEAN
-from spma_jax.plan import make_plan
+from spma_jax.model.defaults import defaults
+from spma_jax.networks.backbones import ResNet
+from spma_jax.networks.pretrained import load_pretrained
+from spma_jax.networks.pretrained.checkpoint import IMAGENET_MEAN
+from spma_jax.settings.run import DataSettings, ModelSettings
 from spma_jax.shift.teacher import Teacher
 from spma_jax.training.procedure import Task
 

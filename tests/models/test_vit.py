@@ -7,11 +7,11 @@ import jax
 import numpy as np
 import pytest
 
-from spma_jax.config.settings import DataSettings, ModelSettings
-from spma_jax.models.frozen import FrozenBackbone, frozen_in, with_frozen, without_frozen
-from spma_jax.models.pretrained import load_pretrained
-from spma_jax.models.pretrained.checkpoint import digest_of
-from spma_jax.models.vit import ViT, _attention_by_head
+from spma_jax.networks.frozen import FrozenBackbone, frozen_in, with_frozen, without_frozen
+from spma_jax.networks.pretrained import load_pretrained
+from spma_jax.networks.pretrained.checkpoint import digest_of
+from spma_jax.networks.vit import ViT, _attention_by_head
+from spma_jax.settings.run import DataSettings, ModelSettings
 from tests import vits
 
 IMAGES = np.random.RandomState(1).normal(size=(3, 8, 8, 3)).astype(np.float32)

@@ -5,8 +5,8 @@ import pytest
 import scipy
 
 from spma_jax import cli
-from spma_jax.report.for_papers import latex_results
-from spma_jax.report.tables import paired_p_value
+from spma_jax.experiment.report.for_papers import latex_results
+from spma_jax.experiment.report.tables import paired_p_value
 
 ACCURACIES = {"gatf": (0.5, 0.54, 0.52), "lwf@head=linear": (0.4, 0.41, 0.45), "joint": (0.7,) * 3}
 
@@ -34,7 +34,7 @@ def workdir(folder, sizes, **shared):
 
 @pytest.fixture
 def no_figures(monkeypatch):
-    monkeypatch.setattr("spma_jax.report.page._FIGURES", {"incremental": ()})
+    monkeypatch.setattr("spma_jax.experiment.report.page._FIGURES", {"incremental": ()})
 
 
 def test_latex_is_in_per_cent_with_display_names_and_the_best_in_bold():

@@ -4,9 +4,9 @@ import itertools
 
 import pytest
 
-from spma_jax.report import incremental_figures, shift_figures
-from spma_jax.report.drawing import styled, wrapped
-from spma_jax.training.pool import Pool
+from spma_jax.experiment.pool import Pool
+from spma_jax.experiment.report import incremental_figures, shift_figures
+from spma_jax.experiment.report.drawing import styled, wrapped
 
 CHANGES = "anchor=0.25@final_alpha=1@final_beta=1@falling_rate=True@muon=True@anchor_jitter=0.125"
 RUN = dict(

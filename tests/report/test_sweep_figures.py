@@ -2,9 +2,9 @@
 
 import itertools
 
-from spma_jax.report.drawing import styled
-from spma_jax.report.sweep_figures import replay_budget, weight_curves
-from spma_jax.training.pool import Pool
+from spma_jax.experiment.pool import Pool
+from spma_jax.experiment.report.drawing import styled
+from spma_jax.experiment.report.sweep_figures import replay_budget, weight_curves
 
 
 def pooled(rates, weights, budgets):

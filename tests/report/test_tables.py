@@ -3,9 +3,9 @@ import csv
 import pytest
 import scipy.stats
 
-from spma_jax.report.formats import csv_text, latex_text, markdown_text
-from spma_jax.report.tables import tables
-from spma_jax.training.pool import Pool
+from spma_jax.experiment.pool import Pool
+from spma_jax.experiment.report.formats import csv_text, latex_text, markdown_text
+from spma_jax.experiment.report.tables import tables
 
 
 def test_differences_are_paired_by_seed():

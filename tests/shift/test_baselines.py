@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import spma_jax
-from spma_jax.shift import evaluation
+from spma_jax.experiment.shift import evaluation
 from spma_jax.shift.methods import METHODS
 from spma_jax.shift.methods.spma import Spma
 from tests import tiny

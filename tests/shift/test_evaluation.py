@@ -6,10 +6,10 @@ import pytest
 from spma_jax import metrics
 from spma_jax.charts import build_chart_memory
 from spma_jax.data.dataset import Dataset
-from spma_jax.models.networks import Outputs
+from spma_jax.experiment.shift.domains import ShiftData, Splits
+from spma_jax.experiment.shift.evaluation import Outcome, feature_view, score_student
+from spma_jax.networks.architectures import Outputs
 from spma_jax.shift.anchors import Anchors
-from spma_jax.shift.domains import ShiftData, Splits
-from spma_jax.shift.evaluation import Outcome, feature_view, score_student
 
 LABELS = np.repeat([0, 1], 400)
 IS_LATE = np.arange(800) % 400 >= 200

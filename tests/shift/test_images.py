@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import spma_jax
-from spma_jax.models import backbones
+from spma_jax.networks import backbones
 from tests import tiny
 from tests.one_block import no_block
 

@@ -7,12 +7,12 @@ import pytest
 
 import spma_jax
 from spma_jax import losses, metrics
-from spma_jax.config.loading import to_settings
-from spma_jax.data import image_ops
+from spma_jax.data.augment import image_ops
 from spma_jax.data.dataset import Dataset
-from spma_jax.models.networks import Outputs
-from spma_jax.shift import domains as shift_data
-from spma_jax.shift import protocol as shift
+from spma_jax.experiment.config.loading import to_settings
+from spma_jax.experiment.shift import domains as shift_data
+from spma_jax.experiment.shift import protocol as shift
+from spma_jax.networks.architectures import Outputs
 from spma_jax.shift.anchors import Replay
 from spma_jax.shift.teacher import Teacher
 from tests import tiny

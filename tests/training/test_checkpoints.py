@@ -3,7 +3,7 @@ import json
 import numpy as np
 import pytest
 
-from spma_jax.training import checkpoints
+from spma_jax.storage import checkpoints
 
 WEIGHTS = np.random.RandomState(0).bytes(200_000)
 TREE = {"weights": np.frombuffer(WEIGHTS, np.uint8), "seed": np.uint32(3), "flag": np.True_}

@@ -11,10 +11,10 @@ import jax
 import pytest
 
 import spma_jax
-from spma_jax import cli, locks
-from spma_jax.training import hosts
-from spma_jax.training.interrupts import Interrupts
-from spma_jax.training.workdir import Workdir
+from spma_jax import cli
+from spma_jax.storage.workdir import Workdir
+from spma_jax.system import hosts, locks
+from spma_jax.system.interrupts import Interrupts
 from tests import tiny
 
 LWF_FAMILY = {"methods": "lwf,sdc"}

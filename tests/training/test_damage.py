@@ -12,8 +12,8 @@ import numpy as np
 import pytest
 
 import spma_jax
-from spma_jax import files
-from spma_jax.training.pool import feature_view, logged_terms, pool
+from spma_jax.experiment.pool import feature_view, logged_terms, pool
+from spma_jax.system import files
 from tests import tiny
 
 CONFIGS = {"shift": tiny.config, "incremental": tiny.digits}

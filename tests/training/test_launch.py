@@ -40,5 +40,5 @@ def test_blas_has_one_thread_during_steps_alone(tmp_path, monkeypatch):
 
 def test_slow_imports_wait_until_they_are_needed():
     slow = {"sklearn", "matplotlib", "orbax.checkpoint", "scipy.stats", "tensorboardX"}
-    code = f"import sys, spma_jax.experiment; print(sorted({slow} & set(sys.modules)))"
+    code = f"import sys, spma_jax.experiment.runner; print(sorted({slow} & set(sys.modules)))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"

@@ -4,7 +4,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from spma_jax import cli, plan
+from spma_jax import cli
+from spma_jax.experiment import plan
 from spma_jax.training.devices import fastest_safe_precision
 from tests import tiny
 from tests.training import runs

@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 
 import spma_jax
+from spma_jax.system.cpu_tuning import usable_cores
 from spma_jax.training import programs
-from spma_jax.training.cpu_tuning import usable_cores
 from tests import tiny
 
 SHIFT = "spma@learning_rate=0.02@geometry=0.3@weight_decay=0.1@teacher_learning_rate=0.002"

@@ -3,7 +3,8 @@ import sys
 import pytest
 
 import spma_jax
-from spma_jax import cli, messages
+from spma_jax import cli
+from spma_jax.system import messages
 from spma_jax.training.progress import Progress
 from tests import tiny
 

@@ -4,9 +4,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from spma_jax.config.settings import DataSettings
 from spma_jax.data.arrays import StoredImages, fingerprint
 from spma_jax.data.sources import read_images
+from spma_jax.settings.run import DataSettings
 from spma_jax.shift.teacher import Teacher
 from tests import tiny
 from tests.training import runs

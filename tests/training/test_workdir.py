@@ -9,7 +9,7 @@ import pytest
 from tensorboardX.proto.event_pb2 import Event
 
 import spma_jax
-from spma_jax.training.workdir import Workdir
+from spma_jax.storage.workdir import Workdir
 from tests import tiny
 
 

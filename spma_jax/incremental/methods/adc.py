@@ -10,10 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 import scipy
 
-from spma_jax.config.fields import Count, Positive
 from spma_jax.incremental.methods.lwf import Lwf
 from spma_jax.incremental.methods.prototypes import MovedMeans, feature_pairs
 from spma_jax.method import CurrentTask, Network
+from spma_jax.settings.fields import Count, Positive
 from spma_jax.training.programs import jitted
 
 

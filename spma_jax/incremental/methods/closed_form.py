@@ -6,10 +6,10 @@ import jax
 import jax.numpy as jnp
 
 from spma_jax._maths.rows import product, unit_rows
-from spma_jax.config.settings import Settings
-from spma_jax.errors import UsageError
 from spma_jax.incremental.strategy import HeadKind, IncrementalMethodSettings
 from spma_jax.method import Query
+from spma_jax.settings.run import Settings
+from spma_jax.system.errors import UsageError
 
 
 class ClosedFormSettings(IncrementalMethodSettings):

@@ -5,10 +5,10 @@ from dataclasses import replace
 import jax
 import jax.numpy as jnp
 
-from spma_jax.config.fields import Weight
 from spma_jax.incremental.methods.rehearsal import RehearsalSettings
 from spma_jax.incremental.task_training import TaskTraining
 from spma_jax.method import Batch, Method
+from spma_jax.settings.fields import Weight
 
 
 class DerPlusPlus(Method):

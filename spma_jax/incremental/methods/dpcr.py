@@ -6,11 +6,11 @@ import jax
 import numpy as np
 
 from spma_jax._maths.rows import product
-from spma_jax.config.fields import Fraction, Positive
 from spma_jax.incremental.methods.ldc import Ldc
 from spma_jax.incremental.methods.lwf import Lwf
 from spma_jax.incremental.methods.prototypes import blank_matrices, blank_means, linear_map, unit
 from spma_jax.method import CurrentTask, Query, Setup
+from spma_jax.settings.fields import Fraction, Positive
 
 
 class Dpcr(Lwf):

@@ -8,11 +8,11 @@ import numpy as np
 import scipy
 
 from spma_jax._maths.rows import HIGHEST, product
-from spma_jax.config.fields import Fraction, Positive, Rate, Weight, one_of
 from spma_jax.incremental.methods import prototypes
 from spma_jax.incremental.methods.prototypes import draw_old_classes, replay_loss
 from spma_jax.incremental.strategy import OptimizerSettings
 from spma_jax.method import Batch, CurrentTask, Method, Setup
+from spma_jax.settings.fields import Fraction, Positive, Rate, Weight, one_of
 
 _JITTER = 1e-5
 

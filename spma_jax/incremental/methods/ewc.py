@@ -7,9 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from spma_jax.config.fields import Fraction, Positive, Rate, Weight
 from spma_jax.incremental.strategy import OptimizerSettings
 from spma_jax.method import Batch, CurrentTask, Method, Network, Setup
+from spma_jax.settings.fields import Fraction, Positive, Rate, Weight
 from spma_jax.training.programs import jitted
 
 _ROWS_A_GRADIENT = 32

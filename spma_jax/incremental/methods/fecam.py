@@ -7,11 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from spma_jax import gaussians
-from spma_jax.config.fields import Positive, Rule
 from spma_jax.incremental.methods.fecam_vit import FecamVit, with_borrowed_whitenings
 from spma_jax.incremental.methods.prototypes import blank_matrices, blank_means, covariance
 from spma_jax.incremental.strategy import HeadKind, IncrementalMethodSettings
 from spma_jax.method import CurrentTask, Method, Query, Setup
+from spma_jax.settings.fields import Positive, Rule
 
 _Power = Annotated[float, Rule(lambda value: 0 < value <= 1, "above 0 and at most 1")]
 

@@ -7,10 +7,10 @@ import numpy as np
 import scipy
 
 from spma_jax._maths.rows import product, unit_rows
-from spma_jax.config.fields import Positive
 from spma_jax.incremental.methods.prototypes import blank_means, unit
 from spma_jax.incremental.strategy import IncrementalMethodSettings
 from spma_jax.method import CurrentTask, Method, Query, Setup
+from spma_jax.settings.fields import Positive
 
 
 class Fetril(Method):

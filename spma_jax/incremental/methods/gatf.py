@@ -17,16 +17,16 @@ import numpy as np
 import optax
 
 from spma_jax import gaussians, losses, transport
-from spma_jax.config.fields import CountOrZero, Weight, one_of
-from spma_jax.config.incremental import ClassifierSettings, TransportSettings
-from spma_jax.errors import UsageError
+from spma_jax.experiment.plan import MethodPlan
 from spma_jax.incremental import task_training
 from spma_jax.incremental.strategy import IncrementalMethodSettings, Strategy
 from spma_jax.incremental.task_training import TaskTraining, embed, fresh_params, network_only
-from spma_jax.models.backbones import build_backbone
-from spma_jax.models.layers import HE_FAN_OUT
-from spma_jax.models.networks import Embedding, FeatureMap, Head
-from spma_jax.plan import MethodPlan
+from spma_jax.networks.architectures import Embedding, FeatureMap, Head
+from spma_jax.networks.backbones import build_backbone
+from spma_jax.networks.layers import HE_FAN_OUT
+from spma_jax.settings.fields import CountOrZero, Weight, one_of
+from spma_jax.settings.incremental import ClassifierSettings, TransportSettings
+from spma_jax.system.errors import UsageError
 from spma_jax.training.inference import map_rows
 from spma_jax.training.procedure import Learner, Report, Step, Task, zeros_like
 from spma_jax.training.programs import is_on, jitted

@@ -10,12 +10,12 @@ import jax
 import jax.numpy as jnp
 
 from spma_jax import losses
-from spma_jax.config.fields import Fraction, Weight
-from spma_jax.config.settings import Settings as RunSettings
 from spma_jax.incremental.methods.lda import Lda
 from spma_jax.incremental.methods.pooled import Pooled, moved, with_rows
 from spma_jax.incremental.strategy import HeadKind, IncrementalMethodSettings
 from spma_jax.method import Batch, CurrentTask
+from spma_jax.settings.fields import Fraction, Weight
+from spma_jax.settings.run import Settings as RunSettings
 from spma_jax.training.programs import is_on
 
 

@@ -13,14 +13,14 @@ import numpy as np
 
 from spma_jax._maths.covariances import shrunk_covariance
 from spma_jax._maths.rows import product
-from spma_jax.config.fields import CountOrZero, NonNegative, Weight
+from spma_jax.experiment.plan import MethodPlan
 from spma_jax.incremental.methods.gatf import GatfSettings
 from spma_jax.incremental.methods.pooled import Pooled, moved, with_rows
 from spma_jax.incremental.strategy import IncrementalMethodSettings, Strategy
 from spma_jax.incremental.task_training import network_only, plain_features
-from spma_jax.models.backbones import viewed_shape
-from spma_jax.models.networks import Embedding
-from spma_jax.plan import MethodPlan
+from spma_jax.networks.architectures import Embedding
+from spma_jax.networks.backbones import viewed_shape
+from spma_jax.settings.fields import CountOrZero, NonNegative, Weight
 from spma_jax.training.procedure import Learner, Task
 
 

@@ -4,11 +4,11 @@ import jax
 import numpy as np
 
 from spma_jax._maths.rows import product, unit_rows
-from spma_jax.config.fields import Positive
 from spma_jax.incremental.methods.lwf import distilled
 from spma_jax.incremental.methods.prototypes import blank_means, unit
 from spma_jax.incremental.methods.rehearsal import RehearsalSettings, Replay, over_both
 from spma_jax.method import Arrays, Batch, CurrentTask, Query, Setup
+from spma_jax.settings.fields import Positive
 
 
 class Icarl(Replay):

@@ -9,11 +9,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from spma_jax.config.fields import Fraction
 from spma_jax.incremental.methods.closed_form import ClosedFormSettings, linear_scores, mean_cosines
 from spma_jax.incremental.methods.pooled import Pooled, drawn_scores, with_task
 from spma_jax.incremental.methods.prototypes import blank_means
 from spma_jax.method import CurrentTask, Method, Query, Setup
+from spma_jax.settings.fields import Fraction
 
 _LEAST_SHRINKAGE = 1e-4
 _CENTRE_STEP = 16  # standard deviations

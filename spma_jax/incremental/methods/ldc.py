@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from spma_jax.config.fields import NonNegative
 from spma_jax.incremental.methods.lwf import Lwf
 from spma_jax.incremental.methods.prototypes import MovedMeans, feature_pairs, linear_map
 from spma_jax.method import CurrentTask
+from spma_jax.settings.fields import NonNegative
 
 
 class Ldc(MovedMeans):

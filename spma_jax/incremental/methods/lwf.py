@@ -5,9 +5,9 @@ from dataclasses import fields
 import jax
 import jax.numpy as jnp
 
-from spma_jax.config.fields import Positive, Weight
 from spma_jax.incremental.strategy import HeadKind, OptimizerSettings
 from spma_jax.method import Batch, Method
+from spma_jax.settings.fields import Positive, Weight
 
 
 class Lwf(Method):

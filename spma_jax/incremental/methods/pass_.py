@@ -8,7 +8,6 @@ import jax.numpy as jnp
 import numpy as np
 
 from spma_jax._maths.rows import safe_sqrt
-from spma_jax.config.fields import NonNegative, Positive, Rate, Weight, one_of
 from spma_jax.incremental.methods.prototypes import (
     blank_means,
     covariance,
@@ -18,7 +17,8 @@ from spma_jax.incremental.methods.prototypes import (
 from spma_jax.incremental.strategy import OptimizerSettings
 from spma_jax.incremental.task_training import TaskTraining
 from spma_jax.method import Batch, CurrentTask, Method, Setup
-from spma_jax.models.networks import Head
+from spma_jax.networks.architectures import Head
+from spma_jax.settings.fields import NonNegative, Positive, Rate, Weight, one_of
 
 
 class Pass(Method):

@@ -7,9 +7,9 @@ import jax
 import numpy as np
 
 from spma_jax._maths.rows import product
-from spma_jax.config.fields import Count
 from spma_jax.incremental.methods.ridge import Ridge
 from spma_jax.method import Arrays, CurrentTask, Setup
+from spma_jax.settings.fields import Count
 
 
 class Ranpac(Ridge):

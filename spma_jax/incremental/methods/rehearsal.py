@@ -6,10 +6,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from spma_jax.config.fields import Count
 from spma_jax.incremental.methods.prototypes import unit
 from spma_jax.incremental.strategy import OptimizerSettings
 from spma_jax.method import Arrays, Batch, CurrentTask, Method, Setup
+from spma_jax.settings.fields import Count
 
 
 class RehearsalSettings(OptimizerSettings):

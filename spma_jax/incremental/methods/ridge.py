@@ -10,10 +10,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from spma_jax.config.fields import NonNegative
 from spma_jax.incremental.methods.closed_form import ClosedFormSettings, linear_scores, mean_cosines
 from spma_jax.incremental.methods.pooled import Pooled, drawn_scores, with_rows
 from spma_jax.method import Arrays, CurrentTask, Method, Query, Setup
+from spma_jax.settings.fields import NonNegative
 
 _PENALTIES = 10.0 ** np.arange(-8, 9)
 _FITTED_SHARE, _ENOUGH_ROWS = 0.8, 500

@@ -3,10 +3,10 @@
 import numpy as np
 import scipy
 
-from spma_jax.config.fields import Positive
 from spma_jax.incremental.methods.lwf import Lwf
 from spma_jax.incremental.methods.prototypes import MovedMeans, feature_pairs, unit, weighted_drift
 from spma_jax.method import CurrentTask
+from spma_jax.settings.fields import Positive
 
 
 class Sdc(MovedMeans):

@@ -8,12 +8,12 @@ import numpy as np
 import optax
 
 from spma_jax._maths.rows import cross_entropy, product, safe_sqrt
-from spma_jax.config.fields import CountOrZero, Fraction, Rate
-from spma_jax.config.settings import Settings as RunSettings
 from spma_jax.incremental.methods.closed_form import linear_scores
 from spma_jax.incremental.methods.prototypes import blank_matrices, blank_means, covariance
 from spma_jax.incremental.strategy import IncrementalMethodSettings
 from spma_jax.method import Arrays, CurrentTask, Method, Query, Setup
+from spma_jax.settings.fields import CountOrZero, Fraction, Rate
+from spma_jax.settings.run import Settings as RunSettings
 from spma_jax.training.programs import jitted
 
 _SAMPLES = 256  # of each class in an epoch of the alignment, and in each of its batches

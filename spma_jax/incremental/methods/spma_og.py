@@ -8,9 +8,9 @@ import numpy as np
 
 from spma_jax import losses
 from spma_jax.charts import ChartMemory, build_chart_memory, fit_charts
-from spma_jax.config.fields import Count, NonNegative, Weight
 from spma_jax.incremental.methods.rehearsal import RehearsalSettings
 from spma_jax.method import Arrays, Batch, CurrentTask, Method, Setup
+from spma_jax.settings.fields import Count, NonNegative, Weight
 from spma_jax.training.procedure import zeros_like
 
 _NO_CHANCE = -1e4  # as a logit. Minus infinity would make the divergence NaN.

@@ -3,10 +3,10 @@
 import jax
 import numpy as np
 
-from spma_jax.config.fields import Positive
 from spma_jax.incremental.methods.lwf import distilled
 from spma_jax.incremental.methods.rehearsal import RehearsalSettings, Replay, over_both
 from spma_jax.method import Arrays, Batch, CurrentTask
+from spma_jax.settings.fields import Positive
 
 
 class Wa(Replay):

@@ -16,14 +16,14 @@ import optax
 from spma_jax import losses
 from spma_jax._maths.rows import cross_entropy, masked_mean
 from spma_jax.charts import ChartMemory
-from spma_jax.config.fields import CountOrZero, Fraction, Rate, Weight, share_of
-from spma_jax.config.settings import MethodSettings, preset_field
-from spma_jax.config.shift import LossSettings
-from spma_jax.data.image_ops import random_crop
-from spma_jax.errors import UsageError
-from spma_jax.models.networks import Outputs
+from spma_jax.data.augment.image_ops import random_crop
+from spma_jax.networks.architectures import Outputs
+from spma_jax.settings.fields import CountOrZero, Fraction, Rate, Weight, share_of
+from spma_jax.settings.run import MethodSettings, preset_field
+from spma_jax.settings.shift import LossSettings
 from spma_jax.shift.anchors import Anchors, Replay
 from spma_jax.shift.teacher import ClassifierTraining
+from spma_jax.system.errors import UsageError
 from spma_jax.training.procedure import Learner, Report, Step, Task
 from spma_jax.training.programs import is_on
 from spma_jax.training.step import Terms

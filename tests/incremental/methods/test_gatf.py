@@ -10,12 +10,12 @@ import optax
 import pytest
 
 from spma_jax import transport
-from spma_jax.config.incremental import TransportSettings
-from spma_jax.config.settings import ModelSettings
 from spma_jax.data.dataset import Dataset, View
 from spma_jax.incremental.methods import gatf
 from spma_jax.incremental.run import build_strategy
 from spma_jax.incremental.task_training import embed, task_gaussians
+from spma_jax.settings.incremental import TransportSettings
+from spma_jax.settings.run import ModelSettings
 from spma_jax.training.procedure import Learner, Step, Task
 from tests import tiny
 from tests.maths.cases import assert_close

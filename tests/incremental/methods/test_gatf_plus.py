@@ -6,8 +6,8 @@ import pytest
 import scipy.spatial
 
 import spma_jax
-from spma_jax.deploy.model_file import read_model_file
 from spma_jax.incremental.methods.gatf_plus import Pooled, distances, moved, with_rows
+from spma_jax.storage.model_file import read_model_file
 from tests import tiny
 from tests.deploy.commands import command, export
 

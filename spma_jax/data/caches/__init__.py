@@ -1,0 +1,1 @@
+"""Keeps decoded images and computed features on disk."""

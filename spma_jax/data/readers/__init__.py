@@ -1,0 +1,1 @@
+"""Reads each kind of source: folders, archives, tables, NumPy files and TFDS."""

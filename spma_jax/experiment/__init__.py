@@ -1,0 +1,1 @@
+"""The runner: from a config to a workdir of results, and its report."""

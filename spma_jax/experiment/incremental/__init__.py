@@ -1,0 +1,1 @@
+"""The class-incremental protocol: tasks of new classes, learned one after another."""

@@ -1,0 +1,229 @@
+"""The tables of a report."""
+
+import statistics
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import scipy
+
+from spma_jax.experiment.pool import Pool, Run, by_method, ranked_metric, ranking
+from spma_jax.experiment.report.for_papers import latex_results
+from spma_jax.experiment.report.formats import csv_text, latex_text, markdown_text
+from spma_jax.experiment.report.metrics import METRICS
+from spma_jax.experiment.report.published import PUBLISHED
+
+_SUBJECTS = ("gatf_plus", "gatf", "spma_plus", "spma_og")  # in order of preference
+_COMPARED = (
+    "old_after",
+    "new_after",
+    "harmonic_mean",
+    "cka",
+    "compatibility",
+    "a_last",
+    "a_inc",
+    "forgetting",
+)
+
+
+@dataclass(frozen=True)
+class Table:
+    note: str
+    rows: list[list[Any]]  # the first is the heading
+    text_columns: int = 1
+    numbers: list[list[Any]] | None = None  # for the CSV, where `rows` rounds or joins them
+    latex: str = ""  # where a paper prints it otherwise
+
+    def as_files(self) -> dict[str, str]:
+        return {
+            "csv": csv_text(self.numbers or self.rows),
+            "md": markdown_text(self.rows) + "\n",
+            "tex": self.latex or latex_text(self.rows, self.text_columns) + "\n",
+        }
+
+
+class Difference(NamedTuple):
+    mean: float
+    low: float
+    high: float
+
+    def __str__(self) -> str:
+        text = f"{self.mean:+.3f} ({self.low:+.3f}, {self.high:+.3f})"
+        return text.replace("-", "\N{MINUS SIGN}")
+
+
+def paired_difference(first: Sequence[float], second: Sequence[float]) -> Difference:
+    """The mean of first - second, with Student's 95% interval."""
+    gaps = [a - b for a, b in zip(first, second, strict=True)]
+    mean, error = statistics.fmean(gaps), statistics.stdev(gaps) / len(gaps) ** 0.5
+    reach = float(scipy.stats.t.ppf(0.975, len(gaps) - 1)) * error
+    return Difference(mean, mean - reach, mean + reach)
+
+
+def paired_p_value(first: Sequence[float], second: Sequence[float]) -> float:
+    """Two-sided, by the same t statistic as the interval."""
+    gaps = [a - b for a, b in zip(first, second, strict=True)]
+    mean, error = statistics.fmean(gaps), statistics.stdev(gaps) / len(gaps) ** 0.5
+    return (
+        2 * float(scipy.stats.t.sf(abs(mean) / error, len(gaps) - 1)) if error else float(not mean)
+    )
+
+
+def results_table(runs: Sequence[Run]) -> str:
+    """Returns the results as a Markdown table for a terminal. Variants are listed best first."""
+    if any(run["variant"] for run in runs):
+        methods = by_method(runs)
+        runs = [run for method in ranking(runs) for run in methods[method]]
+    return markdown_text(_results(runs).rows)
+
+
+def tables(pool: Pool) -> dict[str, Table]:
+    """Returns the report's non-empty tables, keyed by their file names."""
+    found = {name: make(pool) for name, make in TABLES.items()}
+    return {name: table for name, table in found.items() if len(table.rows) > 1}
+
+
+def shown_metrics(runs: Sequence[Run]) -> list[str]:
+    return [name for name in METRICS if any(name in run["metrics"] for run in runs)]
+
+
+def _results(runs: Sequence[Run]) -> Table:
+    shown = shown_metrics(runs)
+    rows: list[list[Any]] = [["Method", "Seeds", *(METRICS[name].heading for name in shown)]]
+    numbers: list[list[Any]] = [["method", "seeds", *_columns(shown, ("mean", "std"))]]
+    for method, seeds in by_method(runs).items():
+        cells = [_mean_and_std([run["metrics"].get(name) for run in seeds]) for name in shown]
+        rows.append([method, len(seeds), *map(_with_spread, cells)])
+        numbers.append([method, len(seeds), *(value for cell in cells for value in cell)])
+    note = "The mean ± sample standard deviation over seeds. Accuracies are fractions."
+    return Table(note, rows, numbers=numbers, latex=latex_results({"": runs}, shown))
+
+
+def splits_table(pools: dict[str, Pool]) -> Table:
+    """The accuracies of incremental runs, with a group of columns for each split."""
+    shown, groups = ["a_last", "a_inc"], {name: pool.runs for name, pool in pools.items()}
+    rows: list[list[Any]] = [
+        ["Method", *(f"{n}: {METRICS[m].heading}" for n in pools for m in shown)]
+    ]
+    numbers: list[list[Any]] = [
+        ["method", *_columns([f"{n}: {m}" for n in pools for m in shown], ("mean", "std"))]
+    ]
+    for method in by_method(run for runs in groups.values() for run in runs):
+        own = [pool.methods.get(method, []) for pool in pools.values()]
+        cells = [_mean_and_std([run["metrics"][m] for run in runs]) for runs in own for m in shown]
+        rows.append([method, *map(_with_spread, cells)])
+        numbers.append([method, *(value for cell in cells for value in cell)])
+    return Table("", rows, numbers=numbers, latex=latex_results(groups, shown))
+
+
+def _with_spread(cell: tuple[float | None, float | None]) -> str:
+    return " ± ".join(f"{value:.3f}" for value in cell if value is not None)
+
+
+def _mean_and_std(values: Sequence[Any]) -> tuple[float | None, float | None]:
+    if not values or None in values:
+        return None, None
+    return statistics.fmean(values), statistics.stdev(values) if len(values) > 1 else None
+
+
+def _ranking(pool: Pool) -> Table:
+    """Ranks the methods, best first. The table is empty unless some run is a variant."""
+    ranked = ranking(pool.runs) if any(run["variant"] for run in pool.runs) else {}
+    metric = ranked_metric(pool.runs)
+    heading = METRICS[metric].heading
+    rows: list[list[Any]] = [["Rank", "Method", "Seeds", heading, "Minus the best"]]
+    numbers: list[list[Any]] = [
+        ["rank", "method", "seeds", metric, *_columns(["minus_best"], Difference._fields)]
+    ]
+    best = next(iter(ranked.values()), {})
+    for rank, (method, scores) in enumerate(ranked.items(), 1):
+        pairs = [(scores[seed], best[seed]) for seed in scores if seed in best and rank > 1]
+        gap = paired_difference(*zip(*pairs, strict=True)) if len(pairs) > 1 else None
+        head, mean = [rank, method, len(scores)], statistics.fmean(scores.values())
+        rows.append([*head, f"{mean:.3f}", gap or ""])
+        numbers.append([*head, mean, *(gap or [None] * 3)])
+    note = "By the mean over the seeds that all rows have, if there are any. " + (
+        "The scores are of validation images."
+        if pool.is_validation
+        else "The scores are of test images, so a choice made here flatters them. Choose with "
+        "data.validation."
+    )
+    return Table(note, rows, 2, numbers)
+
+
+def _differences(methods: dict[str, list[Run]], against: str | None) -> Table:
+    subject = against or next(name for name in (*_SUBJECTS, *methods) if name in methods)
+    own = {run["seed"]: run["metrics"] for run in methods[subject]}
+    every = [run["metrics"] for runs in methods.values() for run in runs]
+    shown = [name for name in _COMPARED if all(name in metrics for metrics in every)]
+    rows: list[list[Any]] = [["Difference", "Seeds", *(METRICS[name].heading for name in shown)]]
+    numbers: list[list[Any]] = [
+        ["difference", "seeds", *_columns(shown, Difference._fields), *_columns(shown, ["p"])]
+    ]
+    for rival, runs in methods.items():
+        pairs = [(own[run["seed"]], run["metrics"]) for run in runs if run["seed"] in own]
+        if rival != subject and len(pairs) > 1:
+            # A reference row is subtracted from the others.
+            order = slice(None, None, -1 if against else 1)
+            sides = [[[pair[side][n] for pair in pairs] for side in (0, 1)][order] for n in shown]
+            cells = [paired_difference(*two) for two in sides]
+            odds = [paired_p_value(*two) for two in sides]
+            head = [" minus ".join([subject, rival][order]), len(pairs)]
+            rows.append(
+                [*head, *(f"{cell}, p = {p:.2g}" for cell, p in zip(cells, odds, strict=True))]
+            )
+            numbers.append([*head, *(value for cell in cells for value in cell), *odds])
+    note = (
+        "Paired by seed, with Student's 95% confidence interval and p-value. Where it includes "
+        "zero, these seeds do not tell the two apart. Neither is corrected for their number."
+    )
+    return Table(note, rows, numbers=numbers)
+
+
+def training_seconds(run: Run) -> float:
+    return sum(sum(part) if isinstance(part, list) else part for part in run["seconds"].values())
+
+
+def _cost(methods: dict[str, list[Run]]) -> Table:
+    rows: list[list[Any]] = [["Method", "Seconds", "Stored bytes"]]
+    for method, runs in methods.items():
+        seconds = round(statistics.median(map(training_seconds, runs)))
+        rows.append([method, seconds, runs[0].get("stored_bytes", "")])
+    if all(row[2] == "" for row in rows[1:]):
+        rows = [row[:2] for row in rows]
+    note = (
+        "The median time to train a seed, with its teacher or first task and any compiling. "
+        "Stored bytes are those kept beyond the network and its head."
+    )
+    return Table(note, rows)
+
+
+def _columns(metrics: Sequence[str], parts: Sequence[str]) -> list[str]:
+    return [f"{name}_{part}" for name in metrics for part in parts]
+
+
+def _published(protocol: str) -> Table:
+    source, metrics, entries = PUBLISHED[protocol]
+    rows = [["Benchmark", "Method (published)", *(METRICS[name].heading for name in metrics)]]
+    rows += [[f"{v:.3f}" if isinstance(v, float) else v or "" for v in row] for row in entries]
+    note = f"{source} They compare only with a full-size run of the same benchmark."
+    return Table(note, rows, 2, [rows[0], *map(list, entries)])
+
+
+def _classes(pool: Pool) -> Table:
+    run = pool.runs[0]
+    if "tasks" not in run:
+        rows = [[index, name] for index, name in enumerate(pool.class_names)]
+        return Table("", [["Index", "Class"], *rows], 2)
+    rows = [[number, ", ".join(names)] for number, names in enumerate(run["tasks"], 1)]
+    return Table(f"In the order of seed {run['seed']}.", [["Task", "Classes"], *rows], 2)
+
+
+TABLES: dict[str, Callable[[Pool], Table]] = {
+    "results": lambda pool: _results(pool.runs),
+    "ranking": _ranking,
+    "differences": lambda pool: _differences(pool.methods, pool.against),
+    "cost": lambda pool: _cost(pool.methods),
+    "published": lambda pool: _published(pool.config["protocol"]),
+    "classes": _classes,
+}

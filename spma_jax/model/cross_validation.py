@@ -1,0 +1,81 @@
+"""Scores and calibrates a closed-form head on its own examples, each by a fit that left it out."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from spma_jax.data.arrays import places_in_class
+from spma_jax.experiment.plan import MethodPlan
+from spma_jax.incremental.strategy import Strategy
+from spma_jax.model.calibration import Calibration, joined
+from spma_jax.training.inference import guesses
+from spma_jax.training.procedure import Learner, Task
+
+_FOLDS = 5
+
+
+class Scored(NamedTuple):
+    """The left-out examples of all tasks so far."""
+
+    guesses: np.ndarray
+    labels: np.ndarray
+    calibration: Calibration | None
+
+
+def can_cross_validate(plan: MethodPlan, stored_shape: tuple[int, ...]) -> bool:
+    """Only where a fit takes no training, and no pass through a backbone."""
+    is_frozen = plan.settings.model.trainable == "none" and len(stored_shape) == 1
+    return plan.preset.keeps_sums and is_frozen
+
+
+def folds_of(labels: np.ndarray, digests: np.ndarray, known: int = 0) -> np.ndarray:
+    """Returns each example's fold, which equal ones share.
+
+    A class's only example cannot be left out, and gets -1, unless it is of the first `known`.
+    """
+    _, firsts, groups = np.unique(digests, return_index=True, return_inverse=True)
+    # Groups are numbered by their digests, and so lie in a random order.
+    folds = (places_in_class(labels[firsts]) % _FOLDS)[groups]
+    is_spread = np.bincount(labels, folds) > 0
+    is_fixed = np.bincount(groups, ~is_spread[labels] & (labels >= known)) > 0
+    return np.where(is_fixed[groups], -1, folds)
+
+
+def cross_validated(
+    strategy: Strategy,
+    start: Learner,
+    before: Learner | None,
+    tasks: Sequence[tuple[Task, np.ndarray]],
+    scored_after: Collection[int],
+) -> dict[int, Scored]:
+    """Learns the tasks once for each fold, and scores that fold after some of them.
+
+    Args:
+      strategy: the head's.
+      start: the network.
+      before: the model that the first task adds to, if any.
+      tasks: each with the folds of its rows.
+      scored_after: the indices of tasks.
+    """
+    tasks = [(task.on_device(), folds) for task, folds in tasks]
+    parts: dict[int, list[Scored]] = {index: [] for index in scored_after}
+    for fold in range(max(folds.max() for _, folds in tasks) + 1):
+        model = before
+        for index, (task, folds) in enumerate(tasks):
+            if len(rows := task.rows[folds != fold]):
+                model = strategy.end_task(model or start, model, replace(task, rows=rows))
+            for earlier, own in tasks[: index + 1] if index in parts and model else ():
+                if len(rows := earlier.rows[own == fold]):
+                    assert model is not None
+                    scored = strategy, model, earlier.train, rows
+                    labels = earlier.labels[own == fold]
+                    found = Scored(guesses(*scored)[0], labels, Calibration.measured(*scored))
+                    parts[index].append(found)
+    return {index: _together(found) for index, found in parts.items() if found}
+
+
+def _together(parts: Sequence[Scored]) -> Scored:
+    guessed, labels, calibrations = zip(*parts, strict=True)
+    return Scored(np.concatenate(guessed), np.concatenate(labels), joined(*calibrations))

@@ -1,0 +1,152 @@
+"""Removes and renames a model's classes, and calibrates it."""
+
+import logging
+from collections.abc import Iterable
+from dataclasses import replace
+
+import numpy as np
+
+from spma_jax.data.labels import cleaned, matched
+from spma_jax.data.learned import Learned
+from spma_jax.data.readers.listing import composed
+from spma_jax.model.calibration import FEW_EXAMPLES, as_json, joined
+from spma_jax.model.labelled import Labelled
+from spma_jax.model.loaded import Loaded
+from spma_jax.storage.checkpoints import named_arrays
+from spma_jax.storage.model_file import ModelFile
+from spma_jax.system.errors import UsageError, unknown
+
+logger = logging.getLogger(__name__)
+
+_BY_CLASS = ("image_counts", "added_in_update")
+_ENOUGH_CLASSES = 100  # to calibrate a model of any size on
+
+
+def edit(
+    model: Loaded,
+    remove: Iterable[str] = (),
+    rename: Iterable[tuple[str, str]] = (),
+    calibrate: Labelled | None = None,
+) -> ModelFile:
+    """Removes, then renames, and then calibrates on data that has the new names."""
+    names = model.file.class_names
+    removed = {composed(str(name)) for name in remove}
+    pairs = [(composed(str(old)), composed(str(new))) for old, new in rename]
+    renamed = dict(pairs)
+    if not (removed or pairs or calibrate):
+        raise UsageError("there is nothing to do: give --remove, --rename or --calibrate")
+    if strangers := (removed | renamed.keys()) - {*names}:
+        raise unknown("class", min(strangers), names)
+    if len(renamed) < len(pairs) or removed & renamed.keys():
+        raise UsageError("a class can be renamed once, and not if it is removed")
+    is_kept = np.array([name not in removed for name in names])
+    staying = [name for name in names if name not in removed and name not in renamed]
+    renamed = dict(zip(renamed, _spelled([*renamed.values()], staying, model), strict=True))
+    new_names = tuple(renamed.get(name, name) for name in names if name not in removed)
+    if not new_names:
+        raise UsageError("a model must keep at least one class")
+    if taken := [name for name in new_names if not name.strip() or new_names.count(name) > 1]:
+        raise UsageError(f"each class needs a name of its own, and {taken[0]!r} is none")
+    file = _with_classes(model, is_kept) if removed else model.file
+    file = replace(file, class_names=new_names).with_applied_scale()
+    if removed:
+        file = _without_traces(model.with_file(file), model)
+    return _calibrated(model.with_file(file), calibrate) if calibrate else file
+
+
+def _spelled(new: list[str], staying: list[str], model: Loaded) -> tuple[str, ...]:
+    """Returns the new names as a source's labels would be read, beside those that stay."""
+    if not new or not all(name.strip() for name in new):
+        return tuple(new)
+    mode = model.settings.data.labels
+    return matched(
+        cleaned([np.array(new)], mode, "--rename")[0].tolist(), staying, mode, "--rename"
+    )
+
+
+def _with_classes(model: Loaded, is_kept: np.ndarray) -> ModelFile:
+    """An array's class axes are those that grow when the predictor is built for one more class."""
+    file, count = model.file, len(is_kept)
+    arrays, larger = dict(file.arrays), model.shapes_for(count + 1)
+    for name, shape in model.shapes_for(count).items():
+        for axis in np.flatnonzero(np.not_equal(shape, larger[name])):
+            if (shape[axis], larger[name][axis]) != (count, count + 1):
+                raise UsageError(f"no class can be removed, as {name} has no entry for each")
+            arrays[name] = np.compress(is_kept, arrays[name], axis)
+    new_labels = np.cumsum(is_kept) - 1
+    if file.stored_examples:
+        arrays |= _examples_of(file, is_kept, new_labels)
+    if learned := file.learned:
+        learned = learned.take(is_kept[learned.labels])
+        arrays |= Learned.of(learned._replace(labels=new_labels[learned.labels])).as_arrays()
+    notes = file.notes | {
+        name: np.compress(is_kept, file.notes[name]).tolist()
+        for name in _BY_CLASS
+        if name in file.notes
+    }
+    if calibration := file.calibration:
+        notes["calibration"] = as_json(calibration.without(is_kept))
+    file = replace(file, arrays=arrays, notes=notes)
+    return (
+        file if file.stored_examples or not model.file.stored_examples else file.without_examples()
+    )
+
+
+def _without_traces(model: Loaded, before: Loaded) -> ModelFile:
+    """Solves the head anew from the classes that stay, and says what still holds of the others."""
+    learner = model.predictor.after_removal(model.trained.learner)
+    file = replace(model.file, arrays=model.file.arrays | named_arrays(learner))
+    if calibration := file.calibration:
+        old = before.predictor.drawn_scores(before.trained.learner)
+        calibration = calibration.carried(old, model.predictor.drawn_scores(learner))
+        file = replace(file, notes=file.notes | {"calibration": as_json(calibration)})
+    shared = {
+        "the network's weights": any(name.startswith("params.") for name in file.arrays),
+        "the covariance or Gram matrix that all classes share": any(
+            name.endswith((".covariance", ".gram")) for name in file.arrays
+        ),
+        "the mean and spread by which rows are scaled": file.settings.data.row_mean,
+    }
+    if remains := [name for name, is_held in shared.items() if is_held]:
+        logger.warning(
+            f"the removed examples have still shaped {', and '.join(remains)}. To be rid of that, "
+            "train anew without them."
+        )
+    return file
+
+
+def _examples_of(
+    file: ModelFile, is_kept: np.ndarray, new_labels: np.ndarray
+) -> dict[str, np.ndarray]:
+    """The stored examples of the classes that stay. A replay memory keeps its size, with zeros."""
+    prefix = file.examples_prefix
+    stored = {name: array for name, array in file.arrays.items() if name.startswith(prefix)}
+    labels = stored[f"{prefix}labels"]
+    rows = np.flatnonzero(is_kept[labels[: file.stored_examples]])
+    stored[f"{prefix}labels"] = new_labels[labels].astype(labels.dtype)
+    if (logits := f"{prefix}logits") in stored:
+        stored[logits] = stored[logits][:, is_kept]
+    if stored.pop(f"{prefix}count", None) is None:
+        return {name: array[rows] for name, array in stored.items()}
+    padded = {name: np.zeros_like(array) for name, array in stored.items()}
+    for name, array in stored.items():
+        padded[name][: len(rows)] = array[rows]
+    return padded | {f"{prefix}count": np.array(len(rows), np.int32)}
+
+
+def _calibrated(model: Loaded, data: Labelled) -> ModelFile:
+    split = data.to_score(model).split
+    split = split.take(np.flatnonzero(split.labels < len(model.file.class_names)))
+    logger.info(f"Calibrating on {len(split.labels)} images of {data}. Judge it on others.")
+    calibration, old = model.calibration_on(split), model.file.calibration
+    classes, present = len(model.file.class_names), len(np.unique(split.labels))
+    is_partial = present < min(classes / 2, _ENOUGH_CLASSES)
+    if is_partial and not old:
+        raise UsageError(
+            f"{data} has unlearned examples of only {present} of the model's {classes} classes, "
+            "which cannot speak for the others. Give examples of most classes."
+        )
+    if old and (is_partial or len(split.labels) < FEW_EXAMPLES):
+        logger.info("They are too few to stand alone, so they join the earlier ones.")
+        calibration = joined(old, calibration)
+    return replace(model.file, notes=model.file.notes | {"calibration": as_json(calibration)})

@@ -1,0 +1,66 @@
+"""Picks the examples that an update learns from, so that each counts once in a model's life."""
+
+import logging
+from dataclasses import replace
+
+import numpy as np
+
+from spma_jax.data.arrays import Domain, Split
+from spma_jax.data.learned import Learned
+from spma_jax.data.overview import listed
+from spma_jax.experiment.plan import MethodPlan
+from spma_jax.model.labelled import cannot_tell
+from spma_jax.model.loaded import Loaded
+from spma_jax.system.errors import UsageError
+
+logger = logging.getLogger(__name__)
+
+
+def to_learn(domain: Domain, model: Loaded, plan: MethodPlan, source: str) -> Domain:
+    """Returns the domain without the examples that the model has learned, under the same labels.
+
+    A method that trains on old examples again, and keeps no sums of them, gets them all.
+    """
+    domain, record = replace(domain, train=domain.train.digested()), model.file.learned
+    known = len(model.file.class_names)
+    if record and len(domain.test.labels):  # A hold-out goes on to calibrate.
+        is_learned = record.has(domain.test.digested())
+        domain = replace(domain, test=domain.test.take(np.flatnonzero(~is_learned)))
+    if plan.settings.protocol == "shift" or plan.preset.revisits_old_tasks:
+        return domain
+    if not model.file.knows_all_learned and domain.train.labels.min() < known:
+        logger.warning(cannot_tell(model))
+    if not record or not (is_learned := record.has(train := domain.train)).any():
+        return domain
+    for row in np.flatnonzero(is_learned & ~record.has_as_labelled(train))[:1]:
+        raise UsageError(_relabelled(train, row, record, domain.class_names, source))
+    logger.info(f"{source}: passed over {is_learned.sum():,} examples that are learned already.")
+    # A folder that has grown also holds the examples that its first run kept back.
+    is_closed = np.isin(train.labels, train.labels[is_learned]) & ~is_learned
+    is_closed &= not plan.preset.adds_to_known_classes
+    if is_closed.any():
+        names = [domain.class_names[label] for label in np.unique(train.labels[is_closed])]
+        logger.warning(
+            f"{plan.name} learns only new classes, so {is_closed.sum():,} more examples of "
+            f"{listed(names)} are not learned"
+        )
+    return replace(domain, train=train.take(np.flatnonzero(~is_learned & ~is_closed)))
+
+
+def record_after(before: Learned | None, train: Split) -> Learned:
+    """Returns what a model has learned once it has trained on the digested split as well."""
+    if before is None:
+        return Learned.of(train)
+    return Learned.of(before.take(~np.isin(before.digests, np.asarray(train.digests))), train)
+
+
+def _relabelled(
+    train: Split, row: int, record: Learned, names: tuple[str, ...], source: str
+) -> str:
+    old = names[record.labels[record.digests == np.asarray(train.digests)[row]][0]]
+    place = f"training row {row} of {source}" if train.paths is None else train.paths[row]
+    return (
+        f"{place} is labelled {names[train.labels[row]]!r}, but the model has learned it as "
+        f"{old!r}. Leave it out, or train anew, or first rename or remove {old!r} by "
+        "`spma-jax edit`."
+    )

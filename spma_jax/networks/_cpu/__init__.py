@@ -1,0 +1,1 @@
+"""Convolutions that run faster on a CPU than XLA's own."""

@@ -1,0 +1,63 @@
+"""A backbone whose weights stay as they are, and the functions that find them in a pytree.
+
+They lie among the batch statistics, where no optimizer reaches them. The loop and the checkpoints
+take them out, so that a step has one copy of them and a checkpoint none.
+"""
+
+from typing import Any, TypeVar, cast
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+
+from spma_jax.networks.layers import Training
+from spma_jax.networks.vit import ADAPTERS, ViT
+
+Tree = TypeVar("Tree")
+
+KEY = "frozen_backbone_variables"
+
+
+class FrozenBackbone(nn.Module):
+    """Runs `module` in inference mode. Its only params are the adapters of a ViT that has some."""
+
+    module: nn.Module
+
+    @nn.compact
+    def __call__(self, inputs: jax.Array, training: Training | None = None) -> jax.Array:
+        def placeholders() -> Any:
+            shapes = jax.eval_shape(self.module.init, jax.random.key(0), inputs)
+            return jax.tree.map(jnp.zeros_like, {n: v for n, v in shapes.items() if n != ADAPTERS})
+
+        def fresh_adapters() -> Any:
+            return self.module.init(self.make_rng("params"), inputs)[ADAPTERS]
+
+        variables = self.variable("batch_stats", KEY, placeholders).value
+        if not isinstance(self.module, ViT) or self.module.model.trainable == "none":
+            return cast(jax.Array, self.module.apply(variables, inputs))
+        variables = variables | {ADAPTERS: self.variable("params", ADAPTERS, fresh_adapters).value}
+        rngs = None if training is None else {"dropout": self.make_rng("dropout")}
+        return cast(jax.Array, self.module.apply(variables, inputs, training, rngs=rngs))
+
+
+def with_frozen(tree: Tree, variables: Any) -> Tree:
+    """Puts `variables` in the place of each frozen backbone's in the tree."""
+
+    def replaced(node: Any) -> Any:
+        return node | {KEY: variables} if _holds_frozen(node) else node
+
+    return jax.tree.map(replaced, tree, is_leaf=_holds_frozen)
+
+
+def without_frozen(tree: Tree) -> Tree:
+    return with_frozen(tree, None)
+
+
+def frozen_in(tree: Any) -> Any:
+    """The variables of the tree's frozen backbone, or None if it has none."""
+    nodes = jax.tree.leaves(tree, is_leaf=_holds_frozen)
+    return next((node[KEY] for node in nodes if _holds_frozen(node)), None)
+
+
+def _holds_frozen(node: Any) -> bool:
+    return isinstance(node, dict) and KEY in node

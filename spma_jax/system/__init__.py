@@ -1,0 +1,1 @@
+"""What every layer needs of the host: errors, files, locks, signals and other processes."""

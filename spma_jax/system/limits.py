@@ -1,0 +1,16 @@
+"""Limits far above real use. Past them a value is taken for a slip, and refused at once."""
+
+from spma_jax.system.errors import UsageError
+
+EPOCHS = 100_000
+SEEDS = 1_000
+GRID_POINTS = 10_000
+RUNS = 20_000  # seeds times methods and variants, over all of a sweep's jobs
+CLASSES = 50_000
+ARRAY_SIDE = 4_096  # of images that keep their size
+
+
+def require_within(count: int, limit: int, what: str) -> None:
+    """`what` has a {} for the count."""
+    if count > limit:
+        raise UsageError(f"{what.replace('{}', f'{count:,}')}, and the limit is {limit:,}")
