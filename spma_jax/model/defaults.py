@@ -1,68 +1,86 @@
-"""Each protocol's default settings, with a preset for every method in its registry."""
+"""Each protocol's default settings, with a preset for each of its methods."""
 
 import dataclasses
 import functools
-import importlib
-from typing import Any
+from collections.abc import Mapping
 
-from spma_jax.settings.fields import Section, field_types, flatten
-from spma_jax.settings.incremental import IncrementalSettings
-from spma_jax.settings.run import OWN, MethodSettings, ModelSettings, Settings, preset_field
-from spma_jax.settings.shift import ShiftSettings
+from spma_jax.method import Method
+from spma_jax.methods import BY_NAME, Er
+from spma_jax.settings import PROTOCOLS
+from spma_jax.settings.fields import (
+    Field,
+    Section,
+    Values,
+    changed,
+    checked,
+    fields_by_path,
+    fields_of,
+    leaves,
+    nested,
+)
+from spma_jax.settings.incremental import Holdout
+from spma_jax.settings.run import OWN, Settings, as_identifier
 from spma_jax.system.errors import UsageError, unknown
 
-_WITHOUT_PRESETS = {
-    "shift": ShiftSettings("shift", ("plain_ft", "anchor_ce", "er", "spma_og"), (7,), epochs=5),
-    "incremental": IncrementalSettings(
-        "incremental",
-        ("gatf", "gatf_released", "adagauss", "finetune"),
-        seeds=(1,),
-        epochs=200,
-        model=ModelSettings(feature_dim=64),
-    ),
-}
-
-
-def registry(protocol: str) -> Any:
-    """The package with the protocol's `METHODS`, and the `OWN_PRESET` that any `Method` has."""
-    if protocol not in _WITHOUT_PRESETS:
-        raise unknown("`protocol`", protocol, _WITHOUT_PRESETS)
-    # By name, so that a method's settings can stand in its own file, above this layer.
-    return importlib.import_module(f"spma_jax.{protocol}.methods")
+Preset = dict[str, tuple[object, Field]]  # each field's default and declaration
 
 
 @functools.cache
 def defaults(protocol: str) -> Settings:
-    methods, common = registry(protocol).METHODS, registry(protocol).OWN_PRESET
-    presets: dict[str, Any] = {
-        preset_field(name): entry if isinstance(entry, MethodSettings) else joined(entry, common)
-        for name, entry in methods.items()
+    if protocol not in PROTOCOLS:
+        raise unknown("`protocol`", protocol, PROTOCOLS)
+    presets = {
+        name: {field: default for field, (default, _) in preset.items()}
+        for name, preset in _presets(protocol).items()
     }
-    # A dict, since only a user's file knows which further fields there are.
-    presets[OWN] = dataclasses.asdict(common)
-    types = {name: dict[str, Any] if name == OWN else type(p) for name, p in presets.items()}
-    section = type("Presets", (Section,), {"__annotations__": types})
-    return dataclasses.replace(_WITHOUT_PRESETS[protocol], presets=section(**presets))
+    return dataclasses.replace(PROTOCOLS[protocol], presets=presets)
 
 
-def joined(method: Any, common: MethodSettings) -> MethodSettings:
-    """The default settings of a `Method`: its own, beside those that the protocol adds."""
-    own, base = method.Settings, type(common)
-    if not (isinstance(own, type) and issubclass(own, MethodSettings)) or own is MethodSettings:
-        return common
-    if issubclass(own, base):
-        return own()
-    reserved = set(dir(common)) - set(dir(MethodSettings))
-    if taken := (field_types(own()).keys() & reserved) | (vars(common).keys() & set(dir(own))):
-        raise UsageError(f"the protocol has a setting {min(taken)!r} itself. Rename yours.")
-    return type("Settings", (own, base), {})(**vars(common))
+@functools.cache
+def declared(protocol: str) -> dict[str, Field]:
+    """Returns the declaration of every config field, by its dotted path."""
+    found = dict(fields_by_path(type(defaults(protocol))))
+    del found["presets"]
+    for name, preset in _presets(protocol).items():
+        found |= {f"presets.{name}.{field}": each for field, (_, each) in preset.items()}
+    return found
 
 
-def field_type(protocol: str, path: str) -> Any:
-    """The type of the field at a dotted path. A field of a user's own method is checked later."""
-    if path.startswith(own := f"presets.{OWN}."):
-        return field_types(registry(protocol).OWN_PRESET).get(path.removeprefix(own), Any)
-    known = flatten(defaults(protocol))
-    if path not in known or dict[str, Any] == known[path][1]:
+def field_at(protocol: str, path: str) -> Field:
+    """Returns a field's declaration. That of a user's own method takes any value, for now."""
+    known = declared(protocol)
+    if path not in known and path.startswith(f"presets.{OWN}."):
+        return Field(object)
+    if path not in known or known[path].kind == Values:
         raise unknown("config field", path, known.keys() - {path})
-    return known[path][1]
+    return known[path]
+
+
+def with_values(settings: Settings, values: Mapping[str, object]) -> Settings:
+    """Returns the settings with checked new values, given nested or by dotted paths."""
+    values = nested(values)
+    for path, value in leaves({"presets": values.pop("presets", {})}).items():
+        values[path] = checked(path, value, field_at(settings.protocol, path).kind)
+    return changed(settings, values)
+
+
+def preset_of(kind: type[Method], protocol: str) -> Preset:
+    """Returns a method's fields in `presets`: its own, and those that the protocol adds."""
+    own = _unshared(kind.Settings())
+    if protocol == "incremental":
+        added = _unshared(Holdout(holdout_examples=kind.holdout_examples))
+    else:  # There, replay and SPMA's terms join the loss of a method that is not made for shifts.
+        added = {} if kind.protocol == "shift" else _unshared(Er.Settings())
+    if taken := own.keys() & added.keys():
+        raise UsageError(f"the protocol has a setting {min(taken)!r} itself. Rename yours.")
+    return added | own
+
+
+def _presets(protocol: str) -> dict[str, Preset]:
+    methods = BY_NAME[protocol] | {OWN: Method}
+    return {as_identifier(name): preset_of(kind, protocol) for name, kind in methods.items()}
+
+
+def _unshared(section: Section) -> Preset:
+    fields = fields_of(type(section)).items()
+    return {name: (getattr(section, name), field) for name, field in fields if not field.shared}

@@ -7,9 +7,16 @@ import jax
 import numpy as np
 from flax.typing import Initializer
 
-from spma_jax.networks.factory import users_backbone
 from spma_jax.networks.frozen import FrozenBackbone
-from spma_jax.networks.layers import UNIFORM_FAN_IN, ConvNorm, Dense, Training, max_pool, relu
+from spma_jax.networks.layers import (
+    HE_FAN_OUT,
+    UNIFORM_FAN_IN,
+    ConvNorm,
+    Dense,
+    Training,
+    max_pool,
+    relu,
+)
 from spma_jax.networks.vit import ViT
 from spma_jax.settings.applied_scale import applied_scale
 from spma_jax.settings.run import DataSettings, Settings
@@ -109,40 +116,38 @@ class Identity(nn.Module):
 
 
 def build_backbone(
-    settings: Settings, input_shape: tuple[int, ...], cifar_stem_init: Initializer = UNIFORM_FAN_IN
+    settings: Settings, input_shape: tuple[int, ...], own: nn.Module | None
 ) -> nn.Module:
-    """Builds the backbone that a method trains with, for inputs stored with `input_shape`."""
+    """Returns the backbone that a method trains with. `own` is the user's, if there is one."""
     model = settings.model
     if model.trainable == "all":
-        return named_backbone(settings, input_shape, cifar_stem_init)
+        return own or named_backbone(settings, input_shape)
     if model.trainable != "none" and not (model.pretrained and model.is_transformer):
         raise UsageError(
             f"model.trainable={model.trainable} adds weights to a transformer's blocks, so "
             "model.pretrained must be a ViT or DINOv2"
         )
     if model.has_frozen_weights and not settings.stores_features:
-        return FrozenBackbone(named_backbone(settings, input_shape))
+        return FrozenBackbone(own or named_backbone(settings, input_shape))
     if len(input_shape) > 1:
         raise UsageError(
-            "a backbone that never trains needs model.pretrained or model.factory. Without them, "
-            "leave model.trainable at all, and give a closed-form method @adapt=True."
+            "a backbone that never trains needs model.pretrained or model.factory, or in `fit` a "
+            "`backbone`. Without one, leave model.trainable at all, and give a closed-form method "
+            "adapt=True."
         )
     return Identity(RowScale.of(settings))
 
 
-def named_backbone(
-    settings: Settings, input_shape: tuple[int, ...], cifar_stem_init: Initializer = UNIFORM_FAN_IN
-) -> nn.Module:
-    """Builds the network that the settings name, whether it trains or not."""
+def named_backbone(settings: Settings, input_shape: tuple[int, ...]) -> nn.Module:
+    """Returns the built-in network that the settings name, whether it trains or not."""
     model, viewed = settings.model, viewed_shape(settings.data, input_shape)
-    if model.factory:
-        return users_backbone(model, viewed)[0]
     if len(input_shape) == 1 and model.pretrained:
         raise UsageError("model.pretrained needs images, but the data is feature rows")
     if len(input_shape) == 1 or model.backbone == "mlp":
         return MLP(model.width, RowScale.of(settings))
     if not model.is_transformer:
-        return ResNet(model.width, model.stem, cifar_stem_init, settings.precision, model.backbone)
+        stem_init = UNIFORM_FAN_IN if settings.protocol == "shift" else HE_FAN_OUT
+        return ResNet(model.width, model.stem, stem_init, settings.precision, model.backbone)
     if model.width % model.heads or min(viewed[:2]) < model.patch_size:
         raise UsageError("model.heads must divide model.width, and model.patch_size fit an image")
     return ViT(model, settings.precision)

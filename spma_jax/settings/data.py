@@ -1,54 +1,66 @@
 """The settings of a data source. A field's comment is its entry in the config reference."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 from spma_jax.settings.fields import (
     CountOrZero,
     Fraction,
     NonNegative,
     Positive,
-    Rule,
+    Role,
     Section,
     Seed,
-    one_of,
+    rule,
+    setting,
 )
 from spma_jax.system.errors import UsageError
 
-_RANGE = Rule(lambda ends: not ends or (len(ends) == 2 and ends[0] < ends[1]), "LOW,HIGH")
-_Standardize = Annotated[str, one_of("auto", "always", "coarse", "never")]
-_IMAGE_SIZE = Rule(lambda side: side == 0 or 4 <= side <= 1024, "0, or between 4 and 1024")
-_Labels = Annotated[str, one_of("checked", "distinct", "verbatim")]
-_Pixels = Annotated[str, one_of("checked", "verbatim")]
+_RANGE = rule(lambda ends: not ends or (len(ends) == 2 and ends[0] < ends[1]), "LOW,HIGH")
+_SIDE = rule(lambda side: side == 0 or 4 <= side <= 1024, "0, or between 4 and 1024")
+_Standardize = Literal["auto", "always", "coarse", "never"]
+
+VIEW = Role.IMAGES | Role.FIXED  # The network was trained on images that look so.
+_OF_WEIGHTS = VIEW | Role.FROM_WEIGHTS
+_ROW_SCALE = Role.ROWS | Role.FIXED | Role.FILLED_IN
 
 
 class DataSettings(Section):
-    source: str = "tfds:cifar10"  # A folder, archive, .csv or .npz; tfds:NAME, digits or ribbon.
+    # A folder, archive, .csv or .npz; tfds:NAME, digits or ribbon.
+    source: str = setting("tfds:cifar10", Role.PATH | Role.FIXED)
     train_per_class: CountOrZero = 0  # Keeps so many of each class; 0 keeps all.
     test_per_class: CountOrZero = 0  # The same for the test set.
-    crop_padding: CountOrZero = 0  # Pads training images by so many pixels, and crops at random.
-    flip: bool = False  # Mirrors training images at random.
-    mean: tuple[float, ...] = (0.0,)  # Subtracted from pixels in 0..1: one value, or three.
-    std: tuple[Positive, ...] = (1.0,)  # Divides them after that.
-    stream_above_gb: NonNegative = 2.0  # Images that take more than this stay off the device.
-    image_size: Annotated[int, _IMAGE_SIZE] = 0  # The side of the network's input; 0 chooses.
-    min_crop_area: Fraction = 0.0  # Trains on random windows of at least this share; 0 for none.
-    trivial_augment: bool = False  # Applies TrivialAugmentWide, after the crop and the flip.
-    test_share: Fraction | None = None  # Held out of a source with no test set; None chooses.
-    split_seed: Seed = 0  # Draws that hold-out, and the examples that the caps keep.
+    crop_padding: CountOrZero = setting(0, Role.IMAGES)  # Pads by so many pixels for a random crop.
+    flip: bool = setting(False, Role.IMAGES)  # Mirrors training images at random.
+    # Subtracted from pixels in 0..1: one value, or three.
+    mean: tuple[float, ...] = setting((0.0,), _OF_WEIGHTS)
+    std: tuple[Positive, ...] = setting((1.0,), _OF_WEIGHTS)  # Divides them after that.
+    stream_above_gb: NonNegative = setting(2.0, Role.LAUNCH)  # Larger data stays off the device.
+    image_size: Annotated[int, _SIDE] = setting(0, _OF_WEIGHTS)  # The input's side; 0 chooses.
+    min_crop_area: Fraction = setting(0.0, VIEW)  # The least share in a random window; 0 for none.
+    trivial_augment: bool = setting(False, Role.IMAGES)  # Applies TrivialAugmentWide, last of all.
+    # Held out of a source with no test set; None chooses.
+    test_share: Fraction | None = setting(None, Role.ONCE)
+    split_seed: Seed = setting(0, Role.ONCE)  # Draws that hold-out, and what the caps keep.
     group_equal: bool = True  # Keeps equal examples on one side of every split.
-    sample: Annotated[str, one_of("random", "first")] = "random"  # Which examples the caps keep.
-    labels: _Labels = "checked"  # distinct accepts A beside a; verbatim also leaves spaces alone.
-    fit: Annotated[str, one_of("pad", "crop")] = "pad"  # How an oblong photo becomes a square.
-    pixels: _Pixels = "checked"  # verbatim leaves HDR dim, skips .hif, and accepts dark images.
+    sample: Literal["random", "first"] = "random"  # Which examples the caps keep.
+    # distinct accepts A beside a; verbatim also leaves spaces alone.
+    labels: Literal["checked", "distinct", "verbatim"] = "checked"
+    fit: Literal["pad", "crop"] = setting("pad", VIEW)  # How an oblong photo becomes a square.
+    # verbatim leaves HDR dim, skips .hif, and accepts dark images.
+    pixels: Literal["checked", "verbatim"] = setting("checked", Role.IMAGES)
     validation: bool = False  # Scores on held-out training images, and reads no test image.
-    interpolation: Annotated[str, one_of("bilinear", "bicubic")] = "bilinear"  # Of stored images.
-    pixel_range: Annotated[tuple[float, ...], _RANGE] = ()  # Black and white, in deep image files.
-    central_crop: bool = False  # Shows the network the central 7/8, whatever `fit` says.
-    paper_classes: tuple[str, ...] = ()  # If the source has all these classes, keeps only them.
-    standardize: _Standardize = "auto"  # Feature rows; auto gives heads coarse, if they need it.
-    check_scale: bool = True  # Refuses feature rows that are far out of scale with the others.
-    row_mean: tuple[float, ...] = ()  # Subtracted from each feature; by default its training mean.
-    row_std: tuple[Positive, ...] = ()  # Divides it after that.
+    interpolation: Literal["bilinear", "bicubic"] = setting("bilinear", VIEW)  # Of stored images.
+    # Black and white, in deep image files.
+    pixel_range: Annotated[tuple[float, ...], _RANGE] = setting((), VIEW | Role.FILLED_IN)
+    central_crop: bool = setting(False, VIEW)  # Shows the network the central 7/8, whatever `fit`.
+    # If the source has all these classes, keeps only them.
+    paper_classes: tuple[str, ...] = setting((), Role.RUN_ONLY)
+    # Feature rows; auto gives heads coarse, if they need it.
+    standardize: _Standardize = setting("auto", _ROW_SCALE)
+    # Refuses feature rows that are far out of scale with the others.
+    check_scale: bool = setting(True, Role.ROWS | Role.LAUNCH | Role.ONCE)
+    row_mean: tuple[float, ...] = setting((), _ROW_SCALE)  # Subtracted; by default, the mean.
+    row_std: tuple[Positive, ...] = setting((), _ROW_SCALE)  # Divides each feature after that.
 
     @property
     def stored_side(self) -> int:

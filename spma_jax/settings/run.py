@@ -2,67 +2,63 @@
 
 import dataclasses
 import keyword
-from collections.abc import Mapping
-from typing import Annotated, Any
+from typing import Annotated, Literal, Self
 
 from spma_jax.settings.data import DataSettings
 from spma_jax.settings.fields import (
     AT_MOST_EPOCHS,
-    DISTINCT,
     Count,
     CountOrZero,
     NonNegative,
     Positive,
-    Rule,
+    Role,
     Section,
     Seed,
-    leaves,
-    one_of,
+    Values,
+    rule,
+    setting,
 )
 from spma_jax.system import limits
-from spma_jax.system.errors import UsageError
 
-OWN = "own"  # the field of `presets` for every method that a user has written
-# The methods of a workdir share their data, their kind of network and their launch.
-_SAME_FOR_ALL = (
-    *("protocol", "methods", "seeds", "precision", "checkpoint_seconds", "log_every", "sweep."),
-    *("steps_per_dispatch", "diagnostics", "data.", "shift.", "num_tasks", "first_task_classes"),
-    *("base", "model.", "task_sizes", "calibrate", "keep_tasks", "wandb_project"),
-)
-_FREE_FOR_EACH = (
-    "model.feature_dim",
-    "model.feature_layer",
-    "model.trainable",
-    "model.lora_rank",
-    "model.adapter_width",
-)
-_BACKBONES = ("resnet18", "resnet34", "resnet50", "vit", "dinov2", "mlp")
-_FEW = Rule(lambda seeds: len(seeds) <= limits.SEEDS, f"at most {limits.SEEDS:,} values")
-_Seeds = Annotated[tuple[Seed, ...], _FEW, DISTINCT]
-_Epochs = Annotated[CountOrZero, AT_MOST_EPOCHS]
-_Layer = Annotated[str, one_of("latent", "backbone")]
-_Activation = Annotated[str, one_of("gelu", "gelu_tanh", "quick_gelu", "relu", "silu")]
-_BatchNorm = Annotated[str, one_of("masked", "plain")]
+OWN = "own"  # the entry of `presets` for every method that a user has written
+LAUNCH = Role.LAUNCH | Role.COMMON
+_ARCHITECTURE = Role.NETWORK | Role.FROM_WEIGHTS
+_ADDED = Role.NETWORK | Role.PER_METHOD  # to the backbone
+
+_DISTINCT = rule(lambda all: 0 < len(all) == len(set(all)), "one or more values with no repeats")
+_FEW = rule(lambda seeds: len(seeds) <= limits.SEEDS, f"at most {limits.SEEDS:,} values")
+Epochs = Annotated[CountOrZero, AT_MOST_EPOCHS]
+Backbone = Literal["resnet18", "resnet34", "resnet50", "vit", "dinov2", "mlp"]
+_Activation = Literal["gelu", "gelu_tanh", "quick_gelu", "relu", "silu"]
 
 
 class ModelSettings(Section):
-    backbone: Annotated[str, one_of(*_BACKBONES)] = "resnet18"  # Feature rows get the MLP.
-    stem: Annotated[str, one_of("cifar", "imagenet")] = "cifar"  # 3x3, or 7x7 and two strides.
-    width: Count = 64  # The channels of a ResNet's first stage, or the width of the others.
-    feature_dim: Count = 128  # The width of the features that SPMA's and GATF's losses see.
-    feature_layer: _Layer = "latent"  # In a shift, the layer whose geometry is kept and measured.
-    pretrained: str = ""  # A hub NAME[@REVISION], folder or file. It sets the architecture.
-    factory: str = ""  # Your own backbone, as FILE.py:FUNCTION.
-    trainable: Annotated[str, one_of("all", "lora", "adapter", "none")] = "all"  # Of the backbone.
-    lora_rank: Count = 10  # Of the updates to each block's query and value.
-    adapter_width: Count = 64  # Of the adapter beside each block's MLP.
-    depth: Count = 12  # A transformer's blocks.
-    heads: Count = 1  # Its attention heads.
-    patch_size: Count = 16  # The side of its patches, in pixels.
-    norm_epsilon: Positive = 1e-6  # Of its LayerNorms.
-    activation: _Activation = "gelu"  # Of its MLPs.
-    pooling: Annotated[str, one_of("token", "mean")] = "token"  # The class token, or the patches.
-    batch_norm: _BatchNorm = "masked"  # In your own backbone; plain counts a batch's padding too.
+    # Feature rows get the MLP. From Python, it may also be a Flax module.
+    backbone: Backbone = setting("resnet18", _ARCHITECTURE | Role.IMAGES)
+    # 3x3, or 7x7 and two strides.
+    stem: Literal["cifar", "imagenet"] = setting("cifar", _ARCHITECTURE | Role.IMAGES)
+    # The channels of a ResNet's first stage, or the width of the others.
+    width: Count = setting(64, _ARCHITECTURE | Role.PER_METHOD)
+    feature_dim: Count = setting(128, _ADDED)  # The width of the features that SPMA and GATF see.
+    # In a shift, the layer whose geometry is kept and measured.
+    feature_layer: Literal["latent", "backbone"] = setting("latent", _ADDED)
+    pretrained: str = setting("", Role.PATH)  # A hub NAME[@REVISION], a folder or a file.
+    factory: str = setting("", Role.PATH)  # Your own backbone, as FILE.py:FUNCTION.
+    # Of the backbone.
+    trainable: Literal["all", "lora", "adapter", "none"] = setting("all", Role.PER_METHOD)
+    # Of the updates to each block's query and value.
+    lora_rank: Count = setting(10, _ADDED, when=lambda model: model.trainable == "lora")
+    # Of the adapter beside each block's MLP.
+    adapter_width: Count = setting(64, _ADDED, when=lambda model: model.trainable == "adapter")
+    depth: Count = setting(12, _ARCHITECTURE)  # A transformer's blocks.
+    heads: Count = setting(1, _ARCHITECTURE)  # Its attention heads.
+    patch_size: Count = setting(16, _ARCHITECTURE)  # The side of its patches, in pixels.
+    norm_epsilon: Positive = setting(1e-6, _ARCHITECTURE)  # Of its LayerNorms.
+    activation: _Activation = setting("gelu", _ARCHITECTURE)  # Of its MLPs.
+    pooling: Literal["token", "mean"] = setting("token", _ARCHITECTURE)  # Class token, or patches.
+    # In your own backbone; plain counts a batch's padding too, and each device apart.
+    batch_norm: Literal["masked", "plain"] = setting("masked", Role.NETWORK)
+    row_shape: tuple[Count, ...] = setting((), Role.NETWORK)  # Reshapes rows for your own backbone.
 
     @property
     def is_transformer(self) -> bool:
@@ -74,70 +70,42 @@ class ModelSettings(Section):
 
 
 class Sweep(Section):
-    grid: dict[str, Any] = dataclasses.field(default_factory=dict)  # The values to try, by field.
-    variants: dict[str, Any] = dataclasses.field(default_factory=dict)  # Named sets of changes.
+    grid: Values = dataclasses.field(default_factory=dict)  # The values to try, by field.
+    variants: Values = dataclasses.field(default_factory=dict)  # Named sets of changes.
     jobs: Count = 1  # Divides the runs among so many cluster jobs.
     index: CountOrZero = 0  # Which of those jobs this is, from 0.
 
 
-class MethodSettings(Section):
-    """The settings of one method. In a subclass, each annotated attribute is a config field.
-
-    Attributes:
-      replay_size: how many training examples to store for replay, in the incremental protocol.
-      replay_batch_size: how many of them each step replays.
-    """
-
-    replay_size = 0
-    replay_batch_size = 32
-
-    def __post_init__(self) -> None:
-        if self.replay_size < 0 or self.replay_batch_size < 1:
-            raise UsageError("replay_size must be at least 0, and replay_batch_size at least 1")
-
-    def _variants(self, presets: Any) -> Mapping[str, "MethodSettings"]:
-        """Named versions of the method, such as `no_anchor` in gatf@no_anchor."""
-        return {}
-
-    def _demands(self, settings: "Settings") -> dict[str, Any]:
-        """The protocol's fields that the method sets for itself, by their dotted paths."""
-        return {}
-
-    def _needs_examples(self, settings: "Settings") -> bool:
-        """Whether the method learns from stored training examples."""
-        return bool(self.replay_size)
-
-    def _unread(self, settings: "Settings") -> tuple[str, ...]:
-        """How the paths start of fields that the method's training holds, and yet ignores."""
-        additions = {"lora": "model.lora_rank", "adapter": "model.adapter_width"}
-        return tuple(path for kind, path in additions.items() if settings.model.trainable != kind)
-
-    def _idle_fields(self) -> tuple[str, ...]:
-        """The preset's own fields that its other ones switch off."""
-        return ()
-
-
 class Settings(Section):
-    protocol: str  # shift or incremental.
-    methods: Annotated[tuple[str, ...], DISTINCT]  # Each a name or FILE.py:NAME, and any @changes.
-    seeds: _Seeds  # Each draws its own weights, batches and noise.
-    epochs: _Epochs  # Of each task, or of each fine-tuning. Only an update can have 0.
+    protocol: str = setting("", Role.COMMON | Role.FIXED)  # shift or incremental.
+    # Each a name or FILE.py:NAME, and any @changes. From Python, also a `Method` or its class.
+    methods: Annotated[tuple[str, ...], _DISTINCT] = setting((), LAUNCH)
+    # Each draws its own weights, batches and noise.
+    seeds: Annotated[tuple[Seed, ...], _FEW, _DISTINCT] = setting((1,), LAUNCH)
+    epochs: Epochs = 200  # Of each task, or of each fine-tuning. Only an update can have 0.
     batch_size: Count = 256  # Over all devices together.
-    precision: Annotated[str, one_of("auto", "float32", "bfloat16")] = "auto"  # Of convolutions.
-    checkpoint_seconds: NonNegative = 300.0  # The time between saves; 0 saves as often as it can.
-    log_every: Count = 10  # Steps between log lines. Every step is checked for non-finite terms.
-    steps_per_dispatch: CountOrZero = 0  # In one call to the device; 0 means 10, or on a CPU 1.
-    calibrate: bool = True  # Records held-out scores, from which a model gets its probabilities.
-    keep_tasks: bool = False  # Keeps the model after every task or shift, for `export --task`.
-    wandb_project: str = ""  # Logs to this project of Weights & Biases too.
-    base: str = ""  # The built-in config that this one starts from. `get_config` sets it.
-    data: DataSettings = DataSettings()
-    model: ModelSettings = ModelSettings()
-    sweep: Sweep = Sweep()
-    presets: Any = None  # The `MethodSettings` of each method in the protocol's registry.
+    # Of the built-in backbones.
+    precision: Literal["auto", "float32", "bfloat16"] = setting(
+        "auto", Role.COMMON | Role.FILLED_IN
+    )
+    checkpoint_seconds: NonNegative = setting(300.0, LAUNCH)  # Between saves; 0 saves often.
+    log_every: Count = setting(10, LAUNCH)  # Steps between log lines. Every step is checked.
+    steps_per_dispatch: CountOrZero = setting(0, LAUNCH)  # In one call; 0 means 10, or on a CPU 1.
+    calibrate: bool = setting(True, LAUNCH)  # Records held-out scores, which give probabilities.
+    # Keeps the model after every task or shift, for `export --task`.
+    keep_tasks: bool = setting(False, LAUNCH | Role.RUN_ONLY)
+    wandb_project: str = setting("", LAUNCH | Role.RUN_ONLY)  # Logs to Weights & Biases too.
+    base: str = setting("", LAUNCH)  # The built-in config that this one starts from.
+    data: DataSettings = setting(DataSettings(), Role.COMMON)
+    model: ModelSettings = setting(ModelSettings(), Role.COMMON | Role.FIXED)
+    sweep: Sweep = setting(Sweep(), LAUNCH | Role.FIXED)
+    # Each method's own settings. They identify that method's runs, and not the workdir's.
+    presets: dict[str, Values] = dataclasses.field(
+        default_factory=dict, metadata={"roles": Role.LAUNCH}
+    )
 
-    def resolved(self) -> "Settings":
-        """With the fields filled in that follow from others."""
+    def resolved(self) -> Self:
+        """Returns the settings with the fields filled in that follow from others."""
         return self
 
     @property
@@ -150,37 +118,24 @@ class Settings(Section):
         is_frozen = self.model.trainable == "none" and self.model.has_frozen_weights
         return is_frozen and not self.data.is_augmented
 
-    def require_variable(self, path: str) -> None:
-        """Refuses a field that cannot differ between the methods of one workdir."""
-        is_width = path == "model.width" and not (self.model.pretrained or self.model.factory)
-        if path.startswith(_SAME_FOR_ALL) and not is_width and path not in _FREE_FOR_EACH:
-            raise UsageError(f"{path} must be the same for every method and variant of a workdir")
+    def preset_name(self, entry: str) -> str:
+        """Returns the key in `presets` of an entry of `methods`."""
+        name = as_identifier(split_variant(entry)[0])
+        return name if name in self.presets else OWN
 
 
-def is_own(name: str) -> bool:
-    """Whether an entry of `methods` is a user's own, as FILE.py:NAME is."""
-    return ".py:" in name or name.endswith(".py")
+def as_identifier(method: str) -> str:
+    """Returns a method's name as `presets` spells it, where pass is pass_."""
+    return f"{method}_" if keyword.iskeyword(method) else method
 
 
-def preset_field(name: str) -> str:
-    """The field of `presets` for an entry of `methods`."""
-    method = split_variant(name)[0]
-    return OWN if is_own(method) else method + "_" * keyword.iskeyword(method)
-
-
-def changes_for(method: str, values: Mapping[str, Any]) -> list[str]:
-    """Nested config values as FIELD=VALUE, without those of other methods' presets."""
-    own, changes = f"presets.{preset_field(method)}.", []
-    for path, value in (found := leaves(values)).items():
-        # A preset's own field takes the place of a shared one of that name.
-        if path.startswith(own) or not (path.startswith("presets.") or own + path in found):
-            text = ",".join(map(str, value)) if isinstance(value, tuple | list) else value
-            changes.append(f"{path.removeprefix(own)}={text}")
-    return changes
+def names_a_file(entry: str) -> bool:
+    """Returns True for an entry of `methods` such as FILE.py:NAME."""
+    return ".py:" in entry or entry.endswith(".py")
 
 
 def split_variant(name: str) -> tuple[str, str]:
-    """The method and the variant of an entry in `methods`, such as gatf@no_anchor."""
+    """Returns the method and the variant of an entry in `methods`, such as gatf@no_anchor."""
     method, _, variant = name.partition("@")
     return method, variant
 

@@ -9,14 +9,17 @@ from spma_jax.settings.fields import (
     NonNegative,
     Positive,
     Rate,
+    Role,
     Section,
     Weight,
+    setting,
 )
-from spma_jax.settings.run import DataSettings, Settings
+from spma_jax.settings.run import DataSettings, Epochs, Settings
 
 
 class ShiftDataSettings(DataSettings):
-    new_sources: tuple[str, ...] = ()  # Real new domains, in order. They replace `shift`.
+    # Real new domains, in order. They replace `shift`.
+    new_sources: tuple[str, ...] = setting((), Role.PATH | Role.FIXED)
 
 
 class ImageShift(Section):
@@ -45,15 +48,20 @@ class LossSettings(Section):
 
 
 class ShiftSettings(Settings):
-    data: ShiftDataSettings = ShiftDataSettings()
-    learning_rate: Rate = 5e-4  # The students' AdamW rate.
+    protocol = "shift"
+    methods = ("plain_ft", "anchor_ce", "er", "spma_og")
+    seeds = (7,)
+    epochs: Epochs = setting(5, Role.LATER)
+    data: ShiftDataSettings = setting(ShiftDataSettings(), Role.COMMON)
+    learning_rate: Rate = setting(5e-4, Role.LATER)  # The students' AdamW rate.
     weight_decay: Weight = 1e-4  # On all parameters, of teacher and students.
-    teacher_epochs: Annotated[Count, AT_MOST_EPOCHS] = 10  # On the old data.
-    teacher_learning_rate: Rate = 1e-3  # The teacher's AdamW rate.
-    teacher_holdout: Fraction = 0.0  # Keeps its best epoch on this share; 0 keeps the last.
-    shift: ImageShift = ImageShift()
-    anchors: AnchorSettings = AnchorSettings()
-    losses: LossSettings = LossSettings()
+    teacher_epochs: Annotated[Count, AT_MOST_EPOCHS] = setting(10, Role.RUN_ONLY)  # On old data.
+    teacher_learning_rate: Rate = setting(1e-3, Role.RUN_ONLY)  # The teacher's AdamW rate.
+    # Keeps its best epoch on this share; 0 keeps the last.
+    teacher_holdout: Fraction = setting(0.0, Role.RUN_ONLY | Role.COMMON | Role.PER_METHOD)
+    shift: ImageShift = setting(ImageShift(), Role.COMMON | Role.RUN_ONLY | Role.IMAGES)
+    anchors: AnchorSettings = setting(AnchorSettings(), Role.LATER)
+    losses: LossSettings = setting(LossSettings(), Role.LATER)
 
     @property
     def stores_features(self) -> bool:

@@ -1,6 +1,6 @@
 """The devices of a run, and how arrays are laid out on them."""
 
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import jax
 import numpy as np
@@ -13,7 +13,7 @@ Tree = TypeVar("Tree")
 AXIS_NAME = "devices"
 
 
-def fastest_safe_precision(device: Any = None) -> str:
+def fastest_safe_precision(device: jax.Device | None = None) -> str:
     """Returns "bfloat16" where it is native, and otherwise "float32", which is then faster."""
     device = device or jax.local_devices()[0]
     capability = str(getattr(device, "compute_capability", "0")).split(".")[0]
@@ -66,7 +66,7 @@ class Devices(NamedTuple):
         return jax.device_put(tree, jax.NamedSharding(mesh, jax.P(AXIS_NAME)))
 
     def local_shares(self, batch: np.ndarray) -> np.ndarray:
-        """This host's part of a batch of row indices, as (devices, share)."""
+        """Returns this host's part of a batch of row indices, as (devices, share)."""
         host = jax.process_index() if self.hosts > 1 else 0
         return batch.reshape(self.hosts, self.per_host, -1)[host]
 

@@ -4,12 +4,11 @@ import functools
 import math
 import time
 from collections.abc import Iterator
-from typing import Any
 
 import jax
 import numpy as np
 
-from spma_jax.training.procedure import Task
+from spma_jax.training.task import Task
 from spma_jax.training.step import Position
 
 # Tens of milliseconds at the papers' size, and a divisor of the steps between GATF's anchor solves.
@@ -25,7 +24,7 @@ class Throttle:
         self._is_on_cpu = jax.default_backend() == "cpu"
         self._is_slow, self._last_sent = True, -math.inf
 
-    def before_dispatch(self, running: Any) -> None:
+    def before_dispatch(self, running: object) -> None:
         if self._is_on_cpu and self._is_slow:
             jax.block_until_ready(running)
         now = time.monotonic()
@@ -54,7 +53,7 @@ def dispatches(task: Task, start: int, stop: int, length: int) -> Iterator[Posit
 
 
 def epoch_batches(task: Task, epoch: int) -> np.ndarray:
-    """The task's rows, shuffled for this epoch, as (steps, batch size). -1 pads the last."""
+    """Returns the task's rows, shuffled for this epoch, as (steps, batch size). -1 pads the last."""
     order = np.random.RandomState([int(task.seed), epoch]).permutation(task.rows)
     padded = np.pad(order, (0, -len(order) % task.batch_size), constant_values=-1)
     return padded.astype(np.int32).reshape(-1, task.batch_size)

@@ -1,70 +1,59 @@
 """Turns images into a frozen backbone's features once, so that methods learn from rows."""
 
 import functools
-import logging
 from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import replace
-from typing import Any, cast
 
+import flax.linen as nn
 import jax
 import numpy as np
 
-from spma_jax.data.arrays import Domain, row_digests
+from spma_jax.data.arrays import Domain, Inputs, row_digests
 from spma_jax.data.caches.features import FeatureCache
 from spma_jax.data.dataset import Dataset, View
-from spma_jax.networks.architectures import Embedding
+from spma_jax.networks.architectures import Architecture, Embedding, Head, Network, Params
 from spma_jax.networks.backbones import named_backbone, viewed_shape
-from spma_jax.networks.frozen import KEY, FrozenBackbone
+from spma_jax.networks.frozen import FrozenBackbone, with_frozen
 from spma_jax.networks.pretrained.checkpoint import digest_of
 from spma_jax.settings.run import Settings
 from spma_jax.system import caches, hosts
 from spma_jax.system.errors import DivergedError
-from spma_jax.training.inference import chunk_size, map_rows
-from spma_jax.training.procedure import Learner
+from spma_jax.training.inference import chunk_size, features_of
 from spma_jax.training.progress import Progress
 
-logger = logging.getLogger(__name__)
-
 _CHUNKS_IN_A_FILE = 25  # at most what a killed extraction loses
-
-
-def frozen_learner(variables: Any) -> Learner:
-    """A learner that holds only a frozen backbone, under the names that any other gives it."""
-    return Learner({}, {"backbone": {KEY: variables}})
-
-
-def frozen_network(settings: Settings, shape: tuple[int, ...]) -> Embedding:
-    backbone = FrozenBackbone(named_backbone(settings, shape))
-    return Embedding.unprojected(backbone, viewed_shape(settings.data, shape))
-
-
-def frozen_features(network: Embedding, learner: Learner, inputs: jax.Array) -> jax.Array:
-    return cast(jax.Array, network.apply(learner.variables, inputs))
 
 
 class Extractor:
     """A frozen backbone, for inputs that are stored with `shape`. Every host must call it."""
 
-    def __init__(self, settings: Settings, shape: tuple[int, ...], variables: Any) -> None:
-        self.network = frozen_network(settings, shape)
-        self.learner = frozen_learner(jax.device_put(variables))
-        self.row_shape = (self.network.feature_dim,)
+    def __init__(self, settings: Settings, shape: tuple[int, ...], own: nn.Module | None) -> None:
+        """`own` is the user's backbone, if there is one. Call `with_weights` before any use."""
+        backbone = FrozenBackbone(own or named_backbone(settings, shape))
+        architecture = Architecture(Embedding(backbone), Head(), viewed_shape(settings.data, shape))
+        self.network: Network = jax.eval_shape(architecture.init, 0)
+        self.row_shape = (architecture.feature_dim,)
         view = View.for_training(settings.data, shape)
         self._settings, self._shape, self._view = settings, shape, view and view.unaugmented()
 
-    def computed(self, inputs: Any) -> np.ndarray:
-        """The features of each input, without the cache."""
-        data = Dataset(inputs, np.zeros(len(inputs), np.int32), np.uint32(0), self._view)
-        return map_rows(frozen_features, self.network, self.learner, data, np.arange(len(inputs)))
+    def with_weights(self, variables: Params) -> "Extractor":
+        self.network = with_frozen(self.network, jax.device_put(variables))
+        return self
 
-    def features(self, *parts: Any) -> list[np.ndarray]:
-        """The features of each part's inputs. It computes only those that the cache lacks."""
+    def computed(self, inputs: Inputs) -> np.ndarray:
+        """Returns the features of each input, without the cache."""
+        return features_of(self.network, Dataset(inputs, None, np.uint32(0), self._view))
+
+    def features(self, *parts: Inputs, cached: bool = True) -> list[np.ndarray]:
+        """Returns the features of each part's inputs, and computes only what the cache lacks."""
         sizes = list(map(len, parts))
         every_key = np.concatenate(list(map(row_digests, parts)))
         keys, firsts, places = np.unique(every_key, return_index=True, return_inverse=True)
         # Hosts compute together, and so must agree on what is missing.
-        features, found = hosts.from_leader(lambda: list(self._cache.read(keys, *self.row_shape)))
+        features, found = np.zeros((len(keys), *self.row_shape), "f"), np.zeros(len(keys), bool)
+        if cached:
+            features, found = hosts.from_leader(lambda: [*self._cache.read(keys, *self.row_shape)])
         features, missing = np.array(features), np.flatnonzero(~found)
         progress = Progress(len(missing), silent=not hosts.is_leader(), unit="images")
         with closing(progress):
@@ -73,21 +62,24 @@ class Extractor:
                 features[places[rows]] = fresh = self.computed(inputs)
                 if not np.isfinite(fresh).all():
                     raise DivergedError("the frozen backbone gives features that are not finite")
-                hosts.from_leader(functools.partial(self._cache.add, every_key[rows], fresh))
+                if cached:
+                    hosts.from_leader(functools.partial(self._cache.add, every_key[rows], fresh))
                 progress.advance_by(len(rows))
-        if len(missing) and hosts.is_leader():
+        if cached and len(missing) and hosts.is_leader():
             caches.trim()
         return np.split(features[places], np.cumsum(sizes)[:-1])
 
-    def domain(self, images: Domain) -> Domain:
-        train, test = self.features(images.train.inputs, images.test.inputs)
+    def domain(self, images: Domain, cached: bool = True) -> Domain:
+        train, test = self.features(images.train.inputs, images.test.inputs, cached=cached)
         return replace(
             images,
             train=replace(images.train, inputs=train),
             test=replace(images.test, inputs=test),
         )
 
-    def _batches(self, parts: tuple[Any, ...], rows: np.ndarray) -> Iterator[tuple[Any, Any]]:
+    def _batches(
+        self, parts: tuple[Inputs, ...], rows: np.ndarray
+    ) -> Iterator[tuple[np.ndarray, Inputs]]:
         """Yields some `rows`, which count through all parts, and their inputs."""
         size, start = _CHUNKS_IN_A_FILE * chunk_size(self._shape), 0
         for inputs in parts:
@@ -100,10 +92,10 @@ class Extractor:
     @functools.cached_property
     def _cache(self) -> FeatureCache:
         model = self._settings.model
-        code: Any = model.heads, model.norm_epsilon, model.activation, model.pooling
+        code: object = model.heads, model.norm_epsilon, model.activation, model.pooling
         if model.factory:  # Its whole computation, since the file may import others.
-            inputs = np.zeros((1, *viewed_shape(self._settings.data, self._shape)), np.float32)
-            code = jax.jit(self.network.apply).lower(self.learner.variables, inputs).as_text()
-        weights = digest_of(self.learner.batch_stats), code, self._settings.precision
+            inputs = np.zeros((1, *self.network.architecture.input_shape), np.float32)
+            code = jax.jit(Network.features).lower(self.network, inputs).as_text()
+        weights = digest_of(self.network.batch_stats), code, self._settings.precision
         # Each kind of device rounds in its own way, and hosts may share a home folder.
         return FeatureCache.of(weights, self._shape, self._view, jax.devices()[0].device_kind)

@@ -3,7 +3,6 @@
 import collections
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any
 
 import jax
 import numpy as np
@@ -36,7 +35,9 @@ class Feed:
         return self._placed.replace(inputs=images, is_window=True)
 
 
-def _read_ahead(read: Callable[[Any], Dataset], items: Iterable[Any]) -> Iterator[Dataset]:
+def _read_ahead(
+    read: Callable[[np.ndarray], Dataset], items: Iterable[np.ndarray]
+) -> Iterator[Dataset]:
     # The order is a function of the step, so the reader has no state for a checkpoint to hold.
     with ThreadPoolExecutor(1) as reader:
         pending: collections.deque[Future[Dataset]] = collections.deque()

@@ -1,106 +1,123 @@
-"""The optimizer of the incremental protocol."""
+"""The optimizers that a phase of training can have."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
-from flax.traverse_util import flatten_dict, path_aware_map
 
-from spma_jax.settings.fields import NamedRates, Rate, Weight, share_of
+from spma_jax.networks.architectures import Params
+from spma_jax.settings.fields import Rate, Section, Weight, share_of
+
+# Returns whether the parameter at a path, such as ("network", ...), stands still in an epoch.
+IsHeld = Callable[[tuple[str, ...], jax.Array], jax.Array | bool]
 
 
-@dataclass(frozen=True)
-class Optimizer:
+class Sgd(Section):
     """Clips, decays, adds momentum and steps, with a rate that falls tenfold at each milestone."""
 
     learning_rate: Rate
-    milestones: tuple[int, ...]  # epochs, from 0
-    momentum: float
-    weight_decay: Weight
-    clip_norm: float  # 0 for none
-    rate_factors: NamedRates = ()  # for entries of the params, by name
+    milestones: tuple[int, ...] = ()  # epochs, from 0
+    momentum: float = 0.9
+    weight_decay: Weight = 0.0
+    clip_norm: float = 0.0  # 0 for none
+    head_rate_factor: Rate = 1.0
+    method_rate_factor: Rate = 1.0  # for the parameters of `init_params`
     adam: bool = False  # in place of the momentum
-    frozen_norms: bool = False  # holds BatchNorm's scales and offsets still
     # Columns of the head with no gradient get no decay, as if each task had a head of its own.
     spares_idle_heads: bool = False
     cosine_epochs: int = 0  # over which the rate falls along a cosine instead
 
-    _holds_settings = True
-
-    @classmethod
-    def of(cls, given: Any, epochs: int, momentum: float) -> "Optimizer":
-        """From the config's fields, or from those of the same names in a method's settings."""
-        # However short a run, its first epoch has the full rate.
-        milestones = tuple(max(share_of(epochs, share), 1) for share in given.milestones)
-        rest = given.weight_decay, given.clip_norm, (("head", given.head_rate_factor),)
-        cosine_epochs = epochs if getattr(given, "cosine_decay", False) else 0
-        milestones = () if cosine_epochs else milestones
-        return cls(given.learning_rate, milestones, momentum, *rest, cosine_epochs=cosine_epochs)
-
-    def build(self, is_frozen: Callable[[str, jax.Array], Any]) -> optax.GradientTransformation:
-        """`is_frozen(name, epoch)` holds an entry of the params still, decay and momentum too."""
-
-        def clip(gradients: Any, norm: jax.Array) -> Any:
-            factor = self.clip_norm / jnp.maximum(norm, self.clip_norm)
-            return jax.tree.map(lambda part: factor.astype(part.dtype) * part, gradients)
-
-        def decay(gradients: dict[str, Any], params: Any) -> dict[str, Any]:
-            decayed = optax.tree.add_scale(gradients, self.weight_decay, params)
-            if self.spares_idle_heads:
-                is_used = jnp.any(gradients["head"]["kernel"] != 0, axis=0)
-                decayed["head"] = {
-                    name: is_used * part if part.ndim else part
-                    for name, part in decayed["head"].items()
-                }
-            return decayed
-
-        def hold(updates: dict[str, Any], epoch: jax.Array) -> dict[str, Any]:
-            if self.frozen_norms:
-                updates = updates | {"network": _without_norms(updates["network"])}
-            return {
-                name: optax.tree.scale(jnp.where(is_frozen(name, epoch), 0.0, 1.0), part)
-                for name, part in updates.items()
-            }
-
-        def step(updates: Any, epoch: jax.Array) -> Any:
-            drops = sum(epoch >= milestone for milestone in self.milestones)
-            rate, factors = self.learning_rate * 0.1**drops, dict(self.rate_factors)
-            if self.cosine_epochs:
-                rate = self.learning_rate * optax.cosine_decay_schedule(1.0, self.cosine_epochs)(
-                    epoch
-                )
-            return {
-                name: optax.tree.scale(-rate * factors.get(name, 1), part)
-                for name, part in updates.items()
-            }
-
+    def build(self, hold: optax.GradientTransformation) -> optax.GradientTransformation:
         return optax.chain(
-            _given("gradient_norm", clip) if self.clip_norm else optax.identity(),
-            optax.stateless(decay),
-            _given("epoch", hold),
+            _given("gradient_norm", self._clipped) if self.clip_norm else optax.identity(),
+            optax.stateless(self._decayed),
+            hold,
             optax.scale_by_adam() if self.adam else optax.trace(self.momentum),
             # Reading the epoch, and not a step count, lets tasks of any size share one step.
-            _given("epoch", step),
+            _given("epoch", self._scaled),
         )
 
+    def _clipped(self, gradients: Params, norm: jax.Array) -> Params:
+        factor = self.clip_norm / jnp.maximum(norm, self.clip_norm)
+        return jax.tree.map(lambda part: factor.astype(part.dtype) * part, gradients)
 
-def _without_norms(updates: Any) -> Any:
-    norms = {path[:-1] for path in flatten_dict(updates) if path[-1] == "scale"}
+    def _decayed(self, gradients: Any, params: optax.Params | None) -> Params:
+        decayed = optax.tree.add_scale(gradients, self.weight_decay, params)
+        if self.spares_idle_heads:
+            is_used = jnp.any(gradients["head"]["kernel"] != 0, axis=0)
+            decayed["head"] = {
+                name: is_used * part if part.ndim else part
+                for name, part in decayed["head"].items()
+            }
+        return decayed
 
-    def held(path: tuple[Any, ...], update: jax.Array) -> jax.Array:
-        is_norm = path[:-1] in norms and path[-1] in ("scale", "bias")
-        return jnp.zeros_like(update) if is_norm else update
+    def _scaled(self, updates: Params, epoch: jax.Array) -> Params:
+        decay = 0.1 ** sum(epoch >= milestone for milestone in self.milestones)
+        if self.cosine_epochs:
+            decay = optax.cosine_decay_schedule(1.0, self.cosine_epochs)(epoch)
+        factors = {"head": self.head_rate_factor, "method": self.method_rate_factor}
+        return {
+            name: optax.tree.scale(-(self.learning_rate * decay) * factors.get(name, 1), part)
+            for name, part in updates.items()
+        }
 
-    return path_aware_map(held, updates)
+
+class AdamW(Section):
+    learning_rate: Rate
+    weight_decay: Weight = 0.0
 
 
-def _given(name: str, change: Callable[[Any, jax.Array], Any]) -> optax.GradientTransformation:
-    """Changes the updates by a value that the step hands to its optimizer."""
+# An optax transformation is used as it is.
+Optimizer = Sgd | AdamW | optax.GradientTransformation
 
-    def update(updates: Any, state: Any, params: Any = None, **values: Any) -> tuple[Any, Any]:
+
+def milestone_epochs(epochs: int, shares: tuple[float, ...]) -> tuple[int, ...]:
+    """Returns the epochs at those shares of a phase. The first epoch always has the full rate."""
+    return tuple(max(share_of(epochs, share), 1) for share in shares)
+
+
+def built(optimizer: Optimizer, is_held: IsHeld, holds_norms: bool) -> optax.GradientTransformation:
+    """Returns the optimizer as optax's. `holds_norms` holds each scale and offset of the network."""
+
+    def held(updates: Params, epoch: jax.Array) -> Params:
+        paths = [_names(path) for path, _ in jax.tree.leaves_with_path(updates)]
+        norms = {path[:-1] for path in paths if path[-1] == "scale"}
+
+        def scaled(path: tuple[str, ...], update: jax.Array) -> jax.Array:
+            is_norm = path[0] == "network" and path[:-1] in norms and path[-1] in ("scale", "bias")
+            is_still = (holds_norms and is_norm) | is_held(path, epoch)
+            return jnp.where(is_still, 0.0, 1.0).astype(update.dtype) * update
+
+        return jax.tree.map_with_path(lambda path, a: scaled(_names(path), a), updates)
+
+    if isinstance(optimizer, Sgd):
+        return optimizer.build(_given("epoch", held))
+    if isinstance(optimizer, AdamW):
+        optimizer = optax.adamw(optimizer.learning_rate, weight_decay=optimizer.weight_decay)
+
+    def update(
+        gradients: Any, state: optax.OptState, params: optax.Params | None = None, **values: Any
+    ) -> Any:
+        # Held twice, since weight decay would move a parameter that has no gradient.
+        updates: Any
+        updates, state = optimizer.update(held(gradients, values["epoch"]), state, params)
+        return held(updates, values["epoch"]), state
+
+    return optax.GradientTransformationExtraArgs(optimizer.init, update)
+
+
+def _names(path: jax.tree_util.KeyPath) -> tuple[str, ...]:
+    return tuple(jax.tree_util.keystr((key,), simple=True) for key in path)
+
+
+def _given(
+    name: str, change: Callable[[Params, jax.Array], Params]
+) -> optax.GradientTransformation:
+    """Returns a transformation of the updates by a value that the step hands to its optimizer."""
+
+    def update(updates: Any, state: optax.OptState, params: object = None, **values: Any) -> Any:
         return change(updates, values[name]), state
 
     return optax.GradientTransformationExtraArgs(optax.init_empty_state, update)

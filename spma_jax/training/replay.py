@@ -1,23 +1,21 @@
-"""The training examples that a `Method` stores, to replay them in later tasks."""
+"""The training examples that a method stores, to replay them in later tasks."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
-from spma_jax.data.arrays import places_in_class
+from spma_jax.data.arrays import first_per_class, places_in_class
 from spma_jax.data.dataset import Dataset, View
-from spma_jax.training.procedure import Step
 
 
 class StoredExamples(NamedTuple):
-    """A fixed number of places, of which the first `count` are filled."""
+    """A store of fixed size, whose first `count` rows are filled."""
 
-    inputs: Any  # as the source holds them, and so never augmented
-    labels: Any
-    count: Any
-    logits: Any = None  # as each was stored, and 0 for the classes that were still to come
+    inputs: np.ndarray  # as the source holds them, and so never augmented
+    labels: np.ndarray
+    count: np.ndarray
+    logits: np.ndarray | None = None  # as each was stored, and 0 for the classes still to come
+    domains: np.ndarray | None = None  # in a shift: 0 for the first data, 1 for the next, and so on
 
     @classmethod
     def blank(cls, size: int, shape: tuple[int, ...], logits: int = 0) -> "StoredExamples":
@@ -25,8 +23,23 @@ class StoredExamples(NamedTuple):
         outputs = np.zeros((size, logits), np.float32) if logits else None
         return cls(inputs, np.zeros(size, np.int32), np.zeros((), np.int32), outputs)
 
-    def renewed(self, data: Dataset, rows: np.ndarray, logits: Any = None) -> "StoredExamples":
-        """Takes in `rows` of the data, best first. The classes take the places in turn."""
+    @classmethod
+    def of_domain(
+        cls, data: Dataset, rows: np.ndarray, per_class: int, rng: np.random.RandomState
+    ) -> "StoredExamples":
+        """Returns a full store of random examples of each class, from those rows of the data."""
+        labels = np.asarray(data.labels)
+        drawn = rows[first_per_class(labels[rows], per_class, rng)]
+        count, domains = np.array(len(drawn), np.int32), np.zeros(len(drawn), np.int32)
+        return cls(data.stored_inputs(drawn), labels[drawn], count, domains=domains)
+
+    def data(self, view: View | None) -> Dataset:
+        return Dataset(self.inputs, self.labels, np.uint32(0), view)
+
+    def with_classes(
+        self, data: Dataset, rows: np.ndarray, logits: np.ndarray | None = None
+    ) -> "StoredExamples":
+        """Returns the store with `rows` of the data, best first. The classes share it equally."""
         size, count = len(self.labels), int(self.count)
         labels = np.concatenate([self.labels[:count], np.asarray(data.labels)[rows]])
         chosen = np.sort(np.lexsort((labels, places_in_class(labels)))[:size])
@@ -34,19 +47,24 @@ class StoredExamples(NamedTuple):
         inputs = np.concatenate([inputs, data.stored_inputs(rows[chosen[len(inputs) :] - count])])
         renewed = self.blank(size, inputs.shape[1:], 0 if logits is None else logits.shape[1])
         renewed.inputs[: len(chosen)], renewed.labels[: len(chosen)] = inputs, labels[chosen]
-        if logits is not None:
+        if not (logits is None or self.logits is None or renewed.logits is None):
             renewed.logits[: len(chosen)] = np.concatenate([self.logits[:count], logits])[chosen]
         return renewed._replace(count=np.array(len(chosen), np.int32))
 
-    def data(self, view: View | None) -> Dataset:
-        return Dataset(self.inputs, self.labels, np.uint32(0), view)
-
-    def drawn(self, step: Step, size: int) -> jax.Array:
-        """The places of this step's examples, for all devices."""
-        return jax.random.randint(jax.random.split(step.key("replay"))[0], (size,), 0, self.count)
-
-    def local_batch(self, step: Step, view: View | None, size: int) -> tuple[Any, Any, Any]:
-        """This device's inputs, labels and mask, of `size` examples drawn and augmented anew."""
-        rows, view_key = step.share(self.drawn(step, size)), jax.random.split(step.key("replay"))[1]
-        mask = jnp.full(len(rows), self.count > 0)
-        return self.data(view).load(rows, view_key), self.labels[rows], mask
+    def with_domain(
+        self, data: Dataset, per_class: int, rng: np.random.RandomState
+    ) -> "StoredExamples":
+        """Returns the store with a further domain. Within a class, the domains share it equally."""
+        assert self.domains is not None
+        fresh = self.of_domain(data, np.arange(len(data.labels)), per_class, rng)
+        order, number = (
+            rng.permutation(len(self.labels) + len(fresh.labels)),
+            self.domains.max() + 1,
+        )
+        inputs = np.concatenate([self.inputs, fresh.inputs])[order]
+        labels = np.concatenate([self.labels, fresh.labels])[order]
+        domains = np.concatenate([self.domains, np.full_like(fresh.labels, number)])[order]
+        queue = np.lexsort((domains, places_in_class(labels * (number + 1) + domains)))
+        chosen = queue[first_per_class(labels[queue], per_class)]
+        count = np.array(len(chosen), np.int32)
+        return StoredExamples(inputs[chosen], labels[chosen], count, domains=domains[chosen])

@@ -1,7 +1,8 @@
 """The training step, compiled by jit for one device and by pmap for several."""
 
+import abc
 import functools
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -9,45 +10,63 @@ import numpy as np
 import optax
 
 from spma_jax.data.dataset import Dataset
+from spma_jax.networks.architectures import Params
 from spma_jax.networks.frozen import with_frozen, without_frozen
+from spma_jax.settings.fields import Section
 from spma_jax.training.devices import Devices
-from spma_jax.training.procedure import Learner, Procedure, Report, Step, device_share
 from spma_jax.training.programs import Program, compiled
+from spma_jax.training.task import Step, Tree, device_share
 
-Terms = dict[str, jax.Array]
+Terms = dict[str, jax.Array]  # scalars by name
+Array = np.ndarray | jax.Array
+_Packed = tuple[jax.Array, list[jax.Array]]
+
+
+class Objective(Section, abc.ABC):
+    """What a phase minimises, and how. It holds no arrays, and equal ones share a compiled step."""
+
+    @abc.abstractmethod
+    def optimizer(self) -> optax.GradientTransformation:
+        """Returns the optimizer. Its `update` may take `epoch=` and `gradient_norm=`."""
+
+    @abc.abstractmethod
+    def gradients(
+        self, params: Params, batch_stats: Params, constants: Any, step: Step
+    ) -> tuple[Params, Terms, Params]:
+        """Returns the whole batch's gradients, its terms with their "total", and new statistics."""
 
 
 class Carry(NamedTuple):
     """What a step changes. Its buffers are donated to the next step."""
 
-    params: Any
-    batch_stats: Any
+    params: Params
+    batch_stats: Params
     optimizer: optax.OptState
 
 
 class Position(NamedTuple):
     """A step's batch and place in its task. A dispatch stacks its steps along a first axis."""
 
-    batch: Any  # rows of the data; -1 pads, and a batch of only padding changes nothing
-    step: Any  # from 0
-    epoch: Any
-    task_seed: Any
+    batch: Array  # rows of the data; -1 pads, and a batch of only padding changes nothing
+    step: Array  # from 0
+    epoch: Array
+    task_seed: Array
 
 
-def step_keys(task_seed: Any, step: Any) -> tuple[jax.Array, jax.Array]:
+def step_keys(task_seed: Array, step: Array) -> tuple[jax.Array, jax.Array]:
     """Returns this step's augmentation key, and the task's key, which is equal in every step."""
     view_key, task_key = jax.random.split(jax.random.key(task_seed))
     return jax.random.fold_in(view_key, step), task_key
 
 
 def train_step(
-    method: Procedure,
+    objective: Objective,
     axis_name: str | None,
     carry: Carry,
-    memory: Any,
+    constants: object,
     at: Position,
     data: Dataset,
-    frozen: Any = None,
+    frozen: Params | None = None,
 ) -> tuple[Carry, Terms]:
     rows = jnp.where(at.batch >= 0, at.batch, at.batch[0])
     view_key, task_key = step_keys(at.task_seed, at.step)
@@ -62,37 +81,34 @@ def train_step(
         axis_name=axis_name,
     )
 
-    def loss(params: Any) -> tuple[jax.Array, Report]:
-        return method.loss(Learner(params, *with_frozen((carry.batch_stats, memory), frozen)), step)
-
-    (total, report), gradients = jax.value_and_grad(loss, has_aux=True)(carry.params)
-    if axis_name is not None:
-        gradients = jax.lax.pmean(gradients, axis_name)
+    batch_stats, constants = with_frozen((carry.batch_stats, constants), frozen)
+    gradients, terms, batch_stats = objective.gradients(carry.params, batch_stats, constants, step)
     norm = optax.tree.norm(pack(gradients))
-    update = optax.with_extra_args_support(method.optimizer()).update
+    update = optax.with_extra_args_support(objective.optimizer()).update
     extras = {"epoch": at.epoch, "gradient_norm": norm}
     updates, optimizer = update(gradients, carry.optimizer, carry.params, **extras)
-    params = optax.apply_updates(carry.params, updates)
-    terms = {**report.terms, "total": total, "gradient_norm": norm}
-    return Carry(params, without_frozen(report.batch_stats), optimizer), terms
+    params = cast(Params, optax.apply_updates(carry.params, updates))
+    return Carry(params, without_frozen(batch_stats), optimizer), terms | {"gradient_norm": norm}
 
 
 def train_steps(
-    method: Procedure,
+    objective: Objective,
     axis_name: str | None,
     carry: Carry,
-    memory: Any,
+    constants: object,
     positions: Position,
     data: Dataset,
-    frozen: Any = None,
+    frozen: Params | None = None,
 ) -> tuple[Carry, Terms]:
     """Runs the steps of one dispatch. Each returned term has one value for each step."""
-    step = functools.partial(train_step, method, axis_name, memory=memory, data=data, frozen=frozen)
+    step = functools.partial(
+        train_step, objective, axis_name, constants=constants, data=data, frozen=frozen
+    )
     if len(positions.step) == 1:
         carry, terms = step(carry, at=jax.tree.map(lambda field: field[0], positions))
         return carry, jax.tree.map(lambda term: jnp.asarray(term)[None], terms)
 
-    def packed_step(before: Any, at: Position) -> tuple[Any, Any]:
+    def packed_step(before: _Packed, at: Position) -> tuple[_Packed, Terms]:
         after, terms = step(unpack(before, carry), at=at)
         # A loop of fixed length never asks the host whether to go on, and compiles only once.
         return optax.tree.where(at.batch[0] >= 0, pack(after), before), terms
@@ -101,8 +117,8 @@ def train_steps(
     return unpack(packed, carry), terms
 
 
-def compiled_steps(method: Procedure, devices: Devices) -> Program:
-    return compiled(train_steps, devices, method, donates=True)
+def compiled_steps(objective: Objective, devices: Devices) -> Program:
+    return compiled(train_steps, devices, objective, donates=True)
 
 
 # cuDNN takes kernels with the output channels first.
@@ -113,7 +129,7 @@ def _is_vector(leaf: jax.Array) -> bool:
     return leaf.ndim == 1 and leaf.dtype == jnp.float32
 
 
-def pack(tree: Any) -> tuple[jax.Array, list[jax.Array]]:
+def pack(tree: object) -> _Packed:
     """Joins the float vectors, and puts kernels in cuDNN's layout, to save a loop's launches."""
     leaves = jax.tree.leaves(tree)
     vectors = [jnp.zeros(0, jnp.float32), *filter(_is_vector, leaves)]
@@ -121,8 +137,8 @@ def pack(tree: Any) -> tuple[jax.Array, list[jax.Array]]:
     return jnp.concatenate(vectors), [a.transpose(_TO_CUDNN) if a.ndim == 4 else a for a in others]
 
 
-def unpack(packed: tuple[jax.Array, list[jax.Array]], like: Any) -> Any:
-    """Rebuilds a packed pytree in the structure of `like`. XLA fuses the slices into their uses."""
+def unpack(packed: _Packed, like: Tree) -> Tree:
+    """Returns a packed pytree in the structure of `like`. XLA fuses the slices into their uses."""
     ends = np.cumsum([leaf.size for leaf in jax.tree.leaves(like) if _is_vector(leaf)], dtype=int)
     vectors = iter(jnp.split(packed[0], ends[:-1]))
     others = (a.transpose(_FROM_CUDNN) if a.ndim == 4 else a for a in packed[1])

@@ -1,1 +1,0 @@
-"""The class-incremental protocol: tasks of new classes, learned one after another."""

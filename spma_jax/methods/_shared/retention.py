@@ -1,0 +1,47 @@
+"""SPMA-OG's objective on the stored examples, for both protocols."""
+
+import jax
+import jax.numpy as jnp
+
+from spma_jax import losses
+from spma_jax.charts import ChartMemory
+from spma_jax.method import Batch, MethodSettings, Terms, Weighted, is_on
+from spma_jax.settings.fields import Weight
+
+_NO_CHANCE = -1e4  # as a logit. Minus infinity would make the divergence NaN.
+
+
+class RetentionSettings(MethodSettings):
+    """The weights of SPMA-OG. A term of weight 0 is neither computed nor logged."""
+
+    anchor: Weight = 1.0  # The weight of the stored examples' cross-entropy.
+    distillation: Weight = 0.9  # The weight of `distillation_loss` on their old classes.
+    geometry: Weight = 0.1  # The weight of `geometry_loss` on them.
+    smoothness: Weight = 0.05  # The weight of `smoothness_loss` on them.
+    chart: Weight = 0.0875  # The weight of `chart_loss` on them.
+    drift: Weight = 0.0015  # The weight of `parameter_drift_loss`.
+    final_alpha: Weight = 0.1  # The last epoch's factor on all weights but `anchor`.
+    final_beta: Weight = 0.25  # The last epoch's factor on `anchor`.
+
+
+def anchor_terms(anchors: Batch, charts: ChartMemory, **options: float) -> dict[str, jax.Array]:
+    """Returns the unweighted terms on a batch of stored examples. `options` are `retention_loss`'s."""
+    both = anchors.logits, anchors.old_logits
+    logits = [jnp.where(anchors.old_classes, each, _NO_CHANCE) for each in both]
+    features = anchors.features, anchors.old_features
+    _, terms = losses.retention_loss(
+        *features, *logits, charts, where=anchors.mask, return_terms=True, **options
+    )
+    return {"anchor": anchors.cross_entropy()} | terms
+
+
+def scheduled(terms: dict[str, jax.Array], settings: RetentionSettings, batch: Batch) -> Terms:
+    """Gives each term its weight in this epoch, and logs the two schedules beside them."""
+    elapsed = batch.epoch / max(batch.phase.epochs - 1, 1)
+    alpha = 1 + (settings.final_alpha - 1) * elapsed
+    beta = 1 + (settings.final_beta - 1) * elapsed
+    weighted: Terms = {"alpha": Weighted(0, alpha), "beta": Weighted(0, beta)}
+    for name, term in terms.items():
+        if is_on(weight := getattr(settings, name)):
+            weighted[name] = Weighted((beta if name == "anchor" else alpha) * weight, term)
+    return weighted

@@ -1,0 +1,45 @@
+"""Dark experience replay, DER++ (Buzzega et al., 2020)."""
+
+import jax.numpy as jnp
+
+from spma_jax.method import Batch, Phase, Terms
+from spma_jax.methods._shared.own_optimizer import Rehearsal
+from spma_jax.settings.fields import Weight
+
+
+class DerPlusPlus(Rehearsal):
+    """Replays stored examples, and holds them to the logits that they had when they were stored.
+
+    Example:
+      model = spma_jax.fit(DerPlusPlus(replay_size=200), x, y).update(x_new, y_new)
+    """
+
+    class Settings(Rehearsal.Settings):
+        learning_rate = 0.03
+        weight_decay = 0.0
+        epoch_share = 0.25
+        batch_share = 0.125
+        milestones = (0.7, 0.9)
+        replay_batch_size = 64
+        logit_matching: Weight = 0.3  # The weight of the stored logits' error, on half of those.
+        replayed: Weight = 0.5  # The weight of the other half's cross-entropy.
+
+    settings: Settings
+    stores_logits = True
+
+    def later_phases(self, phase: Phase) -> list[Phase]:
+        return super().later_phases(phase.with_optimizer(momentum=0.0))
+
+    def loss(self, batch: Batch) -> Terms:
+        assert batch.replay is not None
+        half = len(batch.replay.mask) // 2
+        first, second = batch.replay.take(slice(half)), batch.replay.take(slice(half, None))
+        assert first.stored_logits is not None
+        is_stored = first.stored_logits != 0
+        errors = jnp.square(first.logits - first.stored_logits).sum(1, where=is_stored)
+        matching = first.mean(errors / jnp.maximum(is_stored.sum(1), 1))
+        return {
+            "cross_entropy": batch.cross_entropy(batch.seen_classes),
+            "logit_matching": self.settings.logit_matching * matching,
+            "replayed": self.settings.replayed * second.cross_entropy(),
+        }

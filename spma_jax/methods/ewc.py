@@ -1,0 +1,78 @@
+"""Elastic weight consolidation (Kirkpatrick et al., 2017)."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from spma_jax.method import Batch, CurrentTask, Network, Params, Setup, Terms, jitted
+from spma_jax.methods._shared.own_optimizer import OwnOptimizer
+from spma_jax.settings.fields import Positive, Weight
+
+_ROWS_A_GRADIENT = 32
+
+
+class Importance(NamedTuple):
+    fisher: Params  # one value for each of the backbone's weights
+
+
+class Ewc(OwnOptimizer[Importance]):
+    """Holds each weight near its old value, by one running Fisher information.
+
+    Example:
+      model = spma_jax.fit(Ewc(), x, y).update(x_new, y_new)
+    """
+
+    class Settings(OwnOptimizer.Settings):
+        learning_rate = 0.1
+        epoch_share = 0.9
+        milestones = (0.39, 0.67, 0.84)
+        penalty: Weight = 1000 / 128  # Its weight. PyCIL's is for a 128th of the information.
+        fisher_cap: Positive = 1e-4 * 128  # The most that one weight's information can be.
+
+    settings: Settings
+
+    def init_memory(self, setup: Setup) -> Importance:
+        return Importance(setup.params["network"])
+
+    def loss(self, batch: Batch[Importance]) -> Terms:
+        now, before = (network.params["network"] for network in (batch.network, batch.old_network))
+        costs = jax.tree.map(lambda f, a, b: f * (a - b) ** 2, batch.memory.fisher, now, before)
+        return super().loss(batch) | {"penalty": self.settings.penalty / 2 * optax.tree.sum(costs)}
+
+    def end_task(self, task: CurrentTask[Importance]) -> Importance:
+        share = task.new_classes.sum() / (task.old_classes | task.new_classes).sum()
+
+        def blend(old: np.ndarray, new: np.ndarray) -> np.ndarray:
+            return (1 - share) * old + share * np.minimum(new, self.settings.fisher_cap)
+
+        return Importance(jax.tree.map(blend, task.memory.fisher, fisher_information(task)))
+
+
+def fisher_information(task: CurrentTask) -> Params:
+    """Returns the diagonal for one image, over the backbone's weights."""
+    count, seen = len(task.labels), task.old_classes | task.new_classes
+    total = jax.tree.map(lambda array: np.zeros_like(array), task.network.params["network"])
+    network, add = jax.device_put(task.network), jitted(_add_squared_score)
+    for start in range(0, count, _ROWS_A_GRADIENT):
+        rows = np.arange(start, start + _ROWS_A_GRADIENT)
+        inputs, seed = task.inputs(rows % count, augmented=True), task.rng.randint(2**31)
+        total = add(total, network, inputs, rows < count, seen, np.uint32(seed))
+    return jax.tree.map(lambda array: np.asarray(array) / count, total)
+
+
+def _add_squared_score(
+    total: Params, network: Network, inputs: jax.Array, mask: jax.Array, seen: jax.Array, seed: int
+) -> Params:
+    # With labels drawn from the network, the rows' gradients are independent and have mean zero.
+    # So the square of their sum estimates the sum of their squares, at one backward pass.
+    def log_likelihood(backbone: Params) -> jax.Array:
+        moved = network.replace(params=network.params | {"network": backbone})
+        logits = jnp.where(seen, moved.logits(moved.features(inputs)), -jnp.inf)
+        labels = jax.random.categorical(jax.random.key(seed), logits)
+        return -optax.softmax_cross_entropy_with_integer_labels(logits, labels).sum(where=mask)
+
+    score = jax.grad(log_likelihood)(network.params["network"])
+    return jax.tree.map(lambda sum_, part: sum_ + part**2, total, score)

@@ -1,0 +1,21 @@
+"""The ceiling of the incremental protocol."""
+
+from spma_jax.method import Method, MethodSettings, Phase, shared
+from spma_jax.settings.fields import Rate
+
+
+class Joint(Method):
+    """Goes on training on the examples of all tasks so far, as a first task does.
+
+    Example:
+      model = spma_jax.fit(Joint(), x, y).update(x_all, y_all)
+    """
+
+    class Settings(MethodSettings):
+        first_learning_rate: Rate = shared("first_learning_rate")
+
+    settings: Settings
+    revisits_old_tasks = True
+
+    def later_phases(self, phase: Phase) -> list[Phase]:
+        return [phase.with_optimizer(learning_rate=self.settings.first_learning_rate)]

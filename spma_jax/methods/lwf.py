@@ -1,0 +1,85 @@
+"""Learning without Forgetting, and the base of the methods that train by it and move class means."""
+
+import abc
+from dataclasses import fields
+from typing import NamedTuple
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from spma_jax._maths.rows import product, unit_rows
+from spma_jax.method import (
+    Batch,
+    CurrentTask,
+    Head,
+    HeadKind,
+    Layers,
+    Query,
+    Setup,
+    Terms,
+)
+from spma_jax.methods._shared.own_optimizer import OwnOptimizer
+from spma_jax.methods._shared.prototypes import blank_means
+from spma_jax.settings.fields import Positive, Weight
+
+
+class Lwf(OwnOptimizer):
+    """Keeps the old classes' predictions on the new examples: LwF (Li and Hoiem, 2016).
+
+    Example:
+      model = spma_jax.fit(Lwf(), x, y).update(x_new, y_new)
+    """
+
+    class Settings(OwnOptimizer.Settings):
+        head: HeadKind = "cosine"  # How features become logits.
+        distillation: Weight = 10.0  # The weight of the distillation.
+        temperature: Positive = 2.0  # Softens its logits.
+
+    settings: Settings
+
+    @property
+    def training_key(self) -> str:
+        """A subclass with this loss trains the same networks, whatever its further settings."""
+        values = [getattr(self.settings, field.name) for field in fields(Lwf.Settings)]
+        return repr(values) if type(self).loss is Lwf.loss else ""
+
+    def layers(self) -> Layers:
+        return Layers(Head(self.settings.head))
+
+    def loss(self, batch: Batch) -> Terms:
+        distillation = distilled(batch, self.settings.temperature)
+        return super().loss(batch) | {"distillation": self.settings.distillation * distillation}
+
+
+class Means(NamedTuple):
+    means: chex.Array
+
+
+class MovedMeans(Lwf, abc.ABC):
+    """Trains by LwF, moves the old class means after each task, and picks the nearest by angle."""
+
+    @abc.abstractmethod
+    def moved(self, means: np.ndarray, task: CurrentTask) -> np.ndarray:
+        """Returns where the old classes' means lie under the new network."""
+
+    def init_memory(self, setup: Setup) -> Means:
+        return Means(blank_means(setup))
+
+    def end_task(self, task: CurrentTask[Means]) -> Means:
+        means, old = task.memory.means, task.old_classes
+        if old.any():
+            means[old] = self.moved(means[old], task)
+        return Means(means + task.class_means(task.features()))
+
+    def scores(self, query: Query[Means]) -> jax.Array:
+        return product(unit_rows(query.features), unit_rows(query.memory.means).T)
+
+
+def distilled(batch: Batch, temperature: float) -> jax.Array:
+    """Returns a cross-entropy with no factor of the squared temperature, as was published."""
+    old = batch.old_classes
+    targets = jax.nn.softmax(batch.old_logits / temperature, where=old)
+    predicted = jax.nn.log_softmax(batch.logits / temperature, where=old)
+    return batch.mean(-jnp.sum(targets * jnp.where(old, predicted, 0), axis=1))

@@ -1,0 +1,95 @@
+"""The baselines of the shift protocol. Each is SPMA-OG's objective with other weights."""
+
+from spma_jax.methods.spma import SpmaOg
+
+
+class PlainFt(SpmaOg):
+    """Fine-tunes on the shifted data alone: the SPMA paper's lower bound.
+
+    Example:
+      model = spma_jax.fit(PlainFt(), x, y).update(x_shifted, y_shifted)
+    """
+
+    class Settings(SpmaOg.Settings):
+        replay = 0
+        anchor = distillation = geometry = smoothness = chart = drift = 0.0
+        final_alpha = final_beta = 1.0
+
+
+class L2Sp(PlainFt):
+    """Pulls the weights towards the teacher's: L2-SP (Li et al., 2018).
+
+    Example:
+      model = spma_jax.fit(L2Sp(), x, y).update(x_shifted, y_shifted)
+    """
+
+    class Settings(PlainFt.Settings):
+        l2_sp = 0.1
+
+
+class WiseFt(PlainFt):
+    """Averages the fine-tuned weights with the teacher's: WiSE-FT (Wortsman et al., 2022).
+
+    Example:
+      model = spma_jax.fit(WiseFt(), x, y).update(x_shifted, y_shifted)
+    """
+
+    class Settings(PlainFt.Settings):
+        teacher_share = 0.5
+
+
+class LpFt(PlainFt):
+    """Trains the head first, and then everything: LP-FT (Kumar et al., 2022).
+
+    Example:
+      model = spma_jax.fit(LpFt(), x, y).update(x_shifted, y_shifted)
+    """
+
+    class Settings(PlainFt.Settings):
+        probe_share = 0.5
+
+
+class Er(PlainFt):
+    """Replays stored examples beside the new ones: experience replay (Chaudhry et al., 2019).
+
+    Example:
+      model = spma_jax.fit(Er(), x, y).update(x_shifted, y_shifted)
+    """
+
+    class Settings(PlainFt.Settings):
+        replay = 512
+        anchor = 1.0
+
+
+class AnchorCe(Er):
+    """`Er` with half as many anchors, as in the SPMA paper.
+
+    Example:
+      model = spma_jax.fit(AnchorCe(), x, y).update(x_shifted, y_shifted)
+    """
+
+    class Settings(Er.Settings):
+        replay = 256
+
+
+class ErKd(SpmaOg):
+    """Replay with distillation (Hinton et al., 2015): `SpmaOg` without its geometry.
+
+    Example:
+      model = spma_jax.fit(ErKd(), x, y).update(x_shifted, y_shifted)
+    """
+
+    class Settings(SpmaOg.Settings):
+        geometry = smoothness = chart = drift = 0.0
+
+
+class ShiftDerPlusPlus(Er):
+    """Replay that also keeps the teacher's logits: DER++ (Buzzega et al., 2020).
+
+    Example:
+      model = spma_jax.fit(ShiftDerPlusPlus(), x, y).update(x_shifted, y_shifted)
+    """
+
+    class Settings(Er.Settings):
+        anchor = 0.5
+        logit_matching = 0.2
