@@ -14,15 +14,15 @@ from spma_jax.system.errors import UsageError
 
 @dataclass(frozen=True, eq=False)
 class StoredImages:
-    """Some rows of an array of inputs. Indexing picks rows, and only `np.asarray` reads them."""
+    """A lazy selection of an array's rows. Indexing picks rows, and `np.asarray` reads them."""
 
     # Called for each read, since an open memory map's pages would count as the process's memory.
-    open: Callable[[], Any]
+    open: Callable[[], "Inputs"]
     rows: np.ndarray
     image_shape: tuple[int, ...]
 
     @classmethod
-    def of(cls, open_array: Callable[[], Any]) -> "StoredImages":
+    def of(cls, open_array: Callable[[], "Inputs"]) -> "StoredImages":
         count, *image_shape = open_array().shape
         return cls(open_array, np.arange(count), tuple(image_shape))
 
@@ -36,13 +36,13 @@ class StoredImages:
     def __getitem__(self, rows: np.ndarray | slice) -> "StoredImages":
         return replace(self, rows=self.rows[rows])
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+    def __array__(self, dtype: np.dtype | None = None, copy: bool | None = None) -> np.ndarray:
         return np.asarray(self.open()[self.rows], dtype)
 
 
 Inputs = np.ndarray | StoredImages  # uint8 NHWC images, or float32 feature rows
 
-_BYTES_HASHED_AT_ONCE = 2**24
+_VALUES_AT_ONCE = 2**22
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ class Split:
         return replace(self, digests=row_digests(self.inputs))
 
     def take(self, rows: np.ndarray | slice) -> "Split":
-        """Returns those rows. A mapped file's are not read, so that only the last choice is."""
+        """Returns those rows. A memory-mapped file's rows are selected without being read."""
         inputs = self.inputs
         if isinstance(inputs, np.memmap):
             inputs = StoredImages.of(lambda: self.inputs)
@@ -75,7 +75,7 @@ class Split:
         return self if len(rows) == len(self.labels) else self.take(rows)
 
     def divided(self, rows: np.ndarray) -> tuple["Split", "Split"]:
-        """Returns all other rows, and `rows`. `joined` puts the two together without a copy."""
+        """Returns the other rows, and then `rows`. `joined` reunites the two without a copy."""
         if not len(rows):
             return self, self.take(rows)
         others = np.delete(np.arange(len(self.labels)), rows)
@@ -113,13 +113,13 @@ class Domain:
         return replace(self, train=whole, test=whole.take(np.arange(0)), is_reserve=False)
 
     def scorable(self) -> "Domain":
-        """With nothing held out, a run can only be scored on what it learns from."""
+        """Returns the domain, with its training set as the test set if it has none."""
         if len(self.test.labels):
             return self
         return replace(self, test=self.train, test_origin="training", is_reserve=False)
 
     def describe(self) -> dict[str, Any]:
-        """Each class's number of training images, and the size and origin of the test set."""
+        """Returns each class's number of training images, and the test set's size and origin."""
         counts = np.bincount(self.train.labels, minlength=len(self.class_names)).tolist()
         return {"image_counts": counts, "scored_on": [[len(self.test.labels), self.test_origin]]}
 
@@ -128,7 +128,7 @@ class Domain:
         return self.train.inputs.shape[1:]
 
     @property
-    def first_inputs(self) -> Any:
+    def first_inputs(self) -> Inputs:
         return self.train.inputs
 
     def matched_to(self, names: tuple[str, ...], origin: str, owner: str) -> "Domain":
@@ -136,8 +136,8 @@ class Domain:
         index = {name: label for label, name in enumerate(names)}
         if lacking := [name for name in self.class_names if name not in index]:
             raise UsageError(f"{origin} has the classes {lacking[:10]}, which {owner} lacks")
-        places = np.array([index[name] for name in self.class_names], np.int32)
-        train, test = (replace(s, labels=places[s.labels]) for s in (self.train, self.test))
+        new_labels = np.array([index[name] for name in self.class_names], np.int32)
+        train, test = (replace(s, labels=new_labels[s.labels]) for s in (self.train, self.test))
         return replace(self, train=train, test=test, class_names=names)
 
 
@@ -150,9 +150,8 @@ def _joined(first: Inputs, second: Inputs) -> Inputs:
         whole = first.base
         if isinstance(whole, np.ndarray) and whole.ndim:
             halves = whole[: len(first)], whole[len(first) :]
-            if [a.__array_interface__ for a in halves] == [
-                a.__array_interface__ for a in (first, second)
-            ]:
+            pairs = zip(halves, (first, second), strict=True)
+            if all(half.__array_interface__ == given.__array_interface__ for half, given in pairs):
                 return whole
     return np.concatenate([first, second])
 
@@ -160,7 +159,7 @@ def _joined(first: Inputs, second: Inputs) -> Inputs:
 def first_per_class(
     labels: np.ndarray, count: int | np.ndarray, rng: np.random.RandomState | None = None
 ) -> np.ndarray:
-    """Sorted indices of the first `count` rows of each class, after a shuffle if `rng` is given.
+    """Returns the sorted indices of each class's first `count` rows, after any shuffle by `rng`.
 
     An array `count` holds one number for each label value.
     """
@@ -170,7 +169,7 @@ def first_per_class(
 
 
 def sample_per_class(labels: np.ndarray, count: int | np.ndarray) -> np.ndarray:
-    """The rows that a score is measured on: a random sample, and the same one in every run.
+    """Returns the sorted indices of `count` random rows of each class, the same in every run.
 
     A class's first rows would be no fair sample, since files that sort together are often alike.
     """
@@ -178,28 +177,29 @@ def sample_per_class(labels: np.ndarray, count: int | np.ndarray) -> np.ndarray:
 
 
 def places_in_class(labels: np.ndarray) -> np.ndarray:
-    """For each row, how many rows before it have the same label."""
+    """Returns each row's rank in its class: how many earlier rows have the same label."""
     order = np.argsort(labels, kind="stable")
     return np.argsort(order) - np.searchsorted(labels[order], labels)
 
 
 def share_per_class(labels: np.ndarray, share: float, rng: np.random.RandomState) -> np.ndarray:
-    """Sorted indices of a random share of each class, rounded down."""
+    """Returns the sorted indices of a random share of each class, rounded down."""
     counts = np.array([share_of(count, share) for count in np.bincount(labels).tolist()])
     return first_per_class(labels, counts, rng)
 
 
 def row_digests(inputs: Inputs) -> np.ndarray:
     """Returns a 128-bit digest of each stored row. Rows of equal values have equal digests."""
-    # Adding 0 turns -0.0 into 0.0.
-    rows = (row for chunk in _chunks(inputs) for row in chunk + chunk.dtype.type(0))
+    parts = map(np.ascontiguousarray, chunks(inputs))
+    rows = (row for part in parts for row in part + part.dtype.type(0))  # -0.0 + 0 is 0.0
     return np.fromiter((hashlib.sha256(row.data).digest()[:16] for row in rows), "S16", len(inputs))
 
 
-def _chunks(inputs: Inputs) -> Iterator[np.ndarray]:
-    size = max(_BYTES_HASHED_AT_ONCE // (4 * math.prod(inputs.shape[1:]) or 1), 1)
+def chunks(inputs: Inputs, dtype: type | None = None) -> Iterator[np.ndarray]:
+    """Yields the rows in order, as arrays that are small enough to hold in memory."""
+    size = max(_VALUES_AT_ONCE // (math.prod(inputs.shape[1:]) or 1), 1)
     for start in range(0, len(inputs), size):
-        yield np.ascontiguousarray(inputs[start : start + size])
+        yield np.asarray(inputs[start : start + size], dtype)
 
 
 def fingerprint(*domains: Domain) -> str:
@@ -207,7 +207,7 @@ def fingerprint(*domains: Domain) -> str:
     digest = hashlib.sha256()
     for split in (split for domain in domains for split in (domain.train, domain.test)):
         digest.update(repr(split.inputs.shape).encode())
-        for rows in _chunks(split.inputs):
-            digest.update(rows.data)
+        for rows in chunks(split.inputs):
+            digest.update(np.ascontiguousarray(rows).data)
         digest.update(np.ascontiguousarray(split.labels).data)
     return f"sha256:{digest.hexdigest()}"

@@ -70,7 +70,7 @@ def _channels_last(name: str, images: np.ndarray) -> np.ndarray:
 
 
 def _has_its_own_scale(images: np.ndarray, pixel_range: Range) -> bool:
-    """Whether they are plainly bytes or shares, which the range was not meant for."""
+    """Returns True if the pixels already lie in 0..255 or 0..1, so the range does not apply."""
     if images.dtype.kind in "iu":
         return images.dtype == np.uint8 or pixel_range[1] <= 1
     return pixel_range[1] >= 255 and bool(0 <= images.min() <= images.max() <= 1)

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import struct
+from jax.typing import ArrayLike
 
 from spma_jax.data.arrays import Split, StoredImages
 from spma_jax.data.augment import image_ops
@@ -82,7 +83,7 @@ class Dataset(struct.PyTreeNode):
 
     inputs: Any  # an array, or `StoredImages`, which reach the device a batch at a time
     labels: Any
-    seed: Any  # of the randomness that is fixed for each image
+    seed: ArrayLike  # of the randomness that is fixed for each image
     view: View | None = struct.field(pytree_node=False)  # None for feature rows
     # True if `inputs` holds only the rows of the batch that will be loaded, in their order.
     is_window: bool = struct.field(pytree_node=False, default=False)

@@ -7,7 +7,7 @@ import numpy as np
 
 
 def in_whole_groups(rows: np.ndarray, keys: np.ndarray, labels: np.ndarray) -> np.ndarray:
-    """Returns sorted rows to hold out in place of `rows`, so that no key is on both sides.
+    """Returns sorted rows to hold out instead of `rows`, so that no key is on both sides.
 
     They are `rows` themselves, if those already meet that. Otherwise each class gives as many
     rows as before, as nearly as whole groups allow, and always keeps some.

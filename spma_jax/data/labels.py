@@ -33,7 +33,7 @@ def cleaned(splits: Sequence[np.ndarray], mode: str, origin: object) -> list[np.
     if mode == "checked":
         _check(list(spellings.values()), (), origin)
     merged = {name: spellings[_plain(own)] for name, own in tidy.items()}
-    return [np.array([merged[name] for name in names], str)[places] for names, places in found]
+    return [np.array([merged[name] for name in names], str)[inverse] for names, inverse in found]
 
 
 def matched(
@@ -58,7 +58,7 @@ def _tidy(name: str) -> str:
 
 
 def _plain(name: str) -> str:
-    """Returns what all spellings of a name share that differ in spaces or Unicode form."""
+    """Returns the name with its spaces and Unicode forms normalised."""
     characters = (
         unicodedata.normalize("NFKC", character)
         if unicodedata.decomposition(character).startswith(_DRAWN_FORMS)
@@ -79,7 +79,7 @@ def _by_plain_form(names: Iterable[str]) -> dict[str, str]:
 
 
 def _loose(name: str) -> str | Decimal:
-    """Returns what names share that differ in letter case, spacing or how a number is written."""
+    """Returns a key that also ignores letter case, spaces and how a number is written."""
     form = _plain(name)
     if _NUMBER.fullmatch(form):
         return Decimal(form.replace(",", "."))
@@ -87,7 +87,7 @@ def _loose(name: str) -> str | Decimal:
 
 
 def _check(new: Sequence[str], known: Sequence[str], origin: object) -> None:
-    """Refuses a new name that may stand for no class, for several, or for another name's."""
+    """Refuses a new name that marks a missing label, lists several, or respells another name."""
     every, seen = {*known, *new}, {_loose(name): name for name in known}
     for name in new:
         if name in _MISSING:

@@ -39,7 +39,7 @@ class Learned(NamedTuple):
         return np.isin(np.asarray(split.digests), self.digests)
 
     def has_as_labelled(self, split: Split) -> np.ndarray:
-        """Returns a mask of those that were learned under the label that the split gives them."""
+        """Returns a mask of the split's examples that were learned under their present label."""
         both = Learned.of(self, split)
         pairs = np.unique(both.digests, return_inverse=True)[1] * 2**32 + both.labels
         return np.isin(pairs[len(self.labels) :], pairs[: len(self.labels)])

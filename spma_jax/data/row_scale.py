@@ -1,15 +1,15 @@
 """Brings feature rows to a scale that can be learned from, and refuses rows far out of scale."""
 
-from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from spma_jax.data.arrays import Inputs, chunks
 from spma_jax.settings.run import DataSettings
 from spma_jax.system.errors import UsageError
 
-_VALUES_AT_ONCE, _SAMPLE_ROWS, _FEWEST_ROWS = 2**22, 4096, 10
+_SAMPLE_ROWS, _FEWEST_ROWS = 4096, 10
 # Each is a multiple of what is usual among the rows.
 _FAR_OFFSET, _FAR_SCALE = 5, 1e4
 _WIDE_COLUMN, _NARROW_COLUMNS, _NARROW_DENSE_COLUMN = 5, 100, 25
@@ -18,8 +18,8 @@ _OTHER_SCALE, _HUGE_NEW_ROW, _WIDE_NEW_COLUMN = 10, 25, 30
 _LET_THROUGH = "If that is meant, give --config.data.check_scale=False."
 
 
-def with_row_scale(data: DataSettings, rows: Any, stored: dict[str, Any] | None) -> DataSettings:
-    """Fills in `row_mean` and `row_std`. A workdir keeps those that it has `stored`, or none."""
+def with_row_scale(data: DataSettings, rows: Inputs, stored: dict[str, Any] | None) -> DataSettings:
+    """Returns `data` with `row_mean` and `row_std` filled in, from a workdir's `stored` if any."""
     if data.row_mean or data.row_std:
         if not rows.shape[1:] == (len(data.row_mean),) == (len(data.row_std),):
             raise UsageError("data.row_mean and data.row_std need one value for each feature")
@@ -41,11 +41,13 @@ def with_row_scale(data: DataSettings, rows: Any, stored: dict[str, Any] | None)
     return replace(data, row_mean=mean, row_std=std, standardize=mode)
 
 
-def require_same_scale(rows: Any, applied: DataSettings, usual: float, source: str) -> None:
-    """Refuses an update's rows if they are far from the `usual_size` of the model's own."""
-    scaled = ((part - (applied.row_mean or 0)) / (applied.row_std or 1) for part in _parts(rows))
+def require_same_scale(rows: Inputs, applied: DataSettings, usual: float, source: str) -> None:
+    """Refuses an update's rows if their scale is far from `usual`, that of the model's own rows."""
+    mean, std = applied.row_mean or 0, applied.row_std or 1
+    scaled = ((part - mean) / std for part in chunks(rows, float))
     ratios = np.concatenate([np.sqrt(np.square(part).mean(1)) for part in scaled]) / usual
-    if not 1 / _OTHER_SCALE <= (ratio := np.median(ratios)) <= _OTHER_SCALE:
+    ratio = np.median(ratios)
+    if not 1 / _OTHER_SCALE <= ratio <= _OTHER_SCALE:
         raise UsageError(
             f"the rows of {source} have about {ratio:.2g} times the scale of those that the model "
             f"has learned. Prepare them in the same way. {_LET_THROUGH}"
@@ -55,7 +57,7 @@ def require_same_scale(rows: Any, applied: DataSettings, usual: float, source: s
             f"training row {ratios.argmax()} of {source} has {ratios.max():.2g} times the scale "
             f"of those that the model has learned. {_LET_THROUGH}"
         )
-    widths = _moments(rows)[1] / (applied.row_std or 1) / usual
+    widths = _moments(rows)[1] / std / usual
     if widths.max() > _WIDE_NEW_COLUMN:
         raise UsageError(
             f"column {widths.argmax()} of {source} has {widths.max():.2g} times the scale of the "
@@ -63,29 +65,24 @@ def require_same_scale(rows: Any, applied: DataSettings, usual: float, source: s
         )
 
 
-def _parts(rows: Any) -> Iterator[np.ndarray]:
-    size = max(_VALUES_AT_ONCE // rows.shape[1], 1)
-    for start in range(0, len(rows), size):
-        yield np.asarray(rows[start : start + size], np.float64)
-
-
-def _moments(rows: Any) -> tuple[Any, Any, Any]:
-    """Returns each column's mean, standard deviation and share of zeros. A constant's is 0."""
-    mean = sum(part.sum(0) for part in _parts(rows)) / len(rows)
-    std = np.sqrt(sum(np.square(part - mean).sum(0) for part in _parts(rows)) / len(rows))
-    zeros = sum((part == 0).sum(0) for part in _parts(rows)) / len(rows)
-    return mean, np.where(std > 1e-7 * np.abs(mean) + 1e-30, std, 0), zeros
+def _moments(rows: Inputs) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Returns each column's mean, standard deviation (0 if constant) and share of zeros."""
+    mean = sum(part.sum(0) for part in chunks(rows, float)) / len(rows)
+    std = np.sqrt(sum(np.square(part - mean).sum(0) for part in chunks(rows, float)) / len(rows))
+    zeros = sum((part == 0).sum(0) for part in chunks(rows, float)) / len(rows)
+    return np.asarray(mean), np.where(std > 1e-7 * np.abs(mean) + 1e-30, std, 0), np.asarray(zeros)
 
 
 def _divisors(mean: np.ndarray, std: np.ndarray, zeros: np.ndarray) -> np.ndarray:
     # A column that is mostly zero, as a ReLU's is, may come alive in a later class.
     usual = min(np.median(std[std > 0]), 1) if std.any() else 1
+    least = np.where(zeros > 0.5, usual, 0)
     # Nothing is learned of a constant column, so a later change in it must stay small.
-    return np.where(std > 0, np.maximum(std, usual * (zeros > 0.5)), np.maximum(abs(mean), 1))
+    return np.where(std > 0, np.maximum(std, least), np.maximum(abs(mean), 1))
 
 
 def _is_ill_scaled(mean: np.ndarray, std: np.ndarray, zeros: np.ndarray) -> bool:
-    """Returns True if an offset, a unit or a few columns would drown what the rows have to say."""
+    """Returns True if a large offset, an extreme unit or a few wide columns dominate the rows."""
     if not std.any():
         return False
     narrow, usual, widest = np.quantile(std[std > 0], (0.25, 0.5, 1), method="lower")
@@ -101,7 +98,7 @@ def _is_ill_scaled(mean: np.ndarray, std: np.ndarray, zeros: np.ndarray) -> bool
 
 
 def _refuse_rounded(mean: np.ndarray, std: np.ndarray, source: str) -> None:
-    """Rows are held in float32, whose steps far from 0 may be wider than a column's spread."""
+    """Refuses a column whose spread about its mean is too small for float32 to resolve."""
     step = np.spacing(abs(mean).astype(np.float32))
     # A constant below a million, such as a year, is only a constant.
     for column in np.flatnonzero(step > np.maximum(std / 2, 0.1))[:1]:
@@ -111,8 +108,8 @@ def _refuse_rounded(mean: np.ndarray, std: np.ndarray, source: str) -> None:
         )
 
 
-def _refuse_outliers(rows: Any, source: str) -> None:
-    """One such row or value would set the scale, and a class's mean, all by itself."""
+def _refuse_outliers(rows: Inputs, source: str) -> None:
+    """Refuses a row or a value so large that it alone would set the scale, and a class's mean."""
     drawn = np.random.RandomState(0).permutation(len(rows))[:_SAMPLE_ROWS]
     sample = np.asarray(rows[np.sort(drawn)], np.float64)
     centre = np.median(sample, 0)
@@ -120,7 +117,7 @@ def _refuse_outliers(rows: Any, source: str) -> None:
     if not (varies := reach > 0).any():
         return
     widened, start = np.maximum(reach, np.median(reach[varies])), 0
-    for part in _parts(rows):
+    for part in chunks(rows, float):
         offsets = abs(part - centre)
         far, very_far = (
             ((offsets > factor * reach) & varies).sum(1) for factor in (_HUGE_ROW, _HUGE_SHORT_ROW)

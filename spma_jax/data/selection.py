@@ -54,7 +54,7 @@ def labelled_domain(
 
 
 def selected(domain: Domain, settings: DataSettings) -> Domain:
-    """`sampled` and then `separated`, for a domain whose inputs need no decoding in between."""
+    """Applies `sampled` and then `separated`, for inputs that need no decoding in between."""
     return separated(sampled(domain, settings), settings)
 
 
@@ -164,7 +164,7 @@ def _test_rows(labels: np.ndarray, settings: DataSettings, ids: Iterable[object]
 
 
 def _counts(labels: np.ndarray, share: float) -> np.ndarray:
-    """Returns that share of each class. Each gives at least one row, unless it has no other."""
+    """Returns how many rows are that share of each class: at least one, but never all of them."""
     sizes = np.bincount(labels)
     return np.clip(np.round(sizes * share), 1 if share else 0, sizes - 1).astype(int)
 

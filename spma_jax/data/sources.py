@@ -30,7 +30,7 @@ _USUAL_SIDE = {"cifar": 32, "imagenet": 224}
 
 
 def read_images(settings: DataSettings, stem: str = "cifar") -> Domain:
-    """Reads `data.source`, the data that decides the shape of a model's inputs."""
+    """Reads `data.source`, which decides the shape of a model's inputs."""
     domain = _read(settings, functools.partial(_choose_shape, settings, stem))
     if len(domain.class_names) < 2:
         raise UsageError(f"{settings.source} has only one class")
@@ -113,9 +113,8 @@ def _held(domain: Domain, shape: Shape, settings: DataSettings) -> Domain:
     def hold(split: Split) -> Split:
         images = split.inputs
         if not len(images):
-            return replace(
-                split, inputs=np.zeros((0, *shape), np.uint8 if shape[1:] else np.float32)
-            )
+            dtype = np.uint8 if len(shape) > 1 else np.float32
+            return replace(split, inputs=np.zeros((0, *shape), dtype))
         if images.shape[1:] != shape or (len(shape) == 3 and domain.margin != settings.margin):
             images = _resized(split, shape, Framing.of(settings))
         if not is_streamed:

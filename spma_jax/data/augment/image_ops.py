@@ -14,7 +14,7 @@ Pixels = TypeVar("Pixels", jax.Array, np.ndarray)
 
 
 def shift_image(key: jax.Array, image: jax.Array, shift: ImageShift) -> jax.Array:
-    """SPMA's synthetic shift: warp, blur, add noise, clamp."""
+    """Applies SPMA's synthetic shift: a warp, a blur, noise and a clamp."""
     blurred = blur(warp(image, shift), shift.blur_sigma)
     return jnp.clip(blurred + shift.noise * jax.random.normal(key, image.shape, image.dtype), 0, 1)
 
@@ -38,7 +38,7 @@ def warp(image: jax.Array, shift: ImageShift) -> jax.Array:
 
 
 def blur(image: jax.Array, sigma: float) -> jax.Array:
-    """A 3x3 Gaussian blur with mirrored edges. A sigma of 0 changes nothing."""
+    """Applies a 3x3 Gaussian blur with mirrored edges. A sigma of 0 changes nothing."""
     if sigma == 0:
         return image
     side = math.exp(-0.5 / sigma**2)
@@ -50,7 +50,7 @@ def blur(image: jax.Array, sigma: float) -> jax.Array:
 def random_crop(
     key: jax.Array, image: jax.Array, padding: int, mode: str = "constant"
 ) -> jax.Array:
-    """Pads the image, in black by default, and crops it back to its size at a random place."""
+    """Pads the image, in black by default, and crops it back to its size at a random offset."""
     padded = jnp.pad(image, ((padding, padding), (padding, padding), (0, 0)), mode)
     top, left = jax.random.randint(key, (2,), 0, 2 * padding + 1)
     return jax.lax.dynamic_slice(padded, (top, left, 0), image.shape)
@@ -67,14 +67,14 @@ def random_resized_crop(key: jax.Array, image: jax.Array, size: int, min_area: f
 
 
 def photo_corner(image: jax.Array) -> jax.Array:
-    """The row and column at which a photo starts, in the middle of its black frame."""
+    """Returns the row and column at which a photo starts inside its black frame."""
     return jnp.stack([image.any((1, 2)).argmax(), image.any((0, 2)).argmax()])
 
 
 def random_photo_crop(
     key: jax.Array, image: jax.Array, start: jax.Array, size: int, min_area: float
 ) -> jax.Array:
-    """`random_resized_crop` of a photo in a frame, by the first of ten draws that fits in it."""
+    """Crops a framed photo as `random_resized_crop` does, by the first of ten draws that fits."""
     area_key, ratio_key, corner_key = jax.random.split(key, 3)
     start = start + 1  # Otherwise the interpolation would blend the frame in.
     room = len(image) - 2 * start

@@ -22,7 +22,7 @@ _ROUNDING_SLACK = 1e-3
 
 
 def trivial_augment(key: jax.Array, image: jax.Array) -> jax.Array:
-    """One random operation at a random strength, on a float (height, width, channels) image."""
+    """Applies one random operation at a random strength to a float (height, width, c) image."""
     limits = jnp.array([len(OPERATIONS), TOP_LEVEL + 1, 2])
     operation, level, negate = jax.random.randint(key, (3,), 0, limits)
     pixels = apply_operation(jnp.round(255 * image), operation, level, 1 - 2 * negate)

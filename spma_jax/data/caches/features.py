@@ -9,7 +9,7 @@ import hashlib
 import io
 import logging
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -27,29 +27,34 @@ class FeatureCache(NamedTuple):
     folder: Path
 
     @classmethod
-    def of(cls, *what: Any) -> "FeatureCache":
-        """`what` names the weights and the view, by its `repr`."""
+    def of(cls, *what: object) -> "FeatureCache":
+        """Returns the cache for `what`, whose `repr` identifies the weights and the view."""
         return cls(entry_folder("features", _digest(repr((_FORMAT_VERSION, what)).encode())))
 
     def read(self, keys: np.ndarray, dim: int) -> tuple[np.ndarray, np.ndarray]:
-        """The features of sorted, distinct `keys`, and a mask of those that were found."""
+        """Returns the features of sorted, distinct `keys`, and a mask of those that were found."""
         features, found = np.zeros((len(keys), dim), np.float32), np.zeros(len(keys), bool)
         for path in sorted(self.folder.glob("*.npz")):
             with contextlib.suppress(OSError):  # Those rows are computed again.
-                if _digest(content := path.read_bytes()) != path.stem:
+                content = path.read_bytes()
+                if _digest(content) != path.stem:
                     path.unlink()
                     continue
                 with np.load(io.BytesIO(content)) as part:
-                    places = np.searchsorted(keys, stored := part["keys"]) % len(keys)
-                    if (wanted := keys[places] == stored).any():
-                        features[places[wanted]] = part["features"][wanted]
-                        found[places[wanted]] = True
+                    stored = part["keys"]
+                    rows = np.searchsorted(keys, stored) % len(keys)
+                    wanted = keys[rows] == stored
+                    if wanted.any():
+                        features[rows[wanted]] = part["features"][wanted]
+                        found[rows[wanted]] = True
         return features, found
 
     def add(self, keys: np.ndarray, features: np.ndarray) -> None:
-        np.savez(file := io.BytesIO(), keys=keys, features=features)
+        file = io.BytesIO()
+        np.savez(file, keys=keys, features=features)
+        content = file.getvalue()
         try:
-            write_whole(self.folder / f"{_digest(content := file.getvalue())}.npz", content)
+            write_whole(self.folder / f"{_digest(content)}.npz", content)
         except OSError as error:
             logger.warning(f"{error}. Those features are not cached.")
 

@@ -8,7 +8,7 @@ import weakref
 import zlib
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 import numpy as np
 
@@ -25,7 +25,7 @@ _CRC_BYTES, _BYTES_AT_ONCE = 4, 2**24
 _ADVICE = ". XDG_CACHE_HOME moves that cache."
 
 
-def cached(what: Any, state: Any, shape: Shape, images: Iterable[np.ndarray]) -> StoredImages:
+def cached(what: object, state: object, shape: Shape, images: Iterable[np.ndarray]) -> StoredImages:
     """Returns the images from the disk cache, and consumes `images` only if it must fill it.
 
     Args:
@@ -69,7 +69,8 @@ def _write(path: Path, images: Iterable[np.ndarray]) -> None:
     try:
         with draft.open("wb") as file:
             for image in images:
-                file.write(pixels := image.tobytes())
+                pixels = image.tobytes()
+                file.write(pixels)
                 crc = zlib.crc32(pixels, crc)
             file.write(crc.to_bytes(_CRC_BYTES))
         draft.replace(path)
@@ -79,5 +80,5 @@ def _write(path: Path, images: Iterable[np.ndarray]) -> None:
         stale.unlink(missing_ok=True)
 
 
-def _digest(value: Any) -> str:
+def _digest(value: object) -> str:
     return hashlib.sha256(repr(value).encode()).hexdigest()[:32]

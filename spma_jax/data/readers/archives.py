@@ -20,18 +20,20 @@ _MARKED_AS_UTF8 = 0x800
 
 
 def unpacked(archive: Path, *, any_names: bool = False) -> Path:
-    """Returns a folder, named as the archive is, with its content. It replaces an older copy.
+    """Unpacks the archive into a cached folder of its name, and returns that folder.
 
-    `any_names` accepts folder names in an unknown code page, which may come out garbled.
+    It replaces an older copy. `any_names` accepts folder names in an unknown code page, which may
+    come out garbled.
     """
-    stat, place = archive.stat(), hashlib.sha256(bytes(archive.resolve())).hexdigest()[:32]
+    stat, key = archive.stat(), hashlib.sha256(bytes(archive.resolve())).hexdigest()[:32]
     state = repr((stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, any_names))
-    parent = caches.entry_folder("archives", place)
+    parent = caches.entry_folder("archives", key)
     folder, stamp = parent / (Path(archive.stem).stem.strip(".") or "archive"), parent / ".state"
     with locks.in_turn(parent / ".lock", f"unpack {archive}"):
         if folder.is_dir() and stamp.is_file() and stamp.read_bytes() == state.encode():
             return folder
-        for old in (stamp, folder, draft := parent / ".draft"):  # A kill may have left a draft.
+        draft = parent / ".draft"
+        for old in (stamp, folder, draft):  # A kill may have left a draft.
             files.remove(old)
         try:
             draft.mkdir()
@@ -75,7 +77,8 @@ def _opened_zip(archive: Path, any_names: bool) -> zipfile.ZipFile:
         zipped = zipfile.ZipFile(archive)
     unmarked = (m.filename for m in zipped.infolist() if not m.flag_bits & _MARKED_AS_UTF8)
     folders = (name.replace("\\", "/").rpartition("/")[0] for name in unmarked)
-    if not any_names and (name := next((f for f in folders if not f.isascii()), None)):
+    name = next((folder for folder in folders if not folder.isascii()), None)
+    if name and not any_names:
         zipped.close()
         raise UsageError(
             f"the names in {archive} are not UTF-8, so its classes may be garbled. Unpack it "

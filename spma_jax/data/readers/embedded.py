@@ -14,7 +14,7 @@ _WEIGHT_CHANGE = np.radians(20)
 
 
 def ribbon_domains() -> tuple[Domain, Domain]:
-    """An old and a new domain, the same for every seed: a warped ribbon in 3-D, seen by two maps.
+    """Returns an old and a new domain for all seeds: a warped ribbon in 3-D, seen by two maps.
 
     The paper gives no construction, so this one is ours. The classes are wavy bands along the
     ribbon. Each map is a noisy random tanh layer; the new one sees the ribbon turned, through
@@ -42,7 +42,7 @@ def ribbon_domains() -> tuple[Domain, Domain]:
 
 
 def surface_points(labels: np.ndarray, rng: np.random.RandomState) -> np.ndarray:
-    """A random point in each label's band of a rippled, twisting three-quarter ring."""
+    """Returns a random point in each label's band of a rippled, twisting three-quarter ring."""
     across = rng.uniform(-1, 1, len(labels))
     along = (labels + rng.uniform(size=len(labels)) + 0.25 * np.sin(np.pi * across)) / CLASSES
     angle, twist = 1.5 * np.pi * along, np.pi * along
@@ -52,7 +52,7 @@ def surface_points(labels: np.ndarray, rng: np.random.RandomState) -> np.ndarray
 
 
 def read_digits() -> Domain:
-    """scikit-learn's copy of UCI's set, by Alpaydin and Kaynak."""
+    """Returns scikit-learn's copy of UCI's 8x8 digits, by Alpaydin and Kaynak."""
     from sklearn.datasets import load_digits  # It is slow to load.
 
     digits = load_digits()

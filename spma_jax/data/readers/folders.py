@@ -61,7 +61,7 @@ def _layout(root: Path, settings: DataSettings) -> Layout:
 
 
 def _without_hif(classes: ByClass) -> ByClass:
-    """Leaves out the files that format 1 did not take for photos, so that it keeps its sample."""
+    """Leaves out .hif files, which format 1 skipped, so that its runs keep their examples."""
     kept = {
         name: [path for path in paths if path.suffix.lower() != ".hif"]
         for name, paths in classes.items()

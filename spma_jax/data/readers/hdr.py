@@ -37,7 +37,7 @@ def note_colours(image: Image.Image, header: bytes) -> None:
 
 
 def to_srgb(image: Image.Image, profile: Mapping[str, int]) -> Image.Image:
-    """Returns an HDR image in sRGB, with anything brighter than white clipped, or else `image`."""
+    """Converts an HDR image to sRGB, clipped at white. Any other image is returned as it is."""
     transfer = profile.get("transfer_characteristics")
     if transfer not in (_PQ, _HLG):
         return image

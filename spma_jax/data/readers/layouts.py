@@ -48,7 +48,8 @@ def _layout(root: Path, finder: Finder) -> Layout:
     splits = _by_lower_name(kaggle if kaggle.is_dir() else root)
     if not _has_train_split(splits):
         # As an archive unpacks: one folder, with the data set inside.
-        if len(splits) == 1 and _holds_only_folders(inner := next(iter(splits.values()))):
+        if len(splits) == 1 and _holds_only_folders(*splits.values()):
+            (inner,) = splits.values()
             logger.warning(f"{root}: taking {inner.name} for the data set, not for a class")
             return _layout(inner, finder)
         if not splits and any(map(is_image, root.iterdir())):  # one class's own folder
@@ -71,7 +72,7 @@ def _layout(root: Path, finder: Finder) -> Layout:
 
 
 def _named_splits(root: Path, finder: Finder) -> Layout | None:
-    """For splits such as Training/ and Testing/, or seg_train/seg_train/, with the same classes."""
+    """Returns the layout of splits named as Training/ and Testing/ or seg_train/ are, or None."""
     folders = subfolders(root)
 
     def named(words: tuple[str, ...]) -> list[Path]:
@@ -98,7 +99,7 @@ def _named_splits(root: Path, finder: Finder) -> Layout | None:
 
 
 def _inside(folder: Path) -> Path:
-    """Kaggle's archives unpack as train/train/CLASS."""
+    """Returns train/train if Kaggle's archive has nested it so, and otherwise the folder."""
     inner = folder / folder.name
     return inner if subfolders(folder) == [inner] and _holds_only_folders(inner) else folder
 
@@ -115,17 +116,17 @@ def _by_lower_name(folder: Path) -> dict[str, Path]:
 
 
 def _holds_only_folders(folder: Path) -> bool:
-    """Whether the folder has subfolders and no image of its own."""
+    """Returns True if the folder has subfolders and no image of its own."""
     has_images = any(is_image(path) for path in folder.iterdir())
     return not has_images and bool(subfolders(folder))
 
 
 def _has_train_split(folders: dict[str, Path]) -> bool:
-    """Whether a folder named train is the training split, rather than a class of vehicles."""
+    """Returns True if a folder named train is the training split, and not a class of vehicles."""
     if "train" not in folders:
         return False
-    has_test = any(name in folders for name in _TEST_NAMES)
-    return _holds_only_folders(train := folders["train"]) or (has_test and bool(subfolders(train)))
+    train, has_test = folders["train"], any(name in folders for name in _TEST_NAMES)
+    return _holds_only_folders(train) or (has_test and bool(subfolders(train)))
 
 
 def _refuse_other_splits(root: Path) -> None:
@@ -181,7 +182,7 @@ def _flat_labels(root: Path, val: Path) -> list[tuple[Path, str]]:
 
 
 def _fields(path: Path) -> list[tuple[str, str]]:
-    """The first two words of each line."""
+    """Returns the first two words of each line."""
     rows = [line.split() for line in path.read_text("utf-8-sig").splitlines() if line.strip()]
     if short := [row for row in rows if len(row) < 2]:
         raise UsageError(f"{path} has a line with only one field: {short[0][0]!r}")

@@ -22,9 +22,8 @@ logger = logging.getLogger(__name__)
 MAX_ARRAY_BYTES = 64 * 10**9
 
 _TRAIN, _TEST = ("x_train", "y_train"), ("x_test", "y_test")
-_MEDMNIST = {
-    f"{a}_{s}": f"{s}_{b}" for s in ("train", "test") for a, b in (("x", "images"), ("y", "labels"))
-}
+_MEDMNIST = {"x_train": "train_images", "y_train": "train_labels"}
+_MEDMNIST |= {"x_test": "test_images", "y_test": "test_labels"}
 
 
 def read_npz(path: Path, settings: DataSettings) -> Domain:
@@ -105,7 +104,8 @@ def _member(archive: zipfile.ZipFile, name: str) -> np.ndarray:
 
 def _domain(arrays: dict[str, np.ndarray], settings: DataSettings) -> Domain:
     has_test = bool(arrays.keys() & {*_TEST})
-    if missing := [name for name in (*_TRAIN, *_TEST * has_test) if name not in arrays]:
+    required = (*_TRAIN, *_TEST) if has_test else _TRAIN
+    if missing := [name for name in required if name not in arrays]:
         raise ValueError(f"it has no array {', '.join(missing)}")
     # Validation reads no test set, so `labelled_domain` gets the training set twice.
     names = [name for name in ("train", "test") if f"x_{name}" in arrays]

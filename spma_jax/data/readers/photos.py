@@ -34,13 +34,13 @@ SUFFIXES = frozenset(
 _FORMATS = ("JPEG", "PNG", "GIF", "BMP", "DIB", "TIFF", "WEBP", "AVIF", "JPEG2000", "PPM", "TGA")
 _JPEG_START, _HEADER_BYTES = b"\xff\xd8\xff", 2**14
 # What turns an image upright, for the EXIF orientations from 2 on.
-_TURNS = "FLIP_LEFT_RIGHT ROTATE_180 FLIP_TOP_BOTTOM TRANSPOSE ROTATE_270 TRANSVERSE ROTATE_90"
-_UPRIGHT = {tag: Image.Transpose[name] for tag, name in enumerate(_TURNS.split(), 2)}
+_TRANSPOSES = "FLIP_LEFT_RIGHT ROTATE_180 FLIP_TOP_BOTTOM TRANSPOSE ROTATE_270 TRANSVERSE ROTATE_90"
+_UPRIGHT = {tag: Image.Transpose[name] for tag, name in enumerate(_TRANSPOSES.split(), 2)}
 
 
 @dataclass(frozen=True)
 class Framing:
-    """All that decides an image's stored pixels, but their shape. Caches key on its `repr`."""
+    """How an image is fitted to its stored shape. Caches key on its `repr`."""
 
     interpolation: str = "bilinear"
     pixel_range: Range = ()
@@ -55,12 +55,12 @@ class Framing:
         return cls(settings.interpolation, settings.pixel_range, fit, settings.margin, maps_hdr)
 
     def read(self, path: str | os.PathLike[str], shape: Shape) -> np.ndarray:
-        """Returns `pixels` of an image file."""
+        """Reads an image file, and fits it to `shape` as `pixels` does."""
         with opened(path) as image:
             return self.pixels(image, shape)
 
     def pixels(self, image: Image.Image, shape: Shape) -> np.ndarray:
-        """Turns an image upright, fills transparency with white, and fits it to `shape`."""
+        """Rotates an image upright, fills transparency with white, and fits it to `shape`."""
         height, width, channels = shape
         image = self._opaque(image).convert("RGB" if channels == 3 else "L")
         resampling = Image.Resampling[self.interpolation.upper()]
@@ -70,7 +70,7 @@ class Framing:
         return np.asarray(fitted(image, (width, height), resampling)).reshape(shape)
 
     def resized(self, pixels: np.ndarray, shape: Shape) -> np.ndarray:
-        """Returns `pixels` of a uint8 array, with or without a channel axis."""
+        """Fits a uint8 array, with or without a channel axis, to `shape` as `pixels` does."""
         if pixels.shape == shape and not self.margin:
             return pixels
         is_grey = pixels.ndim == 3 and pixels.shape[-1] == 1
@@ -84,8 +84,8 @@ class Framing:
             )
         image.load()  # Loading already applies a TIFF's orientation.
         # `exif_transpose` also rewrites the tags, and fails on any that is malformed.
-        if (turn := _UPRIGHT.get(_orientation(image))) is not None:
-            image = image.transpose(turn)
+        if (transpose := _UPRIGHT.get(_orientation(image))) is not None:
+            image = image.transpose(transpose)
         colours = image.info.get(hdr.PROFILE) if self.maps_hdr else None
         if is_deep(image):  # `convert` would clip the values, and not scale them.
             image = Image.fromarray(eight_bit(np.asarray(image), self.pixel_range))
@@ -100,7 +100,7 @@ def upright_shape(path: str | os.PathLike[str]) -> Shape:
     with opened(path) as image:
         # Pillow gives a TIFF's size as it is once turned.
         is_sideways = image.format != "TIFF" and _orientation(image) in (5, 6, 7, 8)
-        return *image.size[:: 1 if is_sideways else -1], 3
+        return (image.width, image.height, 3) if is_sideways else (image.height, image.width, 3)
 
 
 def is_deep(image: Image.Image) -> bool:
@@ -130,7 +130,7 @@ def opened(path: str | os.PathLike[str]) -> Iterator[Image.Image]:
 
 
 def _padded(image: Image.Image, size: tuple[int, int], resampling: Image.Resampling) -> Image.Image:
-    """The whole photo, in the middle of a grey ground of `size`."""
+    """Returns the whole photo, scaled to fit and centred on a grey background of `size`."""
     # `ImageOps.pad` fails on a strip that would be less than a pixel wide.
     scale = min(size[0] / image.width, size[1] / image.height)
     width, height = (max(round(side * scale), 1) for side in image.size)
@@ -141,7 +141,7 @@ def _padded(image: Image.Image, size: tuple[int, int], resampling: Image.Resampl
 
 
 def _framed(image: Image.Image, side: int, margin: int, resampling: Image.Resampling) -> np.ndarray:
-    """The photo in the middle of a black square, with its shorter side scaled to `side`."""
+    """Returns the photo centred in a black square, with its shorter side scaled to `side`."""
     shorter = min(image.size)
     ends = [min((length - shorter) * side // (2 * shorter), margin) for length in image.size]
     size = side + 2 * ends[0], side + 2 * ends[1]
@@ -152,7 +152,7 @@ def _framed(image: Image.Image, side: int, margin: int, resampling: Image.Resamp
 
 
 def _open(path: str | os.PathLike[str]) -> Image.Image:
-    """Opens a file by what it holds, since photos are often renamed and not converted."""
+    """Opens a file by its content and not its suffix, since photos are often just renamed."""
     with open(path, "rb") as file:
         header = file.read(_HEADER_BYTES)
     # The largest phone cameras pass the limit of `Image.open`, which is the whole process's.
@@ -179,7 +179,7 @@ def _orientation(image: Image.Image) -> int:
 
 
 def usual_white(peak: float, *, is_float: bool) -> int:
-    """The value of white where no range is given."""
+    """Returns the value of white where no range is given."""
     if not is_float:
         return 65535
     return 1 if peak <= 1 else 255

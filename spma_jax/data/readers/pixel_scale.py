@@ -1,4 +1,4 @@
-"""Judges the scale of a source's deep images, where the user has given none."""
+"""Checks the scale of images with more than 8 bits, where the user has given none."""
 
 from collections.abc import Iterable
 from pathlib import Path
@@ -26,7 +26,7 @@ class Peaks:
             self._by_kind[image.mode[0]].append((peak, path))
 
     def require_usual_scale(self, *, of_most: bool) -> None:
-        """Refuses images that would all be nearly black, or with `of_most` half of them."""
+        """Refuses the images if all, or with `of_most` half of them, would be nearly black."""
         floats = self._by_kind["F"]
         if floats and min(floats)[0] <= 1 < max(floats)[0]:
             mixed = f"{min(floats)[1]} has floats up to 1, but {max(floats)[1]} above"
@@ -52,7 +52,7 @@ class Peaks:
 
 
 def float_range(paths: Iterable[Path]) -> photos.Range:
-    """The range of a source of floats that has passed `Peaks`. It is empty for any other."""
+    """Returns black and white for a source of floats that `Peaks` has checked, or else ()."""
     for path in paths:
         with photos.opened(path) as image:
             if image.mode != "F":

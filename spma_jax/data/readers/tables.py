@@ -33,7 +33,7 @@ _MOST_TITLE_LINES = 20
 
 
 def read_metadata(root: Path) -> Layout | None:
-    """Returns what the metadata files of a folder or its splits say, if they have labels."""
+    """Returns the layout that a folder's metadata files give, or None if they have no labels."""
     if table := _metadata_in(root):
         layout = read_table(table)
         named = sum(len(paths) for split in layout if split for paths in split.values())
@@ -55,11 +55,15 @@ def read_metadata(root: Path) -> Layout | None:
 def _metadata_in(folder: Path) -> Path | None:
     tables = (folder / name for name in _METADATA if (folder / name).is_file())
     # One with only captions or the like leaves the classes to the folders.
-    return next((t for t in tables if any(_places(row, "label") for row in _rows(t)[:1])), None)
+    for table in tables:
+        if any(_matching_columns(headings, "label") for headings in _rows(table)[:1]):
+            return table
+    return None
 
 
 def read_table(table: Path) -> Layout:
-    if len(rows := _rows(table)) < 2:
+    rows = _rows(table)
+    if len(rows) < 2:
         raise UsageError(f"{table} needs a row of headings, and one for each image")
     columns = [_column(table, rows[0], role) for role in _HEADINGS]
     if unread := [heading for at, heading in enumerate(rows[0]) if heading and at not in columns]:
@@ -104,7 +108,8 @@ def _csv_rows(text: str) -> list[list[str]]:
         return list(csv.reader(io.StringIO("\n".join(part)), delimiter=separator))
 
     def is_heading(line: str) -> bool:
-        return any(_places(row, "path") and _places(row, "label") for row in read([line]))
+        headings = next(iter(read([line])), [])
+        return all(_matching_columns(headings, role) for role in ("path", "label"))
 
     start = next((at for at, line in enumerate(lines[:_MOST_TITLE_LINES]) if is_heading(line)), 0)
     headings, *rows = read(lines[start:]) or [[]]
@@ -113,14 +118,15 @@ def _csv_rows(text: str) -> list[list[str]]:
     return [["", *headings] if has_row_names else headings, *rows]
 
 
-def _places(headings: list[str], role: str) -> list[int]:
+def _matching_columns(headings: list[str], role: str) -> list[int]:
     plain = [re.sub(r"[\W_]", "", heading.lower()) for heading in headings]
     groups = ([at for at, name in enumerate(plain) if name in g.split()] for g in _HEADINGS[role])
     return next(filter(None, groups), [])
 
 
 def _column(table: Path, headings: list[str], role: str) -> int | None:
-    if len(found := _places(headings, role)) == 1:
+    found = _matching_columns(headings, role)
+    if len(found) == 1:
         return found[0]
     if role == "split" and not found:
         return None
@@ -128,9 +134,8 @@ def _column(table: Path, headings: list[str], role: str) -> int | None:
 
 
 def _layout(table: Path, splits: dict[str, ByClass]) -> Layout:
-    train, test = (
-        [name for name in words if name in splits] for words in (TRAIN_WORDS, TEST_WORDS)
-    )
+    train = [name for name in TRAIN_WORDS if name in splits]
+    test = [name for name in TEST_WORDS if name in splits]
     if len(train) != 1 or splits.keys() - {*train, *test}:
         raise UsageError(
             f"the splits of {table} must be train and perhaps test, not {sorted(splits)}"
@@ -153,7 +158,8 @@ class _Files:
             # Unlike `is_file`, it takes a name of any length.
             if os.path.isfile(folder / spelling):
                 return folder / spelling
-            if len(found := self._matches(PurePosixPath(composed(spelling)))) > 1:
+            found = self._matches(PurePosixPath(composed(spelling)))
+            if len(found) > 1:
                 raise UsageError(
                     f"{self._table} names {name}, which could be {found[0]} or {found[1]}"
                 )
@@ -169,7 +175,7 @@ class _Files:
                     self._by_name.setdefault(composed(key), []).append(path)
 
         def agrees(path: Path) -> bool:
-            """The folders that both name must be equal, counted from the file upwards."""
+            """Returns True if the folders that both paths name are equal, from the file upwards."""
             own = map(composed, path.parent.relative_to(folder).parts[::-1])
             return all(map(str.__eq__, given.parent.parts[::-1], own))
 

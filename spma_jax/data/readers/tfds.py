@@ -5,7 +5,8 @@ import hashlib
 import sys
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
+from types import ModuleType
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -17,6 +18,10 @@ from spma_jax.data.selection import labelled_domain, sampled, separated
 from spma_jax.settings.run import DataSettings
 from spma_jax.system import files, locks
 from spma_jax.system.errors import UsageError, unknown
+
+if TYPE_CHECKING:
+    import tensorflow as tf
+    from tensorflow_datasets.core import DatasetBuilder
 
 _TEST_SPLITS = ("test", "validation", "val")
 _ROWS_OF_A_SPLIT = 2**40  # more than any has
@@ -30,7 +35,8 @@ def read_tfds(name: str, settings: DataSettings, choose_shape: ChooseShape) -> D
     """Downloads and prepares the data set if need be, then decodes the images that are kept."""
     with _tfds(name) as tfds:
         family = name.split(":")[0].split("/")[0]
-        if family not in (known := tfds.list_builders(with_community_datasets=False)):
+        known = tfds.list_builders(with_community_datasets=False)
+        if family not in known:
             raise unknown("TFDS data set", family, known)
         try:
             return _Reader(tfds, _prepared(tfds, name), choose_shape).domain(settings)
@@ -45,7 +51,7 @@ def read_tfds(name: str, settings: DataSettings, choose_shape: ChooseShape) -> D
             ) from error
 
 
-def _prepared(tfds: Any, name: str) -> Any:
+def _prepared(tfds: ModuleType, name: str) -> "DatasetBuilder":
     if (builder := tfds.builder(name)).is_prepared():
         return builder
     lock = files.location(builder.data_dir_root) / f".{builder.name}.lock"
@@ -57,11 +63,13 @@ def _prepared(tfds: Any, name: str) -> Any:
 
 
 class _Reader:
-    def __init__(self, tfds: Any, builder: Any, choose_shape: ChooseShape) -> None:
-        self._tfds, self._builder, self._choose_shape = tfds, builder, choose_shape
+    def __init__(
+        self, tfds: ModuleType, builder: "DatasetBuilder", choose_shape: ChooseShape
+    ) -> None:
+        self._builder, self._choose_shape = builder, choose_shape
         features, supervised = builder.info.features, builder.info.supervised_keys or (None, None)
 
-        def key(kind: type, *candidates: Any) -> str:
+        def key(kind: type, *candidates: object) -> str:
             for name in candidates:
                 if isinstance(name, str) and name in features and isinstance(features[name], kind):
                     return name
@@ -95,11 +103,11 @@ class _Reader:
         return separated(replace(kept, train=train, test=held, margin=margin), settings)
 
     def _is_labelled(self, split: str) -> bool:
-        """Whether a split has real labels. In a competition's test split they are all -1."""
+        """Returns True if a split has real labels. In a competition's test split all are -1."""
         return next(self._records(split).as_numpy_iterator())[self._label_key] >= 0
 
     def _numbered(self, name: str, number: int) -> Split:
-        """The split with each record's number in place of its image."""
+        """Returns the split with each record's number instead of its image."""
         records = self._records(name).as_numpy_iterator()
         keys = [(record[self._label_key], record.get("id", 0)) for record in records]
         labels, ids = map(np.array, zip(*keys, strict=True))
@@ -133,13 +141,14 @@ class _Reader:
 
         decode = self._builder.info.features[self._image_key].decode_example
         for number, name in enumerate(names):
-            if not len(own := rows[rows // _ROWS_OF_A_SPLIT == number] % _ROWS_OF_A_SPLIT):
+            own = rows[rows // _ROWS_OF_A_SPLIT == number] % _ROWS_OF_A_SPLIT
+            if not len(own):
                 continue
             is_kept = tf.data.Dataset.from_tensor_slices(np.bincount(own) > 0)
             pairs = tf.data.Dataset.zip((self._records(name), is_kept)).filter(lambda _, on: on)
             yield from pairs.map(lambda r, _: decode(r[self._image_key])).as_numpy_iterator()
 
-    def _records(self, split: str) -> Any:
+    def _records(self, split: str) -> "tf.data.Dataset":
         return self._builder.as_dataset(split=split, decoders=self._undecoded)
 
 
@@ -156,7 +165,7 @@ def _not_installed(name: str, extras: str) -> UsageError:
 
 
 @contextlib.contextmanager
-def _tfds(name: str) -> Iterator[Any]:
+def _tfds(name: str) -> Iterator[ModuleType]:
     is_ours = "tensorflow" not in sys.modules
     try:
         import tensorflow as tf
