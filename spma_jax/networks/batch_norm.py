@@ -1,7 +1,7 @@
 """Training-mode BatchNorm, with a custom gradient that reads the feature maps only twice."""
 
 import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +16,10 @@ class Moments(NamedTuple):
     mean: jax.Array
     variance: jax.Array
     pixels: jax.Array
+
+
+_Sums = tuple[jax.Array, jax.Array]
+_Saved = tuple[jax.Array, jax.Array, jax.Array, jax.Array, Moments]  # for the backward pass
 
 
 def batch_norm(
@@ -40,7 +44,7 @@ def _moments(maps: jax.Array, mask: jax.Array, axis_name: str | None) -> Moments
     return Moments(mean, jnp.maximum(total_squares / count - jnp.square(mean), 0), count)
 
 
-def _channel_sums(first: jax.Array, second: jax.Array, mask: jax.Array | bool = True) -> Any:
+def _channel_sums(first: jax.Array, second: jax.Array, mask: jax.Array | bool = True) -> _Sums:
     """Returns the per-channel sums of two NHWC arrays, over the images that `mask` keeps."""
     kept, zeros = jnp.reshape(mask, (-1, 1)), (np.float32(0),) * 2
     by_image = tuple(jnp.where(kept, maps.sum((1, 2)), 0) for maps in (first, second))
@@ -67,9 +71,9 @@ def _normalise(
 
 
 def _backward(
-    axis_name: str | None, relu: bool, saved: tuple[Any, ...], cotangent: jax.Array
+    axis_name: str | None, relu: bool, saved: _Saved, cotangent: jax.Array
 ) -> tuple[jax.Array | None, ...]:
-    """One pass sums what the whole batch contributes, and a second gives the maps' gradient."""
+    """Returns the gradients of `_normalise`, by one pass for the sums and one for the maps."""
     maps, scale, bias, mask, moments = saved
     inverse_std = jax.lax.rsqrt(moments.variance + EPSILON)
 

@@ -1,7 +1,8 @@
 """Layers that initialise and normalise as PyTorch's do, since the papers' recipes assume it."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+import chex
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -42,7 +43,7 @@ class Dense(nn.Module):
 
 @jax.custom_jvp
 def relu(maps: jax.Array) -> jax.Array:
-    """A ReLU whose gradient reads the output, so a GPU can fuse it into the convolution before."""
+    """Applies a ReLU whose gradient reads the output, so a GPU can fuse it into a convolution."""
     return jnp.maximum(maps, 0)
 
 
@@ -109,7 +110,7 @@ class ConvNorm(nn.Module):
         return relu(outputs) if self.relu else outputs
 
 
-def folded(params: Any, batch_stats: Any, dtype: str) -> Any:
+def folded(params: chex.ArrayTree, batch_stats: chex.ArrayTree, dtype: str) -> chex.ArrayTree:
     """Returns params for inference, with each `ConvNorm`'s BatchNorm folded into its kernel."""
     if "mean" in batch_stats:
         return {"folded": _fold(dtype, **params, **batch_stats)}
@@ -124,14 +125,14 @@ def _fold(
     mean: jax.Array,
     var: jax.Array,
 ) -> tuple[jax.Array, jax.Array]:
-    """Frozen statistics fold into the kernel, which saves passes over the feature maps."""
+    """Returns a kernel and a bias with frozen BatchNorm folded in, to save passes over the maps."""
     gain = scale * jax.lax.rsqrt(var + EPSILON)
     return (kernel * gain).astype(dtype), (bias - mean * gain).astype(dtype)
 
 
 @jax.custom_jvp
 def _add_bias(maps: jax.Array, bias: jax.Array) -> jax.Array:
-    """Adds in the maps' type, as cuDNN's fused kernels do, but sums the gradient in float32."""
+    """Adds the bias in the maps' type, as cuDNN does, but sums its gradient in float32."""
     return maps + bias
 
 

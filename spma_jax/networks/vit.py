@@ -1,6 +1,6 @@
 """The vision transformer of ViT and DINOv2, with optional LoRA or AdaptFormer weights."""
 
-from typing import Any
+from collections.abc import Callable
 
 import flax.linen as nn
 import jax
@@ -75,9 +75,9 @@ class Block(nn.Module):
         return _ADAPTER_SCALE * (hidden @ weights["up"] + weights["up_bias"])
 
     def _added(self, name: str, rank: int, biases: bool = False) -> dict[str, jax.Array]:
-        """A pair of narrow layers, which starts by adding nothing."""
+        """Returns the weights of a down and an up projection, whose output starts at zero."""
 
-        def fresh() -> dict[str, Any]:
+        def fresh() -> dict[str, jax.Array]:
             down = UNIFORM_FAN_IN(self.make_rng("params"), (self.model.width, rank), jnp.float32)
             zeros = {"down_bias": jnp.zeros_like(down[0]), "up_bias": jnp.zeros_like(down[:, 0])}
             return {"down": down, "up": jnp.zeros_like(down.T)} | (zeros if biases else {})
@@ -95,7 +95,7 @@ class Block(nn.Module):
 
 
 def _patches(images: jax.Array, size: int) -> jax.Array:
-    """The flattened patches, row by row. Pixels that fill no patch are dropped."""
+    """Returns the flattened patches, row by row. Pixels that fill no patch are dropped."""
     rows, columns = images.shape[1] // size, images.shape[2] // size
     shape = images.shape[0], rows, size, columns, size, -1
     grid = images[:, : rows * size, : columns * size].reshape(shape)
@@ -103,7 +103,7 @@ def _patches(images: jax.Array, size: int) -> jax.Array:
 
 
 def _attention_by_head(query: jax.Array, key: jax.Array, value: jax.Array) -> jax.Array:
-    """Attention with the heads first, which a CPU runs a third faster.
+    """Computes attention with the heads before the tokens, which a CPU runs a third faster.
 
     `jax.nn.dot_product_attention` asks for bfloat16 kernels that GPUs before Ampere lack.
     """
@@ -118,12 +118,12 @@ def _norm(model: ModelSettings, name: str) -> nn.LayerNorm:
 
 
 def _gelu(values: jax.Array) -> jax.Array:
-    """By erf, which is several times faster on a CPU than the erfc of `nn.gelu`."""
+    """Computes GELU by erf, which is several times faster on a CPU than the erfc of `nn.gelu`."""
     wide = values.astype(jnp.float32)
     return (0.5 * wide * (1 + jax.lax.erf(wide * 0.5**0.5))).astype(values.dtype)
 
 
-_ACTIVATIONS: dict[str, Any] = {
+_ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "gelu": _gelu,
     "gelu_tanh": nn.gelu,
     "quick_gelu": lambda values: values * nn.sigmoid(1.702 * values),

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +11,8 @@ from jax.lax import optimization_barrier as barrier
 from spma_jax.networks._cpu import winograd
 from spma_jax.networks._cpu.tangents import tangent_with_transpose
 
-Gradients = tuple[jax.Array, jax.Array]  # of the images, and of the kernel
+Pair = tuple[jax.Array, jax.Array]  # images and a kernel, or the tangents or gradients of both
+Result = TypeVar("Result")
 
 _xla_convolve = functools.partial(
     jax.lax.conv_general_dilated, dimension_numbers=("NHWC", "HWIO", "NHWC")
@@ -39,7 +40,7 @@ def _convolve(images: jax.Array, kernel: jax.Array, stride: int) -> jax.Array:
 
 
 @_convolve.defjvp
-def _with_tangent(stride: int, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+def _with_tangent(stride: int, primals: Pair, tangents: Pair) -> tuple[jax.Array, jax.Array]:
     outputs = _convolve(*primals, stride)
     return outputs, _tangent(outputs, *primals, *tangents, stride=stride)
 
@@ -48,7 +49,7 @@ def _plain_tangent(*operands: jax.Array, stride: int) -> jax.Array:
     return jax.jvp(functools.partial(plain_convolve, stride=stride), operands[:2], operands[2:])[1]
 
 
-def _gradients(*operands: jax.Array, stride: int) -> Gradients:
+def _gradients(*operands: jax.Array, stride: int) -> Pair:
     return _by_platform(_cpu_gradients, _plain_gradients, stride, *operands)
 
 
@@ -57,11 +58,14 @@ _tangent = tangent_with_transpose("convolution_tangent", _plain_tangent, _gradie
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))  # Layers of one shape are traced once.
 def _by_platform(
-    on_cpu: Callable[..., Any], elsewhere: Callable[..., Any], stride: int, *operands: jax.Array
-) -> Any:
+    on_cpu: Callable[..., Result],
+    elsewhere: Callable[..., Result],
+    stride: int,
+    *operands: jax.Array,
+) -> Result:
     """Picks the CPU or the default form at lowering. A CPU sums in float32, as accelerators do."""
 
-    def in_float32(*operands: jax.Array) -> Any:
+    def in_float32(*operands: jax.Array) -> Result:
         results = on_cpu(*(operand.astype(jnp.float32) for operand in operands), stride)
         return jax.tree.map(lambda result: result.astype(operands[0].dtype), results)
 
@@ -71,7 +75,7 @@ def _by_platform(
 
 def _plain_gradients(
     images: jax.Array, kernel: jax.Array, cotangent: jax.Array, stride: int
-) -> Gradients:
+) -> Pair:
     return jax.vjp(functools.partial(plain_convolve, stride=stride), images, kernel)[1](cotangent)
 
 
@@ -85,9 +89,7 @@ def _cpu_convolve(images: jax.Array, kernel: jax.Array, stride: int) -> jax.Arra
     return plain_convolve(images, kernel, stride)
 
 
-def _cpu_gradients(
-    images: jax.Array, kernel: jax.Array, cotangent: jax.Array, stride: int
-) -> Gradients:
+def _cpu_gradients(images: jax.Array, kernel: jax.Array, cotangent: jax.Array, stride: int) -> Pair:
     if winograd.suits(images, kernel, stride):
         return winograd.gradients(images, kernel, cotangent)
     if len(kernel) == 1 or _is_tiny(images, stride):
@@ -104,7 +106,7 @@ def _cpu_gradients(
 
 
 def _is_tiny(images: jax.Array, stride: int) -> bool:
-    """Whether the output is at most 2x2 pixels, where XLA's kernel is up to 100 times slower."""
+    """Returns True for an output of at most 2x2 pixels, where XLA is up to 100 times slower."""
     return max(images.shape[1:3]) <= 2 * stride
 
 

@@ -33,7 +33,7 @@ _FROM_PATCH = np.linalg.inv(_evaluation(_SPAN)).T.astype(np.float32)
 
 
 def suits(images: jax.Array, kernel: jax.Array, stride: int) -> bool:
-    """Whether Winograd applies to these NHWC images and HWIO kernel, and is the fastest form."""
+    """Returns True if Winograd applies to these NHWC images and HWIO kernel, and is fastest."""
     _, height, width, channels = images.shape
     is_tiled = height % _TILE == width % _TILE == 0
     return len(kernel) == 3 and stride == 1 and is_tiled and channels >= _FEWEST_CHANNELS

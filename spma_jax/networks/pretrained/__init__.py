@@ -5,12 +5,13 @@ import json
 import os
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+import chex
 import safetensors.numpy
 
 from spma_jax.networks.pretrained import resnets, transformers
-from spma_jax.networks.pretrained.checkpoint import Checkpoint, digest_of
+from spma_jax.networks.pretrained.checkpoint import Checkpoint, HubConfig, digest_of
 from spma_jax.settings.run import DataSettings, ModelSettings
 from spma_jax.system.errors import UsageError
 
@@ -23,16 +24,16 @@ _KNOWN = (
 
 
 class Pretrained(NamedTuple):
-    """The weights, and the settings with all that they demand."""
+    """The weights, with the model and data settings adjusted to fit them."""
 
     model: ModelSettings
     data: DataSettings
-    variables: dict[str, Any]
+    variables: dict[str, chex.ArrayTree]
     digest: str
 
 
 def load_pretrained(model: ModelSettings, data: DataSettings, known_as: str = "") -> Pretrained:
-    """`known_as` is the weights' digest in a workdir that is being resumed."""
+    """Loads `model.pretrained`. `known_as` is the weights' digest in a workdir being resumed."""
     path, name = weights_file(model.pretrained), model.pretrained
     try:
         tensors, config = safetensors.numpy.load_file(path), _config_beside(path)
@@ -52,7 +53,8 @@ def load_pretrained(model: ModelSettings, data: DataSettings, known_as: str = ""
         data = replace(data, mean=found.mean, std=found.std)
     # Three values also give a grey image three channels.
     mean = data.mean * 3 if len(data.mean) == 1 else data.mean
-    data = replace(data, mean=mean, image_size=found.image_size or 224 * data.crops_a_window)
+    image_size = found.image_size or (224 if data.crops_a_window else 0)
+    data = replace(data, mean=mean, image_size=image_size)
     model = replace(model, **found.architecture)
     digest = digest_of(found.variables) if is_format1 else f"tensors-{digest_of(tensors)}"
     return Pretrained(model, data, found.variables, digest)
@@ -111,9 +113,9 @@ def _advice(error: BaseException) -> str:
     return "On a host with no network, give the path of its folder or model.safetensors."
 
 
-def _config_beside(weights: Path) -> dict[str, Any]:
-    """The hub's JSON files as one dict. A file under another name is taken to have none."""
-    config: dict[str, Any] = {}
+def _config_beside(weights: Path) -> HubConfig:
+    """Returns the hub's JSON files as one dict. Only a file named model.safetensors has any."""
+    config: HubConfig = {}
     for path in (weights.with_name(name) for name in _CONFIGS if weights.name == _WEIGHTS):
         config |= json.loads(path.read_bytes()) if path.is_file() else {}
     return {name: value for name, value in config.items() if value is not None}

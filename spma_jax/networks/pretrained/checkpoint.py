@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
+import chex
 import flax.linen as nn
 import jax
 import numpy as np
@@ -18,11 +19,12 @@ _HARMLESS = re.compile(
 )
 
 Tensors = dict[str, np.ndarray]
+HubConfig = dict[str, Any]  # parsed from a model's JSON files on the hub
 
 
 class Checkpoint(NamedTuple):
     architecture: dict[str, Any]  # fields of `ModelSettings`
-    variables: dict[str, Any]
+    variables: dict[str, chex.ArrayTree]
     mean: tuple[float, ...]
     std: tuple[float, ...]
     image_size: int  # that the variables are for; 0 if any will do
@@ -30,12 +32,13 @@ class Checkpoint(NamedTuple):
 
 def filled(
     module: nn.Module, side: int, tensors: Tensors, their_name: Callable[[Sequence[str]], str]
-) -> dict[str, Any]:
-    """The module's variables, each from the tensor of `their_name`. Every tensor must be used."""
+) -> dict[str, chex.ArrayTree]:
+    """Returns the module's variables, each from the tensor at `their_name`. All must be used."""
     unused = set(tensors)
 
-    def take(path: Any, expected: jax.ShapeDtypeStruct) -> np.ndarray:
-        unused.discard(name := their_name([entry.key for entry in path[1:]]))
+    def take(path: Sequence[jax.tree_util.DictKey], expected: jax.ShapeDtypeStruct) -> np.ndarray:
+        name = their_name([str(entry.key) for entry in path[1:]])
+        unused.discard(name)
         if name not in tensors:
             raise ValueError(f"it has no {name}")
         tensor = tensors[name]
@@ -52,8 +55,10 @@ def filled(
     return variables
 
 
-def scaling(config: dict[str, Any], *usual: Any) -> tuple[tuple[float, ...], tuple[float, ...]]:
-    """The mean and standard deviation that the hub's JSON gives, or else the `usual` ones."""
+def scaling(
+    config: HubConfig, *usual: Sequence[float]
+) -> tuple[tuple[float, ...], tuple[float, ...]]:
+    """Returns the mean and standard deviation in the hub's JSON, or else the `usual` ones."""
     if not config.get("do_normalize", True):
         return (0.0,) * 3, (1.0,) * 3
     timm = config.get("pretrained_cfg", {})
@@ -64,7 +69,7 @@ def scaling(config: dict[str, Any], *usual: Any) -> tuple[tuple[float, ...], tup
     return mean, std
 
 
-def timm_arguments(config: dict[str, Any], **readable: Collection[Any] | None) -> dict[str, Any]:
+def timm_arguments(config: HubConfig, **readable: Collection[object] | None) -> HubConfig:
     """Returns the arguments that timm builds the model with, and refuses any that we would ignore.
 
     `readable` gives the values that the caller can honour, or None if it can any.
@@ -78,7 +83,7 @@ def timm_arguments(config: dict[str, Any], **readable: Collection[Any] | None) -
     return arguments
 
 
-def digest_of(variables: Any) -> str:
+def digest_of(variables: chex.ArrayTree) -> str:
     digest = hashlib.sha256()
     for array in jax.tree.leaves(variables):
         digest.update(np.ascontiguousarray(array).data)

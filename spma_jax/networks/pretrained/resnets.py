@@ -1,18 +1,10 @@
 """Reads a ResNet in torchvision's and timm's layout."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from spma_jax.networks.backbones import ResNet
-from spma_jax.networks.pretrained.checkpoint import (
-    IMAGENET_MEAN,
-    IMAGENET_STD,
-    Checkpoint,
-    Tensors,
-    filled,
-    scaling,
-    timm_arguments,
-)
+from spma_jax.networks.pretrained import checkpoint
+from spma_jax.networks.pretrained.checkpoint import Checkpoint, HubConfig, Tensors
 
 # Our name for each layer of a block, and torchvision's for its convolution and its BatchNorm.
 _LAYERS = {
@@ -24,24 +16,23 @@ _LAYERS = {
 _NORM_PARTS = {"scale": "weight", "bias": "bias", "mean": "running_mean", "var": "running_var"}
 
 
-def read(tensors: Tensors, config: dict[str, Any], image_size: int) -> Checkpoint:
+def read(tensors: Tensors, config: HubConfig, image_size: int) -> Checkpoint:
     kind = "resnet34" if "layer3.5.conv1.weight" in tensors else "resnet18"
     kind = "resnet50" if "layer1.0.conv3.weight" in tensors else kind
     width, *_, size = tensors["conv1.weight"].shape
     stem = "imagenet" if size == 7 else "cifar"
     body = ("conv1.", "bn1.", "layer")
     tensors = {n: t for n, t in tensors.items() if n.startswith(body) and "num_batches" not in n}
-    variables = filled(ResNet(width, stem, kind=kind), 32, tensors, _their_name)
+    variables = checkpoint.filled(ResNet(width, stem, kind=kind), 32, tensors, _their_name)
     architecture = {"backbone": kind, "width": width, "stem": stem}
     if config.get("architecture", kind) != kind:
         raise ValueError(f"it is a {config['architecture']}")
-    timm_arguments(config, global_pool=["avg"], act_layer=["relu"], output_stride=[32])
+    checkpoint.timm_arguments(config, global_pool=["avg"], act_layer=["relu"], output_stride=[32])
     # A ResNet-18 also serves for small images, and so keeps the data's own size.
-    usual = (
-        0 if kind == "resnet18" else config.get("pretrained_cfg", {}).get("input_size", [224])[-1]
-    )
-    side = image_size or usual
-    return Checkpoint(architecture, variables, *scaling(config, IMAGENET_MEAN, IMAGENET_STD), side)
+    timm = config.get("pretrained_cfg", {})
+    usual = 0 if kind == "resnet18" else timm.get("input_size", [224])[-1]
+    mean, std = checkpoint.scaling(config, checkpoint.IMAGENET_MEAN, checkpoint.IMAGENET_STD)
+    return Checkpoint(architecture, variables, mean, std, image_size or usual)
 
 
 def _their_name(path: Sequence[str]) -> str:

@@ -4,13 +4,13 @@ import functools
 import math
 import re
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
 
 from spma_jax.networks.pretrained import checkpoint
-from spma_jax.networks.pretrained.checkpoint import Checkpoint, Tensors
+from spma_jax.networks.pretrained.checkpoint import Checkpoint, HubConfig, Tensors
 from spma_jax.networks.vit import ViT
 from spma_jax.settings.fields import freeze
 from spma_jax.settings.run import ModelSettings
@@ -25,7 +25,7 @@ _ACTIVATIONS |= {"gelu_new": "gelu_tanh", "gelu_pytorch_tanh": "gelu_tanh", "swi
 
 
 class _Layout(NamedTuple):
-    """Their name for each of ours, and what holds where no config says otherwise."""
+    """A library's name for each of our layers, and its defaults where no config gives them."""
 
     names: dict[str, str]
     backbone: str = "vit"
@@ -67,8 +67,8 @@ _DINOV2 = _Layout(
 )
 
 
-def read(tensors: Tensors, config: dict[str, Any], image_size: int) -> Checkpoint:
-    """`image_size` is the side that the positions are resampled for, or 0 for the model's own."""
+def read(tensors: Tensors, config: HubConfig, image_size: int) -> Checkpoint:
+    """Reads a ViT, with its positions resampled for `image_size`. 0 keeps the model's own size."""
     tensors = {re.sub(r"^(vit|dinov2)\.", "", name): tensor for name, tensor in tensors.items()}
     tensors = {n: tensor for n, tensor in tensors.items() if not n.startswith(_NOT_THE_BACKBONE)}
     layout = _DINOV2 if "encoder.layer.0.layer_scale1.lambda1" in tensors else _GOOGLE
@@ -122,7 +122,9 @@ def read(tensors: Tensors, config: dict[str, Any], image_size: int) -> Checkpoin
 def _their_name(names: dict[str, str], path: Sequence[str]) -> str:
     if path[0].startswith("block"):
         return f"{names['block']}.{path[0].removeprefix('block')}.{_their_name(names, path[1:])}"
-    return names[path[0]] + ("" if len(path) == 1 else ".bias" if path[1] == "bias" else ".weight")
+    if len(path) == 1:
+        return names[path[0]]
+    return names[path[0]] + (".bias" if path[1] == "bias" else ".weight")
 
 
 def _split_qkv(tensors: Tensors) -> Tensors:
@@ -143,9 +145,9 @@ def _resampled(positions: np.ndarray, side: int, as_in_timm: bool) -> np.ndarray
 
 
 def _bicubic_weights(length: int, new_length: int) -> np.ndarray:
-    """The (new, old) matrix of Keys's kernel with a = -0.75, clamped edges and no antialiasing."""
-    a, places = -0.75, (np.arange(new_length) + 0.5) * length / new_length - 0.5
-    taps = np.floor(places).astype(int)[:, None] + np.arange(-1, 3)
-    x = np.abs(places[:, None] - taps)
+    """Returns the (new, old) matrix of Keys's kernel: a = -0.75, clamped, with no antialiasing."""
+    a, centres = -0.75, (np.arange(new_length) + 0.5) * length / new_length - 0.5
+    taps = np.floor(centres).astype(int)[:, None] + np.arange(-1, 3)
+    x = np.abs(centres[:, None] - taps)
     shares = np.where(x <= 1, ((a + 2) * x - a - 3) * x**2 + 1, a * (((x - 5) * x + 8) * x - 4))
     return np.einsum("nt,nto->no", shares, np.eye(length)[taps.clip(0, length - 1)])
