@@ -1,7 +1,7 @@
 """SPMA's chart memory: local low-rank Gaussians over a teacher's features."""
 
 from collections.abc import Iterable
-from typing import Any
+from typing import TypeGuard
 
 import chex
 import jax
@@ -62,7 +62,8 @@ def build_chart_memory(
     """
     _check_sizes(num_charts, rank)
     if _is_one_array(features):
-        if not len(rows := _finite_rows(features, where)):
+        rows = _finite_rows(features, where)
+        if not len(rows):
             raise ValueError(_NO_ROWS)
         return chart_fitting.cluster_and_fit(rows, num_charts, rank, eps, seed)
     if where is not None:
@@ -170,14 +171,14 @@ def select_anchors(
     fitted_sizes = np.asarray(memory.counts)[used]
     slots = _share_slots(fitted_sizes if fitted_sizes.sum() == len(charts) else sizes, budget)
     order = np.lexsort((to_means.min(1), charts))
-    place_in_chart = np.arange(len(order)) - np.repeat(np.cumsum(sizes) - sizes, sizes)
-    chosen = order[place_in_chart < np.repeat(slots, sizes)]
+    rank_in_chart = np.arange(len(order)) - np.repeat(np.cumsum(sizes) - sizes, sizes)
+    chosen = order[rank_in_chart < np.repeat(slots, sizes)]
     return candidates[np.sort(chosen)]
 
 
 @by_row_on_any_mesh
 def chart_scores(features: ArrayLike, memory: ChartMemory) -> jax.Array:
-    """How badly each feature fits each chart.
+    """Returns how badly each feature fits each chart.
 
         s_k(z) = ((z - mean_k) S_k^-1 (z - mean_k).T + log det S_k) / d
 
@@ -203,7 +204,7 @@ def chart_scores(features: ArrayLike, memory: ChartMemory) -> jax.Array:
 def chart_probabilities(
     features: ArrayLike, memory: ChartMemory, *, temperature: float = 1.5
 ) -> jax.Array:
-    """The soft assignment of each feature to the charts.
+    """Returns the soft assignment of each feature to the charts.
 
         p(z) = softmax(-chart_scores(z) / temperature)
 
@@ -232,23 +233,24 @@ def _check_sizes(num_charts: int, rank: int) -> None:
     chex.assert_scalar_non_negative(rank, custom_message="`rank` must not be negative")
 
 
-def _is_one_array(features: Any) -> bool:
+def _is_one_array(features: object) -> TypeGuard[ArrayLike]:
     if isinstance(features, list | tuple):  # of rows, or of batches
         return not features or np.ndim(features[0]) < 2
     return hasattr(features, "__array__") or not isinstance(features, Iterable)
 
 
 def _on_host(
-    features: Any, where: ArrayLike | None, columns: int | None = None
+    features: ArrayLike, where: ArrayLike | None, columns: int | None = None
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The checked rows as an (n, d) matrix, and their mask."""
+    """Returns the checked rows as an (n, d) NumPy matrix, and their mask."""
     rows = np.asarray(as_rows("features", features, columns=columns))
     return rows.reshape(-1, rows.shape[-1]), np.asarray(as_mask(where, rows.shape[:-1])).ravel()
 
 
-def _finite_rows(features: Any, where: ArrayLike | None) -> np.ndarray:
+def _finite_rows(features: ArrayLike, where: ArrayLike | None) -> np.ndarray:
     rows, mask = _on_host(features, where)
-    if not np.isfinite(rows := rows if mask.all() else rows[mask]).all():
+    rows = rows if mask.all() else rows[mask]
+    if not np.isfinite(rows).all():
         raise ValueError(_NO_ROWS)
     return rows
 

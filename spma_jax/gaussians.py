@@ -89,7 +89,7 @@ def fit_gaussians(
 def merge_gaussians(
     a: ClassGaussians, b: ClassGaussians, *, num_classes: int | None = None
 ) -> ClassGaussians:
-    """The Gaussians of both sides' rows together, which is how new classes join old ones.
+    """Returns the Gaussians of both sides' rows together, which is how new classes join old ones.
 
         mean = (m_a mean_a + m_b mean_b) / m,    with m = m_a + m_b and e = mean_b - mean_a
         S = ((m_a - 1) S_a + (m_b - 1) S_b + e.T e m_a m_b / m) / (m - 1)
@@ -179,7 +179,7 @@ def class_distances(
     shrinkage: float = 3.0,
     normalize: bool = True,
 ) -> jax.Array:
-    """The squared Mahalanobis distance of each feature to each class.
+    """Returns the squared Mahalanobis distance of each feature to each class.
 
         (z - mean) (S + shrinkage mean(diag(S)) I)^-1 (z - mean).T
 
@@ -222,7 +222,7 @@ class FactoredGaussians(NamedTuple):
     by_class: forms.Whitening
 
     def distances(self, features: ArrayLike) -> jax.Array:
-        """What `class_distances` gives for (..., n, d) features, shaped (..., n, classes)."""
+        """Returns the (..., n, classes) `class_distances` of (..., n, d) features."""
         return _factored_distances(features, self)
 
 
@@ -234,7 +234,7 @@ for kind in (ClassGaussians, FactoredGaussians):
 def factor_gaussians(
     gaussians: ClassGaussians, *, shrinkage: float = 3.0, normalize: bool = True
 ) -> FactoredGaussians:
-    """Does once the part of `class_distances` that does not depend on the features.
+    """Precomputes the part of `class_distances` that does not depend on the features.
 
     For each shrunk covariance S, it finds a W with
 
@@ -301,7 +301,8 @@ def _class_distances(
     if isinstance(gaussians.covariances, tuple):  # The compact forms are cheap to factor.
         return _factored(gaussians, shrinkage, normalize).distances(rows)
     means, covariances, counts = jax.lax.stop_gradient(gaussians)
-    flat, means = rows.reshape(-1, dim := rows.shape[-1]), means.astype(rows.dtype)
+    dim = rows.shape[-1]
+    flat, means = rows.reshape(-1, dim), means.astype(rows.dtype)
     if normalize:
         flat, means = unit_rows(flat), unit_rows(means)
 

@@ -18,7 +18,7 @@ _ROWS_PER_BLOCK = 32
 def linear_cka(
     x: ArrayLike, y: ArrayLike, *, where: ArrayLike | None = None, axis_name: str | None = None
 ) -> jax.Array:
-    """The linear centred kernel alignment of two sets of features of the same inputs.
+    """Returns the linear centred kernel alignment of two sets of features of the same inputs.
 
         |X.T Y|^2 / (|X.T X| |Y.T Y|)
 
@@ -54,7 +54,7 @@ def linear_cka(
 def pairwise_distance_correlation(
     x: ArrayLike, y: ArrayLike, *, where: ArrayLike | None = None, axis_name: str | None = None
 ) -> jax.Array:
-    """How well two sets of features of the same inputs agree on which inputs are close.
+    """Returns how well two sets of features of the same inputs agree on which inputs are close.
 
         Pearson's correlation of |x_i - x_j| and |y_i - y_j|, over all i != j
 
@@ -101,7 +101,7 @@ def support_inclusion(
     where: ArrayLike | None = None,
     axis_name: str | None = None,
 ) -> jax.Array:
-    """The share of features that the old charts explain.
+    """Returns the share of features that the old charts explain.
 
         mean(min over k of s_k(z) <= the old rows' 95th percentile of that)
 

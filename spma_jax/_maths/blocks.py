@@ -1,8 +1,9 @@
 """Cuts large work into blocks, so that its memory does not grow with the product of its sizes."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import TypeVar
 
+import chex
 import jax
 import jax.numpy as jnp
 import optax
@@ -10,8 +11,11 @@ import optax
 # The most values that an intermediate array should hold: 8 MB of float32.
 BLOCK_VALUES = 2**21
 
+Result = TypeVar("Result")
+Summary = TypeVar("Summary", bound=chex.ArrayTree)  # a named tuple with a field `means`
 
-def map_in_blocks(function: Callable[[jax.Array], Any], count: int, values_each: int) -> Any:
+
+def map_in_blocks(function: Callable[[jax.Array], Result], count: int, values_each: int) -> Result:
     """Stacks `function(index)` for each index below `count`, taking as many at once as fit."""
     is_open = jax.export.is_symbolic_dim(values_each)  # An exported batch has no size yet.
     size = count if is_open else max(BLOCK_VALUES // max(values_each, 1), 1)
@@ -33,10 +37,10 @@ def summarise_groups(
     groups: jax.Array,
     num_groups: int,
     block_rows: int,
-    summarise: Callable[[jax.Array, jax.Array], Any],
-    merge: Callable[[Any, Any], Any],
-    finish: Callable[[Any], Any] = lambda summary: summary,
-) -> Any:
+    summarise: Callable[[jax.Array, jax.Array], Summary],
+    merge: Callable[[Summary, Summary], Summary],
+    finish: Callable[[Summary], Summary] = lambda summary: summary,
+) -> Summary:
     """Summarises each group's rows, in time that grows with the rows and not with the groups.
 
     Args:
@@ -44,9 +48,9 @@ def summarise_groups(
       groups: (n,) group of each row. A row with `num_groups` is left out.
       num_groups: how many there are.
       block_rows: how many rows of a group are read at once.
-      summarise: makes a named tuple with a field `means` of a block of rows and its mask.
+      summarise: returns the summary of a block of rows, given the block and its mask.
       merge: joins two such summaries.
-      finish: makes a group's result of its summary.
+      finish: returns a group's result, given its summary.
 
     Returns:
       The stacked results. Those of a group with no rows are zeros.
@@ -57,7 +61,7 @@ def summarise_groups(
     # Offsets from a row of the group stay accurate far from the origin.
     origins = jnp.where(counts[:, None] > 0, jax.lax.stop_gradient(rows)[order[starts]], 0)
 
-    def zeros(shapes: Any, *stack: int) -> Any:
+    def zeros(shapes: Summary, *stack: int) -> Summary:
         # Like `origins`, so that they vary over the same axes of a shard_map as the results.
         # A scalar that is made directly knows no mesh, and fails in a cond under vmap.
         return jax.tree.map(
@@ -68,15 +72,17 @@ def summarise_groups(
     blank = zeros(jax.eval_shape(summarise, block, block[:, 0] == 0))
     no_result = zeros(jax.eval_shape(finish, blank))
 
-    def take_in(summary: Any, group: jax.Array, number: jax.Array) -> tuple[Any, Any]:
-        places = number * block_rows + jnp.arange(block_rows)
-        offsets = rows[order[starts[group] + places]] - origins[group]
-        fresh = summarise(offsets, places < counts[group])
+    def take_in(summary: Summary, group: jax.Array, number: jax.Array) -> tuple[Summary, Summary]:
+        positions = number * block_rows + jnp.arange(block_rows)
+        offsets = rows[order[starts[group] + positions]] - origins[group]
+        fresh = summarise(offsets, positions < counts[group])
         summary = merge(optax.tree.where(number == 0, blank, summary), fresh)
         is_last = number == blocks[group] - 1
         return summary, jax.lax.cond(is_last, finish, lambda _: no_result, summary)
 
-    def step(carry: tuple[Any, Any], index: jax.Array) -> tuple[tuple[Any, Any], None]:
+    def step(
+        carry: tuple[Summary, Summary], index: jax.Array
+    ) -> tuple[tuple[Summary, Summary], None]:
         (summary, results), group = carry, jnp.sum(last_blocks < index)
         number = index - last_blocks[group] + blocks[group] - 1
         summary, result = jax.lax.cond(

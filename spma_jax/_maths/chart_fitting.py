@@ -21,7 +21,7 @@ _CLUSTERED_VALUES, _CHUNK_VALUES = 2**25, 2**23
 
 
 class _Scatter(NamedTuple):
-    """A cluster's scatter matrix is F.T @ F. Forming it would round small variances away."""
+    """A cluster's scatter matrix, kept as a factor F since F.T @ F rounds small variances away."""
 
     counts: jax.Array
     means: jax.Array
@@ -32,7 +32,7 @@ class _Scatter(NamedTuple):
 def fit(
     rows: jax.Array, clusters: jax.Array, num_charts: int, rank: int, eps: float | None
 ) -> ChartMemory:
-    """Fits (n, d) rows. One whose cluster is `num_charts` is left out."""
+    """Fits a chart to each cluster of (n, d) rows. A row in cluster `num_charts` is left out."""
     memory = _charts(_scatters(rows, clusters, num_charts), rank, eps)
     return _with_quantiles(memory, clusters, _row_fits(rows, clusters, memory))
 
@@ -46,7 +46,7 @@ def cluster_and_fit(
 def cluster_and_fit_batches(
     batches: Iterable[np.ndarray], num_charts: int, rank: int, eps: float | None, seed: int
 ) -> ChartMemory | None:
-    """`cluster_and_fit` through a temporary file, or None if there are no rows."""
+    """Runs `cluster_and_fit` on batches, through a temporary file. Returns None for no rows."""
     with tempfile.TemporaryFile() as file:
         count = 0
         for batch in batches:
@@ -135,7 +135,7 @@ def _merged_charts(a: _Scatter, b: _Scatter) -> _Scatter:
 
 @functools.partial(jax.jit, static_argnames="rank")
 def _charts(scatters: _Scatter, rank: int, eps: float | None) -> ChartMemory:
-    """The memory, with its quantiles still zero."""
+    """Returns the chart memory of the clusters, with its quantiles still zero."""
 
     def chart(scatter: _Scatter) -> tuple[jax.Array, ...]:
         count, mean, factor = scatter
@@ -175,7 +175,7 @@ def _least_noise(scatters: _Scatter, rank: int) -> jax.Array:
 
 @jax.jit
 def _row_fits(rows: jax.Array, clusters: jax.Array, memory: ChartMemory) -> jax.Array:
-    """Each row's length along its own chart and off it, and its best score, shaped (n, 3)."""
+    """Returns each row's length along its own chart and off it, and its best score, as (n, 3)."""
 
     def fits(block: jax.Array) -> jax.Array:
         found, own = measure(rows[block], memory), (jnp.arange(len(block)), clusters[block])

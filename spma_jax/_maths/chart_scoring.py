@@ -76,6 +76,6 @@ def measure(features: jax.Array, memory: ChartMemory) -> ChartFit:
 
 
 def chart_logits(features: jax.Array, memory: ChartMemory, temperature: float) -> jax.Array:
-    """Logits of the soft assignment. An empty chart's is finite, but underflows in softmax."""
+    """Returns the soft assignment's logits. An empty chart's is finite, but softmax gives it 0."""
     logits = -measure(features, memory).scores / temperature
     return jnp.where(memory.counts > 0, logits, jnp.finfo(logits.dtype).min / 2)

@@ -66,15 +66,15 @@ for kind in (SharedCovariance, DiagonalCovariances, LowRankCovariances, Whitenin
     jax.export.register_namedtuple_serialization(kind, serialized_name=f"spma_jax.{kind.__name__}")
 
 
-def of_class(covariances: Covariances, index: Any) -> Covariances:
-    """One class's entry, in the same form."""
+def of_class(covariances: Covariances, index: ArrayLike) -> Covariances:
+    """Returns one class's covariance, in the same form."""
     if isinstance(covariances, SharedCovariance):
         return covariances
     return jax.tree.map(lambda array: array[index], covariances)
 
 
 def as_matrix(covariance: Covariances) -> jax.Array:
-    """One class's entry as a (d, d) matrix."""
+    """Returns one class's covariance as a (d, d) matrix."""
     match covariance:
         case SharedCovariance(matrix):
             return as_float(matrix)
@@ -86,7 +86,7 @@ def as_matrix(covariance: Covariances) -> jax.Array:
 
 
 def in_form_of(like: Covariances, matrix: jax.Array) -> Covariances:
-    """Undoes `as_matrix`, as nearly as the form of `like` can."""
+    """Converts a (d, d) matrix to the form of `like`, as nearly as that form allows."""
     match like:
         case SharedCovariance():
             return SharedCovariance(matrix)
@@ -98,7 +98,7 @@ def in_form_of(like: Covariances, matrix: jax.Array) -> Covariances:
 
 
 def low_rank(matrix: jax.Array, rank: int) -> LowRankCovariances:
-    """It passes no gradient, since that of eigenvectors is not finite for a singular matrix."""
+    """Returns a low-rank approximation, with no gradient: a singular matrix's is not finite."""
     matrix = jax.lax.stop_gradient(matrix)
     values, vectors = jnp.linalg.eigh(matrix)
     factors = (vectors * jnp.sqrt(jnp.maximum(values, 0)))[:, ::-1][:, :rank]
@@ -114,7 +114,7 @@ def shrunk_covariance(covariance: ArrayLike, shrinkage: ArrayLike) -> jax.Array:
 
 
 def cholesky_factor(matrix: jax.Array, shrinkage: ArrayLike, normalize: bool) -> jax.Array:
-    """Of the shrunk (d, d) covariance or, to `normalize`, of its correlation matrix."""
+    """Returns the Cholesky factor of the shrunk covariance, or if `normalize` its correlations."""
     shrunk = shrunk_covariance(matrix, shrinkage)
     if normalize:
         spreads = jnp.sqrt(jnp.diagonal(shrunk))
@@ -123,7 +123,7 @@ def cholesky_factor(matrix: jax.Array, shrinkage: ArrayLike, normalize: bool) ->
 
 
 def whitening(covariance: Covariances, shrinkage: ArrayLike, normalize: bool) -> Whitening:
-    """For one class's entry, under the matrix that `cholesky_factor` factors.
+    """Returns one class's whitening, under the matrix that `cholesky_factor` factors.
 
     A diagonal covariance has no correlations, so `normalize` scales it to a determinant of 1.
     """
@@ -144,6 +144,6 @@ def whitening(covariance: Covariances, shrinkage: ArrayLike, normalize: bool) ->
 
 
 def _added_variance(variances: jax.Array, shrinkage: ArrayLike) -> jax.Array:
-    """At least a rounding error's worth. With no spread at all, it makes the identity."""
+    """Returns the variance that shrinkage adds: at least a rounding error, or 1 if all are 0."""
     mean, least = variances.mean(), 4 * len(variances) * jnp.finfo(variances.dtype).eps
     return jnp.where(mean == 0, 1, jnp.maximum(shrinkage, least) * mean).astype(variances.dtype)

@@ -13,17 +13,17 @@ _REPAIR_ROUNDS = 2
 
 
 def distances(points: jax.Array, others: jax.Array) -> jax.Array:
-    """From `points` (..., d) to `others` (m, d), shaped (..., m), by explicit differences."""
+    """Returns the (..., m) distances from (..., d) points to (m, d) others, by differences."""
     return safe_sqrt(_by_differences(points, others))
 
 
 def distinct_pairs(mask: jax.Array) -> jax.Array:
-    """The (..., n, n) mask of the pairs of two different kept rows."""
+    """Returns the (..., n, n) mask of the pairs of two different kept rows."""
     return mask[..., None] & mask[..., None, :] & ~jnp.eye(mask.shape[-1], dtype=bool)
 
 
 def pairwise_distances(rows: jax.Array, mask: jax.Array) -> jax.Array:
-    """Between (..., n, d) rows, shaped (..., n, n). Pairs that are not `distinct_pairs` get 0."""
+    """Returns the (..., n, n) distances between (..., n, d) rows, or 0 outside `distinct_pairs`."""
     if rows.size * rows.shape[-2] <= blocks.BLOCK_VALUES:
         squared = _by_differences(rows, rows[..., None, :, :])
     else:
@@ -37,7 +37,7 @@ def _by_differences(points: jax.Array, others: jax.Array) -> jax.Array:
 
 @jax.jit
 def _squared_distances_of_many(rows: jax.Array, mask: jax.Array) -> jax.Array:
-    """By a matrix product, which needs no (n, n, d) array."""
+    """Returns the squared distances by a matrix product, which needs no (n, n, d) array."""
     # Each column's value nearest its mean. From the mean itself, equal distances between
     # quantised rows would round apart, and so change which rows are neighbours.
     from_mean = jnp.where(mask[..., None], jnp.abs(centre_rows(rows, mask)[0]), jnp.inf)
@@ -76,7 +76,7 @@ def _repaired(
 
 
 def _by_products(offsets: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """The squared distances, and the sums of squared lengths that they were subtracted from."""
+    """Returns |a - b|^2 for each pair of rows, and the |a|^2 + |b|^2 that it was computed from."""
     lengths = jnp.sum(jnp.square(offsets), axis=-1, keepdims=True)
     sizes = lengths + lengths.mT
     return sizes - 2 * gram(offsets), sizes
@@ -84,7 +84,7 @@ def _by_products(offsets: jax.Array) -> tuple[jax.Array, jax.Array]:
 
 @jax.custom_jvp
 def gram(rows: jax.Array) -> jax.Array:
-    """All inner products of (..., n, d) rows. Its gradient takes one product, and not two."""
+    """Returns all inner products of (..., n, d) rows. Its gradient takes one product, not two."""
     return product(rows, rows.mT)
 
 

@@ -1,7 +1,6 @@
 """The clusters of scikit-learn's K-means with ten starts, found faster for many rows."""
 
 import warnings
-from typing import Any
 
 import numpy as np
 
@@ -13,7 +12,7 @@ _DOUBT = 1e-5
 
 
 def cluster(rows: np.ndarray, num_clusters: int, seed: int) -> np.ndarray:
-    """The cluster of each (n, d) row, from the best start."""
+    """Returns the cluster of each (n, d) row, from the best start."""
     from sklearn.cluster import kmeans_plusplus  # It is slow to load.
 
     num_clusters, points = min(num_clusters, len(rows)), rows.astype(np.float64)
@@ -32,7 +31,7 @@ def cluster(rows: np.ndarray, num_clusters: int, seed: int) -> np.ndarray:
 
 
 def nearest(points: np.ndarray, centres: np.ndarray) -> np.ndarray:
-    """The index of each point's nearest centre."""
+    """Returns the index of each point's nearest centre."""
     return np.argmin(np.square(centres).sum(1) - 2 * (points @ centres.T), axis=1)
 
 
@@ -76,12 +75,12 @@ def _lloyd(points: np.ndarray, lengths: np.ndarray, starts: np.ndarray) -> np.nd
 
 
 def _between(points: np.ndarray, clusters: np.ndarray) -> float:
-    """The part of the centred points' sum of squares that the cluster means explain."""
+    """Returns the part of the centred points' sum of squares that the cluster means explain."""
     members = clusters == np.unique(clusters)[:, None]
     return float(np.sum(np.square(members @ points).sum(1) / members.sum(1)))
 
 
-def _by_scikit_learn(points: np.ndarray, num_clusters: int, **options: Any) -> np.ndarray:
+def _by_scikit_learn(points: np.ndarray, num_clusters: int, **options: object) -> np.ndarray:
     from sklearn.cluster import KMeans
     from sklearn.exceptions import ConvergenceWarning
 

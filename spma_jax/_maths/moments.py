@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -35,7 +35,7 @@ class ClassGaussians(NamedTuple):
 def fit(
     rows: jax.Array, labels: jax.Array, num_classes: int, form: str, rank: int
 ) -> ClassGaussians:
-    """Fits (n, d) rows. One whose label is `num_classes` is left out."""
+    """Fits a Gaussian to each class of (n, d) rows. A row labelled `num_classes` is left out."""
     block_rows = min(max(-(-len(rows) // num_classes), _FEWEST_BLOCK_ROWS), _MOST_BLOCK_ROWS)
     by_class = functools.partial(summarise_groups, rows, labels, num_classes, block_rows)
     if form == "full":
@@ -73,7 +73,7 @@ def merge(a: ClassGaussians, b: ClassGaussians) -> ClassGaussians:
 
 @on_any_mesh
 def with_unseen_classes(gaussians: ClassGaussians, num_classes: int) -> ClassGaussians:
-    def padded(part: Any) -> Any:
+    def padded(part: jax.Array | SharedCovariance) -> jax.Array | SharedCovariance:
         if isinstance(part, SharedCovariance):
             return part
         return jnp.pad(part, [(0, num_classes - len(part)), *[(0, 0)] * (part.ndim - 1)])
@@ -133,7 +133,7 @@ def push_samples(
 
 
 def _root(covariance: jax.Array) -> jax.Array:
-    """Unlike a Cholesky factor, the symmetric root exists for a singular covariance."""
+    """Returns the symmetric square root, which unlike a Cholesky factor exists if singular."""
     values, vectors = jnp.linalg.eigh(covariance)
     return product(vectors * jnp.sqrt(jnp.maximum(values, 0)), vectors.T)
 
@@ -145,7 +145,7 @@ def _moments(rows: jax.Array, mask: jax.Array, diagonal: bool = False) -> ClassG
 
 
 def _pooled(a: ClassGaussians, b: ClassGaussians) -> ClassGaussians:
-    """One class, whose covariance is a matrix or a vector of variances."""
+    """Merges two Gaussians of one class, whose covariances are matrices or vectors of variances."""
     offset, count = as_float(b.means) - a.means, a.counts + b.counts
     share = b.counts.astype(offset.dtype) / jnp.maximum(count, 1)
     within = (a.counts - 1) * as_float(a.covariances) + (b.counts - 1) * as_float(b.covariances)

@@ -1,7 +1,5 @@
 """Checks and masked reductions over the rows of a batch. A row is a vector on the last axis."""
 
-from typing import Any
-
 import chex
 import jax
 import jax.numpy as jnp
@@ -35,8 +33,8 @@ def as_rows(
     return rows
 
 
-def known_values(values: Any) -> np.ndarray | None:
-    """The values, unless they are traced or lie on other hosts."""
+def known_values(values: ArrayLike) -> np.ndarray | None:
+    """Returns the values as a NumPy array, or None if they are traced or lie on other hosts."""
     for leaf in jax.tree.leaves(values):
         if isinstance(leaf, jax.core.Tracer) or not getattr(leaf, "is_fully_addressable", True):
             return None
@@ -64,7 +62,7 @@ def as_labels(name: str, values: ArrayLike, shape: tuple[int, ...]) -> jax.Array
 
 
 def known_labels(labels: ArrayLike, where: ArrayLike | None) -> np.ndarray:
-    """The distinct labels of the kept rows, or none if they cannot be known yet."""
+    """Returns the distinct labels of the kept rows, or an empty array if they are not known yet."""
     values, mask = known_values(labels), known_values(True if where is None else where)
     if values is None or mask is None:
         return np.zeros(0, int)
@@ -83,7 +81,7 @@ def masked_rows(
 def teacher_rows(
     name: str, values: ArrayLike, mask: jax.Array, columns: int | None = None
 ) -> jax.Array:
-    """Like `masked_rows`, for the other side of a comparison, which gets no gradient."""
+    """Returns the teacher's checked rows, with the masked ones zero and the gradient stopped."""
     rows = as_rows(name, values, leading=mask.shape, columns=columns)
     return clear_rows(jax.lax.stop_gradient(rows), mask)
 
@@ -94,7 +92,7 @@ def clear_rows(rows: jax.Array, mask: jax.Array) -> jax.Array:
 
 
 def masked_mean(values: jax.Array, mask: jax.Array, axis_name: str | None = None) -> jax.Array:
-    """Mean of the entries that `mask` keeps, on all devices along `axis_name`; 0 if none."""
+    """Returns the mean of the entries that `mask` keeps, across `axis_name`, or 0 if none."""
     total, count = jnp.sum(values, where=mask), jnp.sum(mask, dtype=values.dtype)
     if axis_name is not None:
         total, count = jax.lax.psum(total, axis_name), jax.lax.psum(count, axis_name)
@@ -117,7 +115,7 @@ def centre_rows(rows: jax.Array, mask: jax.Array) -> tuple[jax.Array, jax.Array]
 
 
 def safe_sqrt(squared: jax.Array) -> jax.Array:
-    """A square root whose gradient at 0 is 0. NaN stays NaN."""
+    """Returns the square root, with a gradient of 0 at 0. NaN stays NaN."""
     zero = squared == 0
     return jnp.where(zero, 0, jnp.sqrt(jnp.where(zero, 1, squared)))
 

@@ -2,17 +2,18 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import TypeVar, cast
 
+import chex
 import jax
 import jax.numpy as jnp
 
-Function = TypeVar("Function", bound=Callable[..., Any])
+Function = TypeVar("Function", bound=Callable[..., object])
 Tree = TypeVar("Tree")
 
 
 def whole_batch(axis_name: str | None, mask: jax.Array, *arrays: jax.Array) -> list[jax.Array]:
-    """The mask and each array, with their leading axes flattened and every device's rows joined."""
+    """Returns the mask and each array, with leading axes flattened and all devices' rows joined."""
     flat = [array.reshape(mask.size, *array.shape[mask.ndim :]) for array in (mask, *arrays)]
     return flat if axis_name is None else [_joined(array, axis_name) for array in flat]
 
@@ -28,7 +29,7 @@ def _joined(local: jax.Array, axis_name: str) -> jax.Array:
 def replicated(tree: Tree) -> Tree:
     """Gives every device of an explicit mesh the whole of each array."""
 
-    def whole(leaf: Any) -> Any:
+    def whole(leaf: jax.Array) -> jax.Array:
         if not _is_split(leaf):
             return leaf
         return jax.sharding.reshard(leaf, jax.NamedSharding(_sharding(leaf).mesh, jax.P()))
@@ -42,18 +43,20 @@ def on_any_mesh(function: Function) -> Function:
 
 
 def by_row_on_any_mesh(function: Function) -> Function:
-    """`on_any_mesh` for a result whose leading axes are split as the first argument's are."""
+    """Works as `on_any_mesh`, but shards the result's leading axes as the first argument's."""
     return _with_auto_axes(function, lambda first: jax.P(*_spec(first)[:-1]))
 
 
 def elementwise_on_any_mesh(function: Function) -> Function:
-    """`on_any_mesh` for a pytree that is split as the first argument is."""
+    """Works as `on_any_mesh`, but shards the resulting pytree as the first argument."""
     return _with_auto_axes(function, lambda first: jax.tree.map(_spec, first))
 
 
-def _with_auto_axes(function: Function, result_specs: Callable[[Any], Any]) -> Function:
+def _with_auto_axes(
+    function: Function, result_specs: Callable[[chex.ArrayTree], object]
+) -> Function:
     @functools.wraps(function)
-    def wrapped(*arguments: Any, **keywords: Any) -> Any:
+    def wrapped(*arguments: object, **keywords: object) -> object:
         leaves, structure = jax.tree.flatten((arguments, keywords))
         split = next(filter(_is_split, leaves), None)
         if split is None:
@@ -64,7 +67,7 @@ def _with_auto_axes(function: Function, result_specs: Callable[[Any], Any]) -> F
         # Only arrays pass through `auto_axes`, so that static arguments stay static.
         arrays = {index: leaf for index, leaf in enumerate(leaves) if isinstance(leaf, jax.Array)}
 
-        def call(arrays: dict[int, jax.Array]) -> Any:
+        def call(arrays: dict[int, jax.Array]) -> object:
             merged = [arrays.get(index, leaf) for index, leaf in enumerate(leaves)]
             arguments, keywords = jax.tree.unflatten(structure, merged)
             return function(*arguments, **keywords)
@@ -76,14 +79,14 @@ def _with_auto_axes(function: Function, result_specs: Callable[[Any], Any]) -> F
     return cast(Function, wrapped)
 
 
-def _sharding(array: jax.Array) -> Any:
+def _sharding(array: jax.Array) -> jax.NamedSharding:
     return jax.typeof(array).sharding
 
 
-def _spec(leaf: Any) -> Any:
+def _spec(leaf: object) -> jax.sharding.PartitionSpec:
     return _sharding(leaf).spec if isinstance(leaf, jax.Array) else jax.P()
 
 
-def _is_split(leaf: Any) -> bool:
-    """Along an explicit axis, since only those show in an array's type."""
+def _is_split(leaf: object) -> bool:
+    """Returns True if it is sharded along an explicit axis. Only those show in an array's type."""
     return any(axis is not None for axis in _spec(leaf))

@@ -132,7 +132,7 @@ def manifold_anchoring_loss(
 
 @jax.custom_jvp
 def _diagonal_of_r(matrix: jax.Array) -> jax.Array:
-    """Its absolute values. JAX's own derivative of `qr` multiplies at the default precision."""
+    """Returns |diag(R)| of a QR. JAX's own derivative of `qr` multiplies at default precision."""
     return jnp.abs(jnp.diagonal(jnp.linalg.qr(matrix, mode="r")))
 
 

@@ -162,7 +162,7 @@ def paired(
 
 
 class Distances(NamedTuple):
-    """Both sides' distances, each over its own mean. `retention_loss` uses them twice."""
+    """The student's and the teacher's pairwise distances, each divided by its own mean."""
 
     rows: PairedRows
     student: jax.Array
@@ -193,6 +193,6 @@ class Distances(NamedTuple):
 
 
 def _mean_of_pairs(matrix: jax.Array, mask: jax.Array) -> jax.Array:
-    """Of a matrix that is zero but for the pairs of two different kept rows."""
+    """Returns the mean over pairs of two different kept rows. All other entries must be zero."""
     count = mask.sum(-1, dtype=matrix.dtype)
     return _sum_pairs(matrix) / jnp.maximum(count * (count - 1), 1)

@@ -252,7 +252,7 @@ def retention_loss(
     where: ArrayLike | None = None,
     axis_name: str | None = None,
 ) -> Any:
-    """SPMA-OG's four terms that hold a student to its teacher, on a batch of old examples.
+    """Returns the weighted sum of SPMA-OG's four retention terms, on a batch of old examples.
 
         0.9 distillation_loss + 0.1 geometry_loss + 0.05 smoothness_loss + 0.0875 chart_loss
 
@@ -324,7 +324,7 @@ def retention_loss(
     return (total, terms) if return_terms else total
 
 
-def _by_path(tree: chex.ArrayTree) -> dict[str, Any]:
+def _by_path(tree: chex.ArrayTree) -> dict[str, jax.Array]:
     return {jax.tree_util.keystr(path): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
 
 
@@ -343,7 +343,7 @@ def _mean_kl(
 def _charted(
     features: ArrayLike, memory: ChartMemory, where: ArrayLike | None
 ) -> tuple[jax.Array, jax.Array]:
-    """Checked features and their mask. A memory of only empty charts constrains no row."""
+    """Returns the checked features and their mask, which keeps no row if every chart is empty."""
     rows, mask = masked_rows("features", features, where, memory.means.shape[1])
     return rows, mask & jnp.any(memory.counts > 0)
 
