@@ -20,7 +20,8 @@ from spma_jax.system.errors import UsageError, brief
 
 logger = logging.getLogger(__name__)
 
-Run = dict[str, Any]  # an entry of results.json
+Json = dict[str, Any]  # a parsed JSON object
+Run = Json  # an entry of results.json
 
 _SPLIT = ("num_tasks", "first_task_classes", "task_sizes")
 _CROSS_VALIDATED = "{} examples, each scored by a fit that left it out (cross-validation)"
@@ -35,7 +36,7 @@ def by_method(runs: Iterable[Run]) -> dict[str, list[Run]]:
 
 @dataclass(frozen=True)
 class Pool:
-    records: list[dict[str, Any]]  # each workdir's config.json
+    records: list[Json]  # each workdir's config.json
     runs: list[Run]  # each with its "workdir", its "logs" folder and its method's "preset"
     repeats: int  # runs left out, since an earlier workdir has the same method and seed
     against: str | None = None  # the method that the others are compared with
@@ -46,7 +47,7 @@ class Pool:
         return by_method(self.runs)
 
     @property
-    def config(self) -> dict[str, Any]:
+    def config(self) -> Json:
         return self.records[0]["config"]
 
     @property
@@ -88,7 +89,7 @@ def pool(workdirs: Sequence[str | os.PathLike[str]], may_differ: Sequence[str] =
 
 
 def pools_by_split(workdirs: Sequence[str | os.PathLike[str]]) -> dict[str, Pool]:
-    """A pool for each split of the classes into tasks, by its name. All else must be equal."""
+    """Returns a pool for each split of the classes into tasks, by name. All else must be equal."""
     groups: dict[str, list[str | os.PathLike[str]]] = {}
     for path in workdirs:
         config = Workdir(path).with_jobs()[0].record()["config"]
@@ -106,8 +107,8 @@ def _split_name(pooled: Pool) -> str:
     return f"{len(sizes)} tasks" if len({*sizes}) == 1 else "+".join(map(str, sizes))
 
 
-def scored_on(data: dict[str, Any]) -> str:
-    """Says how many images the accuracies are of, given config.json's `data`."""
+def scored_on(data: Json) -> str:
+    """Returns a sentence on which examples the accuracies are of, given config.json's `data`."""
     parts = [
         _CROSS_VALIDATED.format(count)
         if origin == "cross-validated"
@@ -115,7 +116,7 @@ def scored_on(data: dict[str, Any]) -> str:
         for count, origin in data.get("scored_on", ())
     ]
     is_flattering = any(origin == "training" for _, origin in data.get("scored_on", ()))
-    warning = " Nothing was held out, so they are too high." * is_flattering
+    warning = " Nothing was held out, so they are too high." if is_flattering else ""
     return f"Accuracies are of {' and '.join(parts)}.{warning}" if parts else ""
 
 
@@ -133,8 +134,9 @@ def logged_terms(run: Run) -> list[dict[str, float]]:
     return lines
 
 
-def feature_view(run: Run) -> dict[str, Any] | None:
-    if not (path := run["logs"] / "features.json").is_file():
+def feature_view(run: Run) -> Json | None:
+    path = run["logs"] / "features.json"
+    if not path.is_file():
         return None
     try:
         view = read_json(path, ("labels", "teacher", "student"))
@@ -151,7 +153,7 @@ def ranked_metric(runs: Sequence[Run]) -> str:
 
 
 def ranking(runs: Sequence[Run]) -> dict[str, dict[int, float]]:
-    """Returns scores by method and seed, best first. Seeds vary, so it uses shared ones if any."""
+    """Returns scores by method and seed, best first, on the seeds that all share if any."""
     metric = ranked_metric(runs)
     scores = {
         method: {run["seed"]: run["metrics"][metric] for run in group}

@@ -6,7 +6,7 @@ import scipy
 
 from spma_jax import cli
 from spma_jax.experiment.report.for_papers import latex_results
-from spma_jax.experiment.report.tables import paired_p_value
+from spma_jax.experiment.report.tables import paired_t_test
 
 ACCURACIES = {"gatf": (0.5, 0.54, 0.52), "lwf@head=linear": (0.4, 0.41, 0.45), "joint": (0.7,) * 3}
 
@@ -47,9 +47,10 @@ def test_latex_is_in_per_cent_with_display_names_and_the_best_in_bold():
 
 
 def test_the_p_value_is_a_paired_t_tests():
-    first, second, same = ACCURACIES.values()
-    assert paired_p_value(first, second) == pytest.approx(scipy.stats.ttest_rel(first, second)[1])
-    assert paired_p_value(same, same) == 1
+    first, second, _ = ACCURACIES.values()
+    _, p = paired_t_test([a - b for a, b in zip(first, second, strict=True)])
+    assert p == pytest.approx(scipy.stats.ttest_rel(first, second)[1])
+    assert paired_t_test([0.0, 0.0, 0.0])[1] == 1
 
 
 def test_tidy_rows_and_a_reference_row(tmp_path, no_figures):

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import matplotlib
 import matplotlib.style
 import numpy as np
+from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
@@ -40,6 +41,8 @@ _STYLE = {
 _NO_DATE = {"svg": {"Date": None}, "pdf": {"CreationDate": None}}
 _NOT_TERMS = ("format_version", "step", "epoch", "alpha", "beta")
 
+Style = dict[str, Any]  # keyword arguments of `Axes.plot`
+
 
 class Plot(NamedTuple):
     title: str
@@ -61,25 +64,26 @@ def styled() -> Iterator[None]:
         yield
 
 
-def panels(count: int, columns: int = 4, side: float = 2.6, **shared: Any) -> tuple[Figure, Any]:
+def panels(
+    count: int, columns: int = 4, side: float = 2.6, *, sharex: bool = False, sharey: bool = False
+) -> tuple[Figure, list[Axes]]:
     columns = min(count, columns)
     rows = math.ceil(count / columns)
-    figure = Figure(
-        (max(side * columns, 4) + _LEGEND_INCHES, side * rows + 0.2), layout="constrained"
-    )
-    axes = figure.subplots(rows, columns, squeeze=False, **shared).ravel()
+    size = max(side * columns, 4) + _LEGEND_INCHES, side * rows + 0.2
+    figure = Figure(size, layout="constrained")
+    axes = figure.subplots(rows, columns, squeeze=False, sharex=sharex, sharey=sharey).ravel()
     for spare in axes[count:]:
         spare.remove()
-    return figure, axes[:count]
+    return figure, list(axes[:count])
 
 
-def wrapped(row: str, width: int = 30) -> str:
-    """A row's name in lines that fit over a panel, broken between its changes where it can be."""
-    lines = textwrap.wrap(row.replace("@", " @"), width, break_on_hyphens=False)
+def wrapped(method: str, width: int = 30) -> str:
+    """Returns a method's name in lines that fit over a panel, broken at its @ signs if possible."""
+    lines = textwrap.wrap(method.replace("@", " @"), width, break_on_hyphens=False)
     return "\n".join(line.replace(" @", "@") for line in lines)
 
 
-def look(pool: Pool, method: str) -> dict[str, Any]:
+def look(pool: Pool, method: str) -> Style:
     """Returns a method's colour, marker and label, which are the same in every figure."""
     index = list(pool.methods).index(method)
     marker = _MARKERS[(index + index // len(COLOURS)) % len(_MARKERS)]
@@ -87,22 +91,22 @@ def look(pool: Pool, method: str) -> dict[str, Any]:
 
 
 def add_legend(figure: Figure) -> None:
-    entries: dict[str, Any] = {}
+    entries: dict[str, Artist] = {}
     for axes in figure.axes:
         handles, labels = axes.get_legend_handles_labels()
         entries |= dict(zip(labels, handles, strict=True))
     legend = figure.legend(entries.values(), list(entries), loc="outside right upper")
-    # The long names of a sweep's rows would otherwise squeeze the panels.
+    # The long names of a sweep's variants would otherwise squeeze the panels.
     excess = legend.get_window_extent().width / figure.dpi - _LEGEND_INCHES
     figure.set_figwidth(figure.get_figwidth() + max(excess, 0))
 
 
-def band(axes: Axes, first: int, by_seed: Sequence[Sequence[float]], **style: Any) -> None:
+def band(axes: Axes, first: int, by_seed: Sequence[Sequence[float]], style: Style) -> None:
     """Plots the mean over seeds and shades their range, with x counting from `first`."""
     values = np.array(by_seed)
-    places = first + np.arange(values.shape[1])
-    axes.plot(places, values.mean(0), **style)
-    axes.fill_between(places, values.min(0), values.max(0), color=style["color"], alpha=0.15, lw=0)
+    x = first + np.arange(values.shape[1])
+    axes.plot(x, values.mean(0), **style)
+    axes.fill_between(x, values.min(0), values.max(0), color=style["color"], alpha=0.15, lw=0)
     axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
 
 
@@ -121,8 +125,8 @@ def accuracy_matrices(pool: Pool, first: int, row: str, column: str) -> Figure:
         for (down, across), value in np.ndenumerate(matrix):
             if size <= 6 and np.isfinite(value):
                 colour = "black" if value > 0.6 else "white"
-                place = first + across, first + down
-                panel.text(*place, f"{value:.2f}", color=colour, ha="center", va="center", size=7)
+                centre = first + across, first + down
+                panel.text(*centre, f"{value:.2f}", color=colour, ha="center", va="center", size=7)
     figure.colorbar(mesh, ax=axes, label="Accuracy", shrink=0.8)
     return figure
 
@@ -136,7 +140,7 @@ def loss_terms(pool: Pool) -> Plot | None:
     for panel, term in zip(axes, terms, strict=True):
         for method, lines in logs.items():
             if points := [(line["step"], line[term]) for line in lines if term in line]:
-                style = look(pool, method) | {"marker": None, "lw": 1}
+                style: Style = look(pool, method) | {"marker": None, "lw": 1}
                 panel.plot(*zip(*points, strict=True), **style)
         panel.set(title=term, xlabel="Step")
     add_legend(figure)

@@ -2,7 +2,6 @@
 
 import statistics
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
 
 from spma_jax.experiment.pool import Run, by_method
 from spma_jax.experiment.report.formats import latex_escaped
@@ -34,17 +33,17 @@ _LOWER_IS_BETTER = {"forgetting", "drift_before", "drift_after"}
 _SYMBOLS = {"a_last": r"$A_\mathrm{last}$", "a_inc": r"$A_\mathrm{inc}$"}
 
 
-def display_name(row: str) -> str:
-    method, variant = split_variant(row)
+def display_name(name: str) -> str:
+    method, variant = split_variant(name)
     return _NAMES.get(method, method) + (f" ({variant.replace('@', ', ')})" if variant else "")
 
 
 def latex_results(groups: Mapping[str, Sequence[Run]], metrics: Sequence[str]) -> str:
-    """A row for each method, and the metrics' columns for each group. One group has no heading."""
+    """Returns a tabular with a row for each method, and the metrics' columns for each group."""
     methods = [*by_method(run for runs in groups.values() for run in runs)]
     columns = [_column(runs, metric, methods) for runs in groups.values() for metric in metrics]
     headings = [
-        _SYMBOLS.get(name, METRICS[name].heading) + r" (\%)" * (name in _PER_CENT)
+        _SYMBOLS.get(name, METRICS[name].heading) + (r" (\%)" if name in _PER_CENT else "")
         for name in metrics
     ]
     lines, width = [rf"\begin{{tabular}}{{l{'r' * len(columns)}}}", r"\toprule"], len(metrics)
@@ -63,7 +62,7 @@ def _line(*cells: str) -> str:
 
 
 def _column(runs: Sequence[Run], metric: str, methods: list[str]) -> list[str]:
-    """The best mean, as it is printed, is bold. Joint training is a ceiling, and no rival."""
+    """Returns a metric's cell for each method. The best printed mean is bold."""
     scale, digits = (100, 1) if metric in _PER_CENT else (1, 3)
     values = {
         method: [scale * run["metrics"][metric] for run in own]
@@ -71,6 +70,7 @@ def _column(runs: Sequence[Run], metric: str, methods: list[str]) -> list[str]:
         if all(metric in run["metrics"] for run in own)
     }
     means = {method: round(statistics.fmean(own), digits) for method, own in values.items()}
+    # Joint training is a ceiling, and no rival.
     rivals = [mean for method, mean in means.items() if split_variant(method)[0] != "joint"]
     best = (min if metric in _LOWER_IS_BETTER else max)(rivals) if len({*rivals}) > 1 else None
 
@@ -82,14 +82,14 @@ def _column(runs: Sequence[Run], metric: str, methods: list[str]) -> list[str]:
     return [cell(method) if method in values else "--" for method in methods]
 
 
-def tidy_seeds(runs: Sequence[Run]) -> Iterator[list[Any]]:
+def tidy_seeds(runs: Sequence[Run]) -> Iterator[list[object]]:
     yield ["method", "seed", "metric", "value"]
     for run in runs:
         yield from ([*_identity(run), *pair] for pair in run["metrics"].items())
 
 
-def tidy_tasks(runs: Sequence[Run]) -> Iterator[list[Any]]:
-    """In a shift, the old domain is task 1. The task "all" is every class so far."""
+def tidy_tasks(runs: Sequence[Run]) -> Iterator[list[object]]:
+    """Yields a row for each accuracy. A shift's old domain is task 1; "all" pools the tasks."""
     yield ["method", "seed", "after_task", "task", "accuracy"]
     for run in runs:
         for after, row in enumerate(run["accuracy_matrix"], 1):

@@ -4,7 +4,6 @@ import csv
 import io
 import re
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 _FORMULA_STARTS = tuple("=+-@\t\r")
 _LATEX = {character: f"\\{character}" for character in "&%$#_{}"} | {
@@ -21,10 +20,10 @@ _LATEX = {character: f"\\{character}" for character in "&%$#_{}"} | {
 }
 
 
-def csv_text(rows: Iterable[Sequence[Any]]) -> str:
+def csv_text(rows: Iterable[Sequence[object]]) -> str:
     """Returns CSV. Text that a spreadsheet would take for a formula gets a leading apostrophe."""
 
-    def cell(value: Any) -> Any:
+    def cell(value: object) -> object:
         is_formula = isinstance(value, str) and value.startswith(_FORMULA_STARTS)
         return f"'{value}" if is_formula else value
 
@@ -33,7 +32,7 @@ def csv_text(rows: Iterable[Sequence[Any]]) -> str:
     return text.getvalue()
 
 
-def markdown_text(rows: Iterable[Sequence[Any]]) -> str:
+def markdown_text(rows: Iterable[Sequence[object]]) -> str:
     """Returns a Markdown table, padded to read well in a terminal. The first row is the heading."""
     # An underscore inside a word, as in spma_og, is no emphasis.
     special = re.compile(r"[\\`*\[\]<>|&$~]|(?<![^\W_])_|_(?![^\W_])")
@@ -43,7 +42,7 @@ def markdown_text(rows: Iterable[Sequence[Any]]) -> str:
     return "\n".join(f"| {' | '.join(map(str.ljust, row, widths))} |" for row in cells)
 
 
-def latex_text(rows: Sequence[Sequence[Any]], text_columns: int = 1) -> str:
+def latex_text(rows: Sequence[Sequence[object]], text_columns: int = 1) -> str:
     """Returns a LaTeX tabular that needs the booktabs package."""
     heading, *body = (" & ".join(map(latex_escaped, row)) + r" \\" for row in rows)
     columns = "l" * text_columns + "r" * (len(rows[0]) - text_columns)
@@ -51,9 +50,9 @@ def latex_text(rows: Sequence[Sequence[Any]], text_columns: int = 1) -> str:
     return "\n".join([*lines, r"\bottomrule", r"\end{tabular}"])
 
 
-def latex_escaped(value: Any) -> str:
+def latex_escaped(value: object) -> str:
     return _one_line(value).translate(str.maketrans(_LATEX))
 
 
-def _one_line(value: Any) -> str:
+def _one_line(value: object) -> str:
     return re.sub(r"[\x00-\x1f\x7f]", " ", str(value))

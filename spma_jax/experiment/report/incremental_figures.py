@@ -1,13 +1,13 @@
 """The figures of the GATF paper, redrawn from our runs."""
 
-from collections.abc import Iterator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import NullFormatter, StrMethodFormatter
 
-from spma_jax.experiment.pool import Pool
+from spma_jax.experiment.pool import Pool, Run
 from spma_jax.experiment.report.drawing import (
     COLOURS,
     Plot,
@@ -23,7 +23,7 @@ from spma_jax.experiment.report.drawing import (
 def accuracy_by_task(pool: Pool) -> Plot:
     figure, (axes,) = panels(1, side=3.6)
     for method, runs in pool.methods.items():
-        band(axes, 1, [run["accuracies"] for run in runs], **look(pool, method))
+        band(axes, 1, [run["accuracies"] for run in runs], look(pool, method))
     axes.set(xlabel="Tasks learned", ylabel="Accuracy on all classes so far")
     add_legend(figure)
     return Plot("Accuracy by task", "Lines are means, and bands span the seeds.", figure)
@@ -36,14 +36,14 @@ def accuracy_matrix(pool: Pool) -> Plot:
 
 def drift(pool: Pool) -> Plot | None:
     titles = {"drift_before": "Before its transport", "drift_after": "After its transport"}
-    figure = _at_the_end(pool, titles, "Old task", "Distance from the true means")
+    figure = _lines(pool, titles, _final, 1, "Old task", "Distance from the true means")
     caption = "How far each old task's stored class means are off, after the last task."
     return Plot("Prototype drift", caption, figure) if figure else None
 
 
 def tail_error(pool: Pool) -> Plot | None:
     axes = "Principal axis, widest first", "Squared error over variance"
-    if figure := _at_the_end(pool, {"tail_error": ""}, *axes):
+    if figure := _lines(pool, {"tail_error": ""}, _final, 1, *axes):
         figure.axes[0].set_yscale("log")
         # The default tick labels need math text, which the style turns off.
         figure.axes[0].yaxis.set_major_formatter(StrMethodFormatter("{x:g}"))
@@ -62,12 +62,12 @@ def margins(pool: Pool) -> Plot | None:
 
 
 def margin_distribution(pool: Pool) -> Plot | None:
-    if not (quantiles := _last_diagnostic(pool, "margin_quantiles")):
+    if not (quantiles := _recorded(pool, _final, "margin_quantiles")):
         return None
     figure, axes = panels(len(quantiles), side=2.2, sharey=True)
     for panel, (method, by_seed) in zip(axes, quantiles.items(), strict=True):
         shares = np.linspace(0, 1, len(by_seed[0]) + 2)[1:-1]
-        panel.plot(np.mean(by_seed, 0), shares, **look(pool, method) | {"marker": None})
+        panel.plot(np.mean(by_seed, 0), shares, color=look(pool, method)["color"])
         panel.axvline(0, color="grey", ls=":")
         panel.set(title=wrapped(method), xlabel="Margin")
     axes[0].set_ylabel("Share of images below it")
@@ -87,33 +87,25 @@ def margin_bound(pool: Pool) -> Plot | None:
 
 
 def neighborhoods(pool: Pool) -> Plot | None:
-    if not (views := _last_diagnostic(pool, "transport_view")):
+    if not (views := _recorded(pool, _final, "transport_view")):
         return None
     figure, axes = panels(len(views), columns=3, side=2.8)
     for panel, (method, (view, *_)) in zip(axes, views.items(), strict=True):
         points, before, after = (
             np.array(view[name])[:, [0, -1]] for name in ("features", "before", "after")
         )
-        colours = np.array(COLOURS[: len(before)])
-        panel.scatter(*points.T, 6, colours[view["labels"]], alpha=0.4, linewidths=0)
+        colours = COLOURS[: len(before)]
+        by_point = [colours[label] for label in view["labels"]]
+        panel.scatter(points[:, 0], points[:, 1], 6, by_point, alpha=0.4, linewidths=0)
         panel.plot(*np.transpose([before, after], (2, 0, 1)), color="grey", lw=0.8, zorder=1)
-        panel.scatter(*before.T, 40, "white", edgecolors=colours)
-        panel.scatter(*after.T, 40, colours, edgecolors="black")
+        panel.scatter(before[:, 0], before[:, 1], 40, "white", edgecolors=colours)
+        panel.scatter(after[:, 0], after[:, 1], 40, colours, edgecolors="black")
         panel.set(title=wrapped(method), xticks=[], yticks=[])
     caption = (
         "Dots are the previous task's images under the last network, for the first seed. Rings are "
         "their stored means before the transport, and discs after it."
     )
     return Plot("Neighbourhoods before and after transport", caption, figure)
-
-
-def _last_diagnostic(pool: Pool, name: str) -> dict[str, list[Any]]:
-    """By method, the values of the seeds that recorded it."""
-    found = {
-        method: [run["diagnostics"][-1][name] for run in runs if name in run["diagnostics"][-1]]
-        for method, runs in pool.methods.items()
-    }
-    return {method: values for method, values in found.items() if values}
 
 
 def confusion(pool: Pool) -> Plot | None:
@@ -123,15 +115,18 @@ def confusion(pool: Pool) -> Plot | None:
     return Plot("Confusion between old and new", caption, figure) if figure else None
 
 
-def _at_the_end(pool: Pool, titles: dict[str, str], x: str, y: str) -> Figure | None:
-    def series(run: Any, name: str) -> Any:
-        return run["diagnostics"][-1].get(name)
+def _final(run: Run, name: str) -> object:
+    return run["diagnostics"][-1].get(name)
 
-    return _lines(pool, titles, series, 1, x, y)
+
+def _recorded(pool: Pool, read: Callable[[Run, str], object], name: str) -> dict[str, list[Any]]:
+    """Returns a diagnostic's values by method, for the seeds that recorded it."""
+    found = {method: [read(run, name) for run in runs] for method, runs in pool.methods.items()}
+    return {method: list(filter(None, values)) for method, values in found.items() if any(values)}
 
 
 def _by_task(pool: Pool, titles: dict[str, str], y: str) -> Figure | None:
-    def series(run: Any, name: str) -> Any:
+    def series(run: Run, name: str) -> list[float] | None:
         values = [entry.get(name) for entry in run["diagnostics"][1:]]
         return None if None in values else values
 
@@ -139,21 +134,20 @@ def _by_task(pool: Pool, titles: dict[str, str], y: str) -> Figure | None:
 
 
 def _lines(
-    pool: Pool, titles: dict[str, str], series: Any, first: int, x: str, y: str
+    pool: Pool,
+    titles: dict[str, str],
+    read: Callable[[Run, str], object],
+    first: int,
+    x: str,
+    y: str,
 ) -> Figure | None:
-    """A panel for each diagnostic in `titles`, or None if no run recorded them."""
-
-    def recorded(name: str) -> Iterator[tuple[str, list[Any]]]:
-        for method, runs in pool.methods.items():
-            if by_seed := [values for run in runs if (values := series(run, name))]:
-                yield method, by_seed
-
-    if not any(recorded(next(iter(titles)))):
+    """Returns a figure with a panel for each diagnostic in `titles`, or None if no run has them."""
+    if not _recorded(pool, read, next(iter(titles))):
         return None
     figure, axes = panels(len(titles), side=3.2, sharey=True)
     for panel, (name, title) in zip(axes, titles.items(), strict=True):
-        for method, by_seed in recorded(name):
-            band(panel, first, by_seed, **look(pool, method))
+        for method, by_seed in _recorded(pool, read, name).items():
+            band(panel, first, by_seed, look(pool, method))
         panel.set(title=title, xlabel=x)
     axes[0].set_ylabel(y)
     add_legend(figure)

@@ -1,12 +1,12 @@
 """Writes report.html, and the tables and figures as files."""
 
 import base64
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import jinja2
 
-from spma_jax.experiment.pool import Pool, best_of, scored_on
+from spma_jax.experiment.pool import Json, Pool, best_of, scored_on
 from spma_jax.experiment.report import incremental_figures, shift_figures, sweep_figures
 from spma_jax.experiment.report.drawing import Plot, loss_terms, styled
 from spma_jax.experiment.report.for_papers import tidy_seeds, tidy_tasks
@@ -18,20 +18,20 @@ from spma_jax.experiment.report.tables import TABLES, shown_metrics, splits_tabl
 _Files = dict[Path, bytes | str]
 
 _MOST_DRAWN = 16
-_FIGURES: dict[str, tuple[Any, ...]] = {
+_FIGURES: dict[str, tuple[Callable[[Pool], Plot | None], ...]] = {
     "shift": shift_figures.FIGURES,
     "incremental": incremental_figures.FIGURES,
 }
 
 
 def write_report(pool: Pool, folder: Path, *, with_files: bool, seen: str | None = None) -> None:
-    """Writes the page, and `with_files` also tables/ and figures/. `seen` is as for `save`."""
+    """Writes the page, and if `with_files` also tables/ and figures/. `seen` is as for `save`."""
     possible = _possible_files(folder)
     save(folder, _report(pool, folder, with_files), possible, possible if with_files else (), seen)
 
 
 def write_reports(pools: dict[str, Pool], folder: Path) -> None:
-    """For several splits: a report of each in a folder of its own, and their joint table."""
+    """Writes each split's report in a folder of its own, and one table of all the splits."""
     folders = [folder / name.replace(" ", "_") for name in pools]
     joint = splits_table(pools).as_files().items()
     contents: _Files = {folder / "tables" / f"splits.{suffix}": text for suffix, text in joint}
@@ -94,7 +94,7 @@ def _page(pool: Pool, plots: dict[str, Plot], images: dict[str, bytes]) -> str:
     )
 
 
-def _summary(environment: dict[str, Any]) -> str:
+def _summary(environment: Json) -> str:
     devices, versions = environment["hardware"]["devices"], environment["versions"]
     software = ", ".join(f"{name} {version}" for name, version in versions.items())
     commit = f", commit {environment['commit']}" if environment["commit"] else ""

@@ -20,7 +20,8 @@ _SIGNATURE_BYTES = 8
 
 def require_page_writable(folder: Path) -> str:
     """Refuses a folder whose report.html must be kept. Returns a value for `save`'s `seen`."""
-    receipt = Receipt(page := folder / PAGE)
+    page = folder / PAGE
+    receipt = Receipt(page)
     if not _has_unchecked_report(receipt, [page]):
         receipt.require_replaceable(page, _KIND)
     return digest_of(page)

@@ -1,9 +1,10 @@
 """The figures of the SPMA paper, redrawn from our runs."""
 
 import textwrap
-from typing import Any
 
 import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
 
 from spma_jax.data.readers.embedded import CLASSES, surface_points
 from spma_jax.experiment.pool import Pool, Run, feature_view
@@ -25,7 +26,7 @@ def trade_off(pool: Pool) -> Plot:
     figure, (axes,) = panels(1, side=3.6)
     for method, runs in pool.methods.items():
         old, new, style = _values(runs, "old_after"), _values(runs, "new_after"), look(pool, method)
-        axes.plot(old, new, **style | {"label": None}, ls="", alpha=0.35)
+        axes.plot(old, new, color=style["color"], marker=style["marker"], ls="", alpha=0.35)
         axes.plot(old.mean(), new.mean(), **style, ls="", markersize=9)
     # A sweep may have several teachers for a seed.
     teachers = {(run["seed"], run["metrics"]["old_before"]) for run in pool.runs}
@@ -60,7 +61,8 @@ def geometry(pool: Pool) -> Plot:
 def features(pool: Pool) -> Plot | None:
     seed = pool.runs[0]["seed"]
     runs = {name: run for name, own in pool.methods.items() for run in own if run["seed"] == seed}
-    if not (views := {method: view for method, run in runs.items() if (view := feature_view(run))}):
+    views = {method: view for method, run in runs.items() if (view := feature_view(run))}
+    if not views:
         return None
     first = next(iter(views.values()))
     # Students of a sweep's other teachers are projected onto other axes, so they are left out.
@@ -68,14 +70,15 @@ def features(pool: Pool) -> Plot | None:
     clouds = {"teacher": first["teacher"]} | students
     classes = sorted(set(first["labels"]["old"]))
     is_ribbon = pool.config["data"]["source"] == "ribbon"
-    figure, axes = panels(len(clouds) + is_ribbon, columns=3, side=2.8, sharex=True, sharey=True)
+    count = len(clouds) + 1 if is_ribbon else len(clouds)
+    figure, axes = panels(count, columns=3, side=2.8, sharex=True, sharey=True)
     if is_ribbon:
-        _draw_ribbon(figure, axes[0])
-    for panel, (title, cloud) in zip(axes[is_ribbon:], clouds.items(), strict=True):
-        for domain, marker in (("old", "o"), ("new", "x")):
+        _draw_ribbon(figure, axes.pop(0))
+    for panel, (title, cloud) in zip(axes, clouds.items(), strict=True):
+        for domain, marker, stroke in (("old", "o", 0.0), ("new", "x", 0.6)):
             colours = [COLOURS[classes.index(label)] for label in first["labels"][domain]]
             x, y = np.transpose(cloud[domain])[[0, -1]]
-            panel.scatter(x, y, 8, colours, marker=marker, linewidths=0.6 * (marker == "x"))
+            panel.scatter(x, y, 8, colours, marker=marker, linewidths=stroke)
         panel.set(title=wrapped(title), xticks=[], yticks=[])
     names = [_short(pool.class_names[label]) for label in classes]
     keys = [axes[-1].scatter([], [], 20, colour) for colour in COLOURS[: len(names)]]
@@ -83,7 +86,9 @@ def features(pool: Pool) -> Plot | None:
     caption = (
         f"Old (dots) and newest (crosses) test features of up to ten classes, for seed {seed}, on "
         "the two principal axes of the teacher's old ones."
-    ) + " Students of other teachers are left out." * (len(students) < len(views))
+    )
+    if len(students) < len(views):
+        caption += " Students of other teachers are left out."
     return Plot("Feature views", caption, figure)
 
 
@@ -91,9 +96,9 @@ def _short(name: str) -> str:
     return textwrap.fill("".join(c if c.isprintable() else ascii(c)[1:-1] for c in name[:60]), 20)
 
 
-def _draw_ribbon(figure: Any, place: Any) -> None:
-    axes = figure.add_subplot(place.get_subplotspec(), projection="3d", elev=60)
-    place.remove()
+def _draw_ribbon(figure: Figure, replaced: Axes) -> None:
+    axes = figure.add_subplot(replaced.get_subplotspec(), projection="3d", elev=60)
+    replaced.remove()
     labels = np.arange(150 * CLASSES) % CLASSES
     points = surface_points(labels, np.random.RandomState(0))
     axes.scatter(*points.T, s=4, c=[COLOURS[label] for label in labels], linewidths=0)

@@ -2,14 +2,14 @@
 
 import statistics
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from matplotlib.collections import LineCollection
 from matplotlib.ticker import NullLocator
 
 from spma_jax.experiment.pool import Pool, Run, ranked_metric
-from spma_jax.experiment.report.drawing import COLOURS, Plot, add_legend, panels, wrapped
+from spma_jax.experiment.report.drawing import COLOURS, Plot, Style, add_legend, panels, wrapped
 from spma_jax.experiment.report.metrics import METRICS
 from spma_jax.settings.identity import config_values
 from spma_jax.settings.run import split_variant
@@ -26,7 +26,7 @@ class Curve(NamedTuple):
 
     @property
     def name(self) -> str:
-        """The method, with the changes that all its points have."""
+        """The method's name, with the changes that all the curve's points share."""
         first, *others = (runs[0]["variant"].split("@") for runs in self.points.values())
         shared = [change for change in first if all(change in own for own in others)]
         return "@".join([self.method, *filter(None, shared)])
@@ -47,9 +47,9 @@ def weight_curves(pool: Pool) -> Plot | None:
         style = _look(pool, curve)
         panel.plot(*path.T, **style)
         panel.add_collection(LineCollection(paths, color="0.85", lw=1, zorder=0), autolim=False)
-        for value, place in zip(curve.points, path, strict=True):
+        for value, point in zip(curve.points, path, strict=True):
             label = dict(textcoords="offset points", color=style["color"], size=7)
-            panel.annotate(f"{value:g}", place, (3, 3), **label)
+            panel.annotate(f"{value:g}", point, (3, 3), **label)
         panel.margins(0.15)
         title = f"{wrapped(curve.name)}\nby {curve.field}"
         panel.set(title=title, xlabel="Old accuracy", ylabel="New accuracy")
@@ -61,7 +61,7 @@ def weight_curves(pool: Pool) -> Plot | None:
 
 
 def replay_budget(pool: Pool) -> Plot | None:
-    if not (curves := list(_curves(pool, _BUDGETS.__contains__))):
+    if not (curves := list(_curves(pool, lambda field: field in _BUDGETS))):
         return None
     field = min((curve.field for curve in curves), key=list(_BUDGETS).index)
     curves = [curve for curve in curves if curve.field == field]
@@ -71,12 +71,11 @@ def replay_budget(pool: Pool) -> Plot | None:
     budgets = sorted({value for curve in curves for value in curve.points})
     for panel, metric in zip(axes, shown, strict=True):
         for curve in curves:
-            style, by_seed = _look(pool, curve), curve.points.values()
-            panel.plot(list(curve.points), curve.means(metric), **style)
-            ends = (
-                [end(r["metrics"][metric] for r in runs) for runs in by_seed] for end in (min, max)
-            )
-            panel.fill_between(list(curve.points), *ends, color=style["color"], alpha=0.15, lw=0)
+            x, style = list(curve.points), _look(pool, curve)
+            panel.plot(x, curve.means(metric), **style)
+            values = [[run["metrics"][metric] for run in runs] for runs in curve.points.values()]
+            low, high = list(map(min, values)), list(map(max, values))
+            panel.fill_between(x, low, high, color=style["color"], alpha=0.15, lw=0)
         panel.set(xscale="log" if budgets[0] else "linear", xlabel=_BUDGETS[field])
         panel.set_ylabel(METRICS[metric].heading)
         panel.set_xticks(budgets, [f"{budget:g}" for budget in budgets])
@@ -87,33 +86,28 @@ def replay_budget(pool: Pool) -> Plot | None:
 
 
 def _curves(pool: Pool, is_wanted: Callable[[str], bool]) -> Iterator[Curve]:
-    """For each method, the longest series of rows that differ only in one wanted number.
+    """Yields each method's longest series of variants that differ only in one wanted number.
 
     Among equally long ones, a field of its preset comes first, and then the best result.
     """
-    metric = ranked_metric(pool.runs)
+    metric, shared = ranked_metric(pool.runs), pool.records[0]["identity"]["shared"]
     series: dict[str, dict[tuple[str, str], dict[float, list[Run]]]] = {}
-    for row, runs in pool.methods.items():
-        values, own = _settings(pool, row, runs[0]), series.setdefault(split_variant(row)[0], {})
+    for name, runs in pool.methods.items():
+        values = shared | config_values({name: runs[0]["preset"]}, name)
+        own = series.setdefault(split_variant(name)[0], {})
         for path, value in values.items():
             if type(value) in (int, float) and is_wanted(_field(path)):
                 rest = repr(sorted((values | {path: None}).items()))
                 own.setdefault((path, rest), {})[value] = runs
+
+    def merit(path: str, points: dict[float, list[Run]]) -> tuple[int, bool, float]:
+        best = max(_mean(runs, metric) for runs in points.values())
+        return len(points), path.startswith("presets."), best
+
     for method, own in series.items():
-        merits = {
-            key: (
-                len(points),
-                key[0].startswith("presets."),
-                max(_mean(r, metric) for r in points.values()),
-            )
-            for key, points in own.items()
-        }
-        if own and len(own[best := max(merits, key=merits.__getitem__)]) > 1:
-            yield Curve(method, _field(best[0]), dict(sorted(own[best].items())))
-
-
-def _settings(pool: Pool, row: str, run: Run) -> dict[str, Any]:
-    return pool.records[0]["identity"]["shared"] | config_values({row: run["preset"]}, row)
+        if varied := [(path, points) for (path, _), points in own.items() if len(points) > 1]:
+            path, points = max(varied, key=lambda pair: merit(*pair))
+            yield Curve(method, _field(path), dict(sorted(points.items())))
 
 
 def _field(path: str) -> str:
@@ -124,7 +118,7 @@ def _mean(runs: list[Run], metric: str) -> float:
     return statistics.fmean(run["metrics"][metric] for run in runs)
 
 
-def _look(pool: Pool, curve: Curve) -> dict[str, Any]:
+def _look(pool: Pool, curve: Curve) -> Style:
     index = [*dict.fromkeys(run["method"] for run in pool.runs)].index(curve.method)
     return {"color": COLOURS[index % len(COLOURS)], "marker": "o", "label": curve.name}
 

@@ -3,7 +3,7 @@
 import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import scipy
 
@@ -15,23 +15,19 @@ from spma_jax.experiment.report.published import PUBLISHED
 
 _SUBJECTS = ("gatf_plus", "gatf", "spma_plus", "spma_og")  # in order of preference
 _COMPARED = (
-    "old_after",
-    "new_after",
-    "harmonic_mean",
-    "cka",
-    "compatibility",
-    "a_last",
-    "a_inc",
-    "forgetting",
+    *("old_after", "new_after", "harmonic_mean", "cka", "compatibility"),
+    *("a_last", "a_inc", "forgetting"),
 )
+
+Rows = list[list[object]]
 
 
 @dataclass(frozen=True)
 class Table:
     note: str
-    rows: list[list[Any]]  # the first is the heading
+    rows: Rows  # the first is the heading
     text_columns: int = 1
-    numbers: list[list[Any]] | None = None  # for the CSV, where `rows` rounds or joins them
+    numbers: Rows | None = None  # for the CSV, where `rows` rounds or joins them
     latex: str = ""  # where a paper prints it otherwise
 
     def as_files(self) -> dict[str, str]:
@@ -52,21 +48,15 @@ class Difference(NamedTuple):
         return text.replace("-", "\N{MINUS SIGN}")
 
 
-def paired_difference(first: Sequence[float], second: Sequence[float]) -> Difference:
-    """The mean of first - second, with Student's 95% interval."""
-    gaps = [a - b for a, b in zip(first, second, strict=True)]
+def paired_t_test(gaps: Sequence[float]) -> tuple[Difference, float]:
+    """Returns the mean of paired differences with Student's 95% interval, and a two-sided p."""
     mean, error = statistics.fmean(gaps), statistics.stdev(gaps) / len(gaps) ** 0.5
     reach = float(scipy.stats.t.ppf(0.975, len(gaps) - 1)) * error
-    return Difference(mean, mean - reach, mean + reach)
-
-
-def paired_p_value(first: Sequence[float], second: Sequence[float]) -> float:
-    """Two-sided, by the same t statistic as the interval."""
-    gaps = [a - b for a, b in zip(first, second, strict=True)]
-    mean, error = statistics.fmean(gaps), statistics.stdev(gaps) / len(gaps) ** 0.5
-    return (
-        2 * float(scipy.stats.t.sf(abs(mean) / error, len(gaps) - 1)) if error else float(not mean)
-    )
+    if error:
+        p = 2 * float(scipy.stats.t.sf(abs(mean) / error, len(gaps) - 1))
+    else:
+        p = 0.0 if mean else 1.0
+    return Difference(mean, mean - reach, mean + reach), p
 
 
 def results_table(runs: Sequence[Run]) -> str:
@@ -89,10 +79,10 @@ def shown_metrics(runs: Sequence[Run]) -> list[str]:
 
 def _results(runs: Sequence[Run]) -> Table:
     shown = shown_metrics(runs)
-    rows: list[list[Any]] = [["Method", "Seeds", *(METRICS[name].heading for name in shown)]]
-    numbers: list[list[Any]] = [["method", "seeds", *_columns(shown, ("mean", "std"))]]
+    rows: Rows = [["Method", "Seeds", *(METRICS[name].heading for name in shown)]]
+    numbers: Rows = [["method", "seeds", *_columns(shown, ("mean", "std"))]]
     for method, seeds in by_method(runs).items():
-        cells = [_mean_and_std([run["metrics"].get(name) for run in seeds]) for name in shown]
+        cells = [_mean_and_std(seeds, name) for name in shown]
         rows.append([method, len(seeds), *map(_with_spread, cells)])
         numbers.append([method, len(seeds), *(value for cell in cells for value in cell)])
     note = "The mean ± sample standard deviation over seeds. Accuracies are fractions."
@@ -100,17 +90,14 @@ def _results(runs: Sequence[Run]) -> Table:
 
 
 def splits_table(pools: dict[str, Pool]) -> Table:
-    """The accuracies of incremental runs, with a group of columns for each split."""
+    """Returns the accuracies of incremental runs, with a group of columns for each split."""
     shown, groups = ["a_last", "a_inc"], {name: pool.runs for name, pool in pools.items()}
-    rows: list[list[Any]] = [
-        ["Method", *(f"{n}: {METRICS[m].heading}" for n in pools for m in shown)]
-    ]
-    numbers: list[list[Any]] = [
-        ["method", *_columns([f"{n}: {m}" for n in pools for m in shown], ("mean", "std"))]
-    ]
+    rows: Rows = [["Method", *(f"{n}: {METRICS[m].heading}" for n in pools for m in shown)]]
+    names = [f"{split}: {metric}" for split in pools for metric in shown]
+    numbers: Rows = [["method", *_columns(names, ("mean", "std"))]]
     for method in by_method(run for runs in groups.values() for run in runs):
         own = [pool.methods.get(method, []) for pool in pools.values()]
-        cells = [_mean_and_std([run["metrics"][m] for run in runs]) for runs in own for m in shown]
+        cells = [_mean_and_std(runs, metric) for runs in own for metric in shown]
         rows.append([method, *map(_with_spread, cells)])
         numbers.append([method, *(value for cell in cells for value in cell)])
     return Table("", rows, numbers=numbers, latex=latex_results(groups, shown))
@@ -120,7 +107,8 @@ def _with_spread(cell: tuple[float | None, float | None]) -> str:
     return " ± ".join(f"{value:.3f}" for value in cell if value is not None)
 
 
-def _mean_and_std(values: Sequence[Any]) -> tuple[float | None, float | None]:
+def _mean_and_std(runs: Sequence[Run], metric: str) -> tuple[float | None, float | None]:
+    values = [run["metrics"].get(metric) for run in runs]
     if not values or None in values:
         return None, None
     return statistics.fmean(values), statistics.stdev(values) if len(values) > 1 else None
@@ -131,14 +119,14 @@ def _ranking(pool: Pool) -> Table:
     ranked = ranking(pool.runs) if any(run["variant"] for run in pool.runs) else {}
     metric = ranked_metric(pool.runs)
     heading = METRICS[metric].heading
-    rows: list[list[Any]] = [["Rank", "Method", "Seeds", heading, "Minus the best"]]
-    numbers: list[list[Any]] = [
+    rows: Rows = [["Rank", "Method", "Seeds", heading, "Minus the best"]]
+    numbers: Rows = [
         ["rank", "method", "seeds", metric, *_columns(["minus_best"], Difference._fields)]
     ]
     best = next(iter(ranked.values()), {})
     for rank, (method, scores) in enumerate(ranked.items(), 1):
-        pairs = [(scores[seed], best[seed]) for seed in scores if seed in best and rank > 1]
-        gap = paired_difference(*zip(*pairs, strict=True)) if len(pairs) > 1 else None
+        gaps = [scores[seed] - best[seed] for seed in scores if seed in best]
+        gap = paired_t_test(gaps)[0] if rank > 1 and len(gaps) > 1 else None
         head, mean = [rank, method, len(scores)], statistics.fmean(scores.values())
         rows.append([*head, f"{mean:.3f}", gap or ""])
         numbers.append([*head, mean, *(gap or [None] * 3)])
@@ -156,23 +144,20 @@ def _differences(methods: dict[str, list[Run]], against: str | None) -> Table:
     own = {run["seed"]: run["metrics"] for run in methods[subject]}
     every = [run["metrics"] for runs in methods.values() for run in runs]
     shown = [name for name in _COMPARED if all(name in metrics for metrics in every)]
-    rows: list[list[Any]] = [["Difference", "Seeds", *(METRICS[name].heading for name in shown)]]
-    numbers: list[list[Any]] = [
+    rows: Rows = [["Difference", "Seeds", *(METRICS[name].heading for name in shown)]]
+    numbers: Rows = [
         ["difference", "seeds", *_columns(shown, Difference._fields), *_columns(shown, ["p"])]
     ]
     for rival, runs in methods.items():
         pairs = [(own[run["seed"]], run["metrics"]) for run in runs if run["seed"] in own]
         if rival != subject and len(pairs) > 1:
-            # A reference row is subtracted from the others.
-            order = slice(None, None, -1 if against else 1)
-            sides = [[[pair[side][n] for pair in pairs] for side in (0, 1)][order] for n in shown]
-            cells = [paired_difference(*two) for two in sides]
-            odds = [paired_p_value(*two) for two in sides]
-            head = [" minus ".join([subject, rival][order]), len(pairs)]
-            rows.append(
-                [*head, *(f"{cell}, p = {p:.2g}" for cell, p in zip(cells, odds, strict=True))]
-            )
-            numbers.append([*head, *(value for cell in cells for value in cell), *odds])
+            label = f"{subject} minus {rival}"
+            if against:  # A reference method is subtracted from the others.
+                label, pairs = f"{rival} minus {subject}", [(b, a) for a, b in pairs]
+            tests = [paired_t_test([a[name] - b[name] for a, b in pairs]) for name in shown]
+            rows.append([label, len(pairs), *(f"{gap}, p = {p:.2g}" for gap, p in tests)])
+            intervals = [value for gap, _ in tests for value in gap]
+            numbers.append([label, len(pairs), *intervals, *(p for _, p in tests)])
     note = (
         "Paired by seed, with Student's 95% confidence interval and p-value. Where it includes "
         "zero, these seeds do not tell the two apart. Neither is corrected for their number."
@@ -185,7 +170,7 @@ def training_seconds(run: Run) -> float:
 
 
 def _cost(methods: dict[str, list[Run]]) -> Table:
-    rows: list[list[Any]] = [["Method", "Seconds", "Stored bytes"]]
+    rows: Rows = [["Method", "Seconds", "Stored bytes"]]
     for method, runs in methods.items():
         seconds = round(statistics.median(map(training_seconds, runs)))
         rows.append([method, seconds, runs[0].get("stored_bytes", "")])
@@ -204,10 +189,11 @@ def _columns(metrics: Sequence[str], parts: Sequence[str]) -> list[str]:
 
 def _published(protocol: str) -> Table:
     source, metrics, entries = PUBLISHED[protocol]
-    rows = [["Benchmark", "Method (published)", *(METRICS[name].heading for name in metrics)]]
+    rows: Rows = [["Benchmark", "Method (published)", *(METRICS[m].heading for m in metrics)]]
     rows += [[f"{v:.3f}" if isinstance(v, float) else v or "" for v in row] for row in entries]
     note = f"{source} They compare only with a full-size run of the same benchmark."
-    return Table(note, rows, 2, [rows[0], *map(list, entries)])
+    numbers: Rows = [list(entry) for entry in entries]
+    return Table(note, rows, 2, [rows[0], *numbers])
 
 
 def _classes(pool: Pool) -> Table:
