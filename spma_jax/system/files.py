@@ -14,6 +14,8 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import BinaryIO, cast
 
+import filelock
+
 from spma_jax.system.errors import UsageError
 
 _LONGEST_STEM = 200  # bytes, of the 255 that a name may have
@@ -22,8 +24,9 @@ _SECONDS_OF_A_WRITE = 24 * 3600  # at most; with no flock, only its age shows a 
 
 
 def location(name: str | os.PathLike[str]) -> Path:
-    """A local path, or one in a bucket that can be read and listed in the same way."""
-    if "://" not in (text := os.fspath(name)):
+    """Returns a local path, or one in a bucket that can be read and listed in the same way."""
+    text = os.fspath(name)
+    if "://" not in text:
         return Path(os.path.expanduser(text))
     if not text.startswith("gs://"):
         raise UsageError(f"{text} must be a local or mounted folder, or start with gs://")
@@ -62,7 +65,7 @@ def copy(source: Path, target: Path) -> None:
 
 
 def move(source: Path, target: Path) -> None:
-    """Replaces the folder `target`. Only within one disk is it never seen in part."""
+    """Moves a folder in place of `target`. Only within one disk does it appear all at once."""
     remove(target)
     if is_remote(source) or is_remote(target):
         copy(source, target)
@@ -134,7 +137,7 @@ def hidden_beside(path: Path, suffix: str) -> Path:
 
 
 def clear_drafts(path: Path) -> None:
-    """Deletes what killed writers of a local file have left. A live one has its draft locked."""
+    """Deletes the drafts of a local file that killed writers left. A live writer's is locked."""
     pattern = re.compile(re.escape(hidden_beside(path, "").name) + r"[0-9a-f]{8}\.tmp")
     for draft in path.parent.glob(".*.tmp"):
         if pattern.fullmatch(draft.name):
@@ -143,19 +146,15 @@ def clear_drafts(path: Path) -> None:
                     draft.unlink()
 
 
-def flock(file: BinaryIO, *, shared: bool = False, wait: bool = False) -> bool:
+def flock(file: BinaryIO, *, wait: bool = False) -> bool:
     """Locks a file until it is closed. Returns False if its file system has no such locks.
 
     Raises:
       BlockingIOError: if another holds the lock, unless it is to `wait`.
     """
     try:
-        import fcntl
-
-        kind = fcntl.LOCK_SH if shared else fcntl.LOCK_EX
-        fcntl.flock(file, kind if wait else kind | fcntl.LOCK_NB)
-    except ImportError:
-        return False
+        if not filelock.lock_descriptor(file.fileno(), blocking=wait):
+            raise BlockingIOError
     except OSError as error:
         if error.errno not in _NO_FLOCK:
             raise
@@ -211,7 +210,7 @@ def _exists(path: Path) -> UsageError:
 
 @contextlib.contextmanager
 def writing(path: Path | str, advice: str = "") -> Iterator[None]:
-    """Puts the file's name into an error, since that of a full disk has none."""
+    """Adds the file's name to an OSError, since that of a full disk names none."""
     try:
         yield
     except OSError as error:

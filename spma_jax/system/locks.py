@@ -28,6 +28,7 @@ def held(path: Path) -> contextlib.AbstractContextManager[object]:
     """Takes the lock at once, or raises `InUseError`. Leaving the context frees it."""
     while not files.is_remote(path):
         path.parent.mkdir(parents=True, exist_ok=True)
+        # No `FileLock`, which expects a deleted file to have no links. On NFS an open one has.
         with contextlib.ExitStack() as stack:
             file = stack.enter_context(path.open("ab"))
             try:
@@ -42,7 +43,7 @@ def held(path: Path) -> contextlib.AbstractContextManager[object]:
 
 @contextlib.contextmanager
 def in_turn(path: Path, work: str) -> Iterator[None]:
-    """Waits for the lock. The caller must then look again whether `work` is still to do."""
+    """Waits for the lock and holds it. The last holder may have done `work` in the meantime."""
     lock, has_waited = None, False
     while lock is None:
         try:
@@ -61,7 +62,7 @@ def in_turn(path: Path, work: str) -> Iterator[None]:
 
 
 class _Lease:
-    """For places with no flock: a file that its holder keeps rewriting.
+    """A lock for places with no flock: a file that its holder keeps rewriting.
 
     Others watch it for changes, so that no two hosts' clocks are compared.
     """
@@ -87,12 +88,15 @@ class _Lease:
             self._path.unlink(missing_ok=True)
 
     def _outlive(self, seen: bytes) -> None:
-        """Returns once the holder is gone or has missed its beats."""
-        for beat in range(_BEATS_UNTIL_DEAD if seen else 0):
+        """Waits until the holder is gone or has missed its beats. Raises if it is alive."""
+        if not seen:
+            return
+        for beat in range(_BEATS_UNTIL_DEAD):
             if beat == 2:
                 logger.info(f"Waiting up to a minute for {self._path} to run out")
             time.sleep(_SECONDS_BETWEEN_BEATS)
-            if not (now := self._read()):
+            now = self._read()
+            if not now:
                 return
             if now != seen:
                 raise InUseError
