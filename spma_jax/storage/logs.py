@@ -96,7 +96,8 @@ class _Files:
         files.write_whole(self._local / "terms.jsonl", "".join(kept))
         # The step keeps a launch within the same second from adding to the last one's file.
         name = f"events.out.tfevents.{int(time.time())}.{socket.gethostname()}.{resumed_step}"
-        # No `SummaryWriter`, whose thread would die of a full disk and leave the run waiting.
+        # No `SummaryWriter`, whose thread would die of a full disk and leave the run waiting,
+        # and no `EventsWriter`, which then fails to close its file and prints a second error.
         self._board = RecordWriter(str(self._local.absolute() / name))
         restart = Event(step=resumed_step + 1, session_log=SessionLog(status=SessionLog.START))
         self._add_events(Event(file_version="brain.Event:2"), restart)
@@ -106,7 +107,8 @@ class _Files:
         from tensorboardX.summary import scalar
 
         record = {"format_version": FORMAT_VERSION, "step": step, "epoch": epoch, **values}
-        with files.writing(path := self._local / "terms.jsonl"), path.open("ab") as file:
+        path = self._local / "terms.jsonl"
+        with files.writing(path), path.open("ab") as file:
             file.write(json.dumps(record).encode() + b"\n")
         self._add_events(*(Event(step=step, summary=scalar(*term)) for term in values.items()))
 

@@ -36,7 +36,8 @@ def cache_folder(kind: str) -> Path:
 
 def entry_folder(kind: str, name: str) -> Path:
     """Returns an entry's folder, and marks it as just used."""
-    _in_use.add(folder := cache_folder(kind) / name)
+    folder = cache_folder(kind) / name
+    _in_use.add(folder)
     with contextlib.suppress(OSError):
         folder.parent.mkdir(0o700, exist_ok=True)
         folder.mkdir(0o700, exist_ok=True)
@@ -73,5 +74,5 @@ def trim() -> None:
 
 
 def clear(kind: str) -> None:
-    if (folder := root() / kind).exists():
-        shutil.rmtree(folder)
+    if (root() / kind).exists():
+        shutil.rmtree(root() / kind)

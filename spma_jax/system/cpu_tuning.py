@@ -5,13 +5,12 @@ import os
 import platform
 import sys
 from contextlib import AbstractContextManager
-from typing import Any
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
 
 
 def usable_cores() -> int:
-    """Those that XLA sees. Under `taskset` or Slurm, they are fewer than the machine's."""
+    """Returns how many cores this process may use, which `taskset` or Slurm can limit."""
     return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
 
 
@@ -35,7 +34,7 @@ def return_freed_memory() -> None:
         ctypes.CDLL(None).malloc_trim(0)
 
 
-def one_blas_thread() -> AbstractContextManager[Any]:
+def one_blas_thread() -> AbstractContextManager[object]:
     """Limits BLAS to one thread. Otherwise its threads spin for 0.1 s after a step's small QR."""
     import scipy.linalg  # noqa: F401  Only a library that is loaded can be limited.
     import threadpoolctl  # The benchmark's PyTorch side uses this file without it.

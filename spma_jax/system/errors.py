@@ -21,7 +21,7 @@ class Interrupted(KeyboardInterrupt):
 
 
 def unknown(kind: str, name: str, known: Iterable[str]) -> UsageError:
-    """The error for a mistyped name, with the nearest valid one or else all of them."""
+    """Returns the error for a mistyped name, with the nearest valid one or else all of them."""
     known = sorted(known)
     nearest = difflib.get_close_matches(name, known, n=1)
     hint = f"Did you mean {nearest[0]!r}?" if nearest else f"Choose from: {', '.join(known)}."
@@ -29,6 +29,6 @@ def unknown(kind: str, name: str, known: Iterable[str]) -> UsageError:
 
 
 def brief(value: object) -> str:
-    """A value as a message shows it."""
+    """Returns a value's repr, cut short if it is too long for a message."""
     text = repr(value)
     return text if len(text) <= 200 else f"{text[:100]}..."

@@ -50,21 +50,19 @@ def join(
         return
     # JAX's own handler would take SIGTERM from `Interrupts`.
     jax.config.update("jax_enable_preemption_service", False)
-    # JAX picks the GPU by the task's number on its node, but with --gpus-per-task a task sees only
-    # its own, numbered from 0.
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
-    is_bound = os.environ.get("SLURM_GPUS_PER_TASK") or (visible[0] and len(visible) == 1)
-    picks = cluster == "slurm" and is_bound and "JAX_LOCAL_DEVICE_IDS" not in os.environ
-    devices = list(range(len(visible))) if picks else None
+    devices = _slurm_devices() if cluster == "slurm" else None
     try:
         if cluster and (coordinator is None or process_id is None):
             coordinator, process_id = _detected(cluster, coordinator, process_id)
-        listens = coordinator if process_id == 0 else None
+        bind_address = os.environ.get(_BIND_VARIABLE) or None
+        if coordinator and process_id == 0 and not bind_address:
+            _require_own_address(coordinator)
+            bind_address = coordinator
         jax.distributed.initialize(
             *(coordinator, num_processes, process_id, devices),
             cluster_detection_method=cluster or "deactivate",
             initialization_timeout=_SECONDS_TO_JOIN,
-            coordinator_bind_address=os.environ.get(_BIND_VARIABLE) or (listens and _own(listens)),
+            coordinator_bind_address=bind_address,
         )
     except KeyError as error:
         raise UsageError(
@@ -76,6 +74,16 @@ def join(
     if jax.default_backend() == "cpu":
         # Under JAX 0.12, CPU hosts hang in the first step of a program that comes from the cache.
         jax.config.update("jax_enable_compilation_cache", False)
+
+
+def _slurm_devices() -> list[int] | None:
+    """Returns the GPUs of a Slurm task that sees only its own, or None to let JAX choose."""
+    # JAX picks by the task's number on its node, but such a task's GPUs are numbered from 0.
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
+    is_bound = os.environ.get("SLURM_GPUS_PER_TASK") or (visible[0] and len(visible) == 1)
+    if is_bound and "JAX_LOCAL_DEVICE_IDS" not in os.environ:
+        return list(range(len(visible)))
+    return None
 
 
 def _detected(
@@ -92,11 +100,12 @@ def _detected(
     return found[0], found[2]
 
 
-def _own(address: str) -> str:
-    """Returns HOST:PORT, once sure that this host can listen there. XLA would crash otherwise."""
+def _require_own_address(address: str) -> None:
+    """Raises ValueError unless this host can listen on HOST:PORT. XLA would crash instead."""
     host, _, port = address.rpartition(":")
+    host = host.strip("[]")
     try:
-        family, *_, place = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)[0]
+        family, *_, place = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
         socket.create_server(place, family=family).close()
     except OSError as error:
         raise ValueError(
@@ -104,15 +113,11 @@ def _own(address: str) -> str:
             f"address of its own host. Behind a NAT, set {_BIND_VARIABLE} to its inner HOST:PORT."
         ) from error
     # Debian gives a host's own name such an address.
-    if ipaddress.ip_address(place[0]).is_loopback and host.strip("[]") not in (
-        place[0],
-        "localhost",
-    ):
+    if ipaddress.ip_address(place[0]).is_loopback and host not in (place[0], "localhost"):
         logger.warning(
             f"{host} is {place[0]} on this host, so only its own processes can join. For those of "
             "other hosts, give --coordinator its address on the network."
         )
-    return address
 
 
 @contextlib.contextmanager
@@ -138,6 +143,7 @@ def is_leader() -> bool:
 
 
 def any_of(flag: bool) -> bool:
+    """Returns True if `flag` is true on any host."""
     if count() == 1:
         return flag
     return bool(multihost_utils.process_allgather(np.array(flag)).any())
@@ -155,23 +161,25 @@ def on_all(action: Callable[[], Result]) -> Result:
         with interrupts.working_alone():
             result = action()
     except tuple(_SHARED) as error:
-        failure = [[isinstance(error, kind) for kind in _SHARED].index(True), str(error)]
+        index = next(index for index, kind in enumerate(_SHARED) if isinstance(error, kind))
+        failure = [index, str(error)]
     failed = multihost_utils.process_allgather(np.array(failure is not None))
     if failed.any():
         source = int(failed.argmax())
-        kind, message = _broadcast(failure, source)
-        raise list(_SHARED.values())[kind](f"process {source}: {message}")
+        index, message = _broadcast(failure, source)
+        raise list(_SHARED.values())[index](f"process {source}: {message}")
     return result
 
 
-def from_leader(action: Callable[[], Any]) -> Any:
+def from_leader(action: Callable[[], object]) -> Any:
     """Runs `action` on the leader, and gives all hosts its result: JSON values, with arrays."""
     if count() == 1:
         return action()
     return _broadcast(on_all(action if is_leader() else lambda: None), 0)
 
 
-def _broadcast(value: Any, source: int) -> Any:
+def _broadcast(value: object, source: int) -> Any:
+    """Returns, on every host, the value that process `source` gave."""
     is_source = jax.process_index() == source
     # In place, since a copy of the tree would sort its keys.
     packed = serialization.msgpack_serialize([value if is_source else None], in_place=True)

@@ -47,13 +47,15 @@ class Interrupts:
         self.check()
 
     def check(self) -> None:
-        if (self._on_any_host or bool)(self.requested):
+        """Raises `Interrupted` if this host, or any other, has had a signal."""
+        requested = self._on_any_host(self.requested) if self._on_any_host else self.requested
+        if requested:
             raise Interrupted
 
     def _handle(self, number: int, frame: FrameType | None) -> None:
         self.requested = True
         if self._is_alone and not self._deferring:
-            self._is_alone = self._on_any_host is None  # A second signal must not stop the news.
+            self._is_alone = self._on_any_host is None  # The others must still be told.
             raise Interrupted
 
 

@@ -1,4 +1,4 @@
-"""Limits far above real use. Past them a value is taken for a slip, and refused at once."""
+"""Limits far above real use. A larger value is taken for a typing error, and refused."""
 
 from spma_jax.system.errors import UsageError
 
@@ -11,6 +11,6 @@ ARRAY_SIDE = 4_096  # of images that keep their size
 
 
 def require_within(count: int, limit: int, what: str) -> None:
-    """`what` has a {} for the count."""
+    """Raises `UsageError` if `count` is above `limit`. `what` has a {} for the count."""
     if count > limit:
         raise UsageError(f"{what.replace('{}', f'{count:,}')}, and the limit is {limit:,}")

@@ -11,8 +11,9 @@ _CGROUPS, _OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 
 
 def require_memory(needed: int, what: str, advice: str) -> None:
-    """Refuses work of `needed` bytes before it starts, since the system would kill it unheard."""
-    if needed > (limit := host_memory()):
+    """Refuses work that needs more bytes than there are, which the system would kill silently."""
+    limit = host_memory()
+    if needed > limit:
         raise UsageError(
             f"{what} needs about {needed / 1e9:,.1f} GB of memory, and this process can have "
             f"{limit / 1e9:,.1f}. {advice}"

@@ -18,7 +18,7 @@ _FORMAT_VERSION = 1
 
 
 def require_writable(path: Path, kind: str) -> str:
-    """Refuses, before any work, what `write_output` would. Returns a value for its `seen`."""
+    """Checks, before any work, that `write_output` may write there. Returns its `seen`."""
     Receipt(path).require_replaceable(path, kind)
     return digest_of(path)
 
@@ -43,7 +43,7 @@ def digest_of(path: Path) -> str:
 
 
 class Receipt:
-    """Says which commands wrote the file `main`, and the files in its folder that go with it."""
+    """The record of which commands wrote the file `main`, and the files that go with it."""
 
     def __init__(self, main: Path) -> None:
         if not main.name:
@@ -88,15 +88,11 @@ class Receipt:
         if not files.is_remote(path):
             files.require_folder_for(path)
         if (path.exists() or os.path.islink(path)) and not self.has(path, kind):
-            is_edited = bool(self._digests(path, kind))
-            cause = (
-                "has changed since `{}` wrote it"
-                if is_edited
-                else "exists, and `{}` did not write it"
-            )
-            raise UsageError(
-                f"{path} {cause.format(kind)}. Move or delete it, or write to another place."
-            )
+            if self._digests(path, kind):
+                cause = f"has changed since `{kind}` wrote it"
+            else:
+                cause = f"exists, and `{kind}` did not write it"
+            raise UsageError(f"{path} {cause}. Move or delete it, or write to another place.")
 
     def write(
         self, contents: Mapping[Path, bytes], kind: str, stale: Collection[Path] = ()
