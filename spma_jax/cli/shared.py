@@ -1,14 +1,14 @@
 """What the commands share. Each imports JAX only once it runs, so that --help is quick."""
 
-import argparse
 import contextlib
 import os
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Annotated
 
-from spma_jax.system.errors import UsageError
+from cyclopts import Parameter, Token
+
 from spma_jax.system.files import writing
 from spma_jax.system.interrupts import Interrupts
 from spma_jax.system.messages import as_text
@@ -18,15 +18,18 @@ EXIT_USAGE = 2
 EXIT_INTERRUPTED = 75  # EX_TEMPFAIL: a scheduler may run the command again
 
 
-def add_command(
-    commands: Any, execute: Callable[[argparse.Namespace], None], epilog: str | None = None
-) -> argparse.ArgumentParser:
-    """Adds a subcommand that runs `execute`, and takes that function's name and docstring."""
-    name, summary = execute.__name__, execute.__doc__
-    texts = {"help": summary, "description": summary, "epilog": epilog}
-    parser = commands.add_parser(name, allow_abbrev=False, **texts)
-    parser.set_defaults(execute=execute)
-    return parser
+def _local_path(_: type, tokens: Sequence[Token]) -> Path:
+    text = tokens[-1].value
+    if "://" in text:
+        raise ValueError(f"{text} must be a local path")
+    return Path(os.path.expanduser(text))
+
+
+LocalPath = Annotated[Path, Parameter(converter=_local_path)]
+# Cyclopts would round 1.5 to 2.
+Integer = Annotated[int, Parameter(converter=lambda _, tokens: int(tokens[-1].value))]
+# The field and value of each `--config.FIELD=VALUE`, which `main` reads.
+Overrides = Annotated[Sequence[tuple[str, str]], Parameter(parse=False)]
 
 
 def show(text: str) -> None:
@@ -52,22 +55,3 @@ def loading_jax() -> Iterator[None]:
     interrupts = Interrupts()
     with interrupts.installed(), interrupts.deferred():
         yield
-
-
-def overrides(flags: Sequence[str]) -> Iterator[tuple[str, str]]:
-    """Reads `--config.FIELD=VALUE` and `--config.FIELD VALUE`."""
-    words = iter(flags)
-    for word in words:
-        if not word.startswith("--config."):
-            raise UsageError(f"unknown argument {word!r}. Set a field with --config.FIELD=VALUE.")
-        path, equals, text = word.removeprefix("--config.").partition("=")
-        value = text if equals else next(words, None)
-        if value is None or (not equals and value.startswith("--")):
-            raise UsageError(f"{word} needs a value")
-        yield path, value
-
-
-def as_path(text: str) -> Path:
-    if "://" in text:
-        raise argparse.ArgumentTypeError(f"{text} must be a local path")
-    return Path(os.path.expanduser(text))

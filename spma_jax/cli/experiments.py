@@ -1,0 +1,157 @@
+"""The commands for data and experiments: `check`, `train`, `report` and `cache`."""
+
+import os
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated, Literal
+
+from cyclopts import Parameter
+
+from spma_jax.cli.shared import EXIT_USAGE, Integer, LocalPath, Overrides, loading_jax, say, show
+from spma_jax.experiment.config.choices import Choices
+from spma_jax.experiment.config.loading import as_written, completed, override
+from spma_jax.experiment.report.formats import markdown_text
+from spma_jax.experiment.report.saving import PAGE, require_page_writable
+from spma_jax.system import caches
+from spma_jax.system.errors import UsageError, unknown
+from spma_jax.system.files import location
+from spma_jax.system.outputs import require_writable, write_output
+
+_DETERMINISTIC = "--xla_gpu_deterministic_ops=true"
+_Labels = Literal["checked", "distinct", "verbatim"]
+_Caches = Annotated[list[str], Parameter(choices=("all", *caches.KINDS), consume_multiple=(0, 1))]
+
+
+def check(
+    source: str,
+    /,
+    *,
+    output: LocalPath = Path("contact_sheet.png"),
+    pixel_range: Annotated[str, Parameter("--config.data.pixel_range", metavar="LOW,HIGH")] = "",
+    labels: Annotated[_Labels, Parameter("--config.data.labels")] = "checked",
+) -> None:
+    """Say how a source is read, name its duplicates, and draw some images of each class.
+
+    Args:
+      source: As for data.source.
+      output: A .png file, by default contact_sheet.png.
+    """
+    with loading_jax():
+        from spma_jax.data import overview
+        from spma_jax.data.sources import read_images
+        from spma_jax.settings.fields import checked, field_types
+        from spma_jax.settings.run import DataSettings
+    seen = require_writable(output, "check")
+    kind = field_types(DataSettings())["pixel_range"]
+    ends = checked("data.pixel_range", pixel_range, kind, from_text=True)
+    # Copies stay in the test set, so that they can be named.
+    settings = DataSettings(source=source, pixel_range=ends, labels=labels, group_equal=False)
+    domain = read_images(settings, stem="imagenet")
+    groups = overview.duplicates(domain)
+    lines = [overview.understood(domain, None), f"Equal across classes or splits: {len(groups)}"]
+    lines += [f"  {' = '.join(group)}" for group in groups]
+    show("\n".join(lines))
+    if len(domain.input_shape) == 3:
+        write_output(output, overview.contact_sheet(domain), "check", seen)
+        say(f"wrote {output}")
+
+
+def train(
+    *,
+    config: str,
+    workdir: str,
+    overrides: Overrides,
+    deterministic: bool = False,
+    coordinator: str | None = None,
+    num_processes: Integer | None = None,
+    process_id: Integer | None = None,
+    cluster: Literal["slurm", "gcetpu", "gketpu"] | None = None,
+) -> None:
+    """Train or resume a config, print its table and write its report.
+
+    Override any field with --config.FIELD=VALUE, as in --config.seeds=7,8,9.
+
+    Args:
+      config: A built-in name such as cifar10_shift or a .py file, with any variant, as in :small.
+      workdir: A folder, or gs://BUCKET/FOLDER.
+      deterministic: Use only repeatable GPU kernels.
+      coordinator: With several hosts, the HOST:PORT where process 0 listens.
+      num_processes: How many processes run this same command.
+      process_id: This one's number, from 0.
+      cluster: Detect those three from a cluster.
+    """
+    if not workdir:
+        raise UsageError("--workdir is empty")
+    given = [value is not None for value in (coordinator, num_processes, process_id)]
+    if any(given) and not all(given) and not cluster:
+        raise UsageError("--coordinator, --num-processes and --process-id go together")
+    if coordinator is not None and not coordinator.rpartition(":")[2].isdigit():
+        raise UsageError(f"--coordinator must be HOST:PORT, got {coordinator!r}")
+    if deterministic:
+        os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} {_DETERMINISTIC}".strip()
+    with loading_jax():
+        from spma_jax.experiment.report.tables import results_table
+        from spma_jax.experiment.runner import launch_run
+        from spma_jax.system import hosts
+    fields = as_written(config)
+    # Taken before the config is completed, to tell a file's own fields from the defaults.
+    written, flags = fields.to_dict(), dict(overrides)
+    fields = completed(fields)
+    for path, text in flags.items():
+        override(fields, path, text)
+    if coordinator or cluster:
+        hosts.join(coordinator, num_processes, process_id, cluster)
+    with hosts.leaving_after_a_lone_fault(EXIT_USAGE):
+        choices = hosts.on_all(lambda: Choices.of(fields, written, flags))
+        outcome = launch_run(fields, workdir, choices)
+    if hosts.is_leader() and outcome.results["runs"]:
+        show(results_table(outcome.results["runs"]))
+    outcome.raise_if_failed()
+
+
+def report(
+    workdirs: list[str], /, *, output: str | None = None, against: str | None = None
+) -> None:
+    """Pool workdirs of one experiment into a page, with its tables and figures as files.
+
+    Args:
+      output: A folder: by default the workdir, or ./report for several.
+      against: The method to compare the others with.
+    """
+    with loading_jax():
+        from spma_jax.experiment.pool import pools_by_split
+        from spma_jax.experiment.report.page import write_report, write_reports
+        from spma_jax.experiment.report.tables import results_table, splits_table
+    folder = location(output or ("report" if len(workdirs) > 1 else workdirs[0]))
+    pools = pools_by_split(workdirs)
+    for name, pooled in pools.items():
+        if against and against not in pooled.methods:
+            raise unknown("method for --against", against, pooled.methods)
+        pools[name] = replace(pooled, against=against)
+    if len(pools) > 1:
+        write_reports(pools, folder)
+        show(markdown_text(splits_table(pools).rows))
+        return say(f"wrote {folder / 'tables'}, and a report of each split")
+    (pooled,) = pools.values()
+    write_report(pooled, folder, with_files=True, seen=require_page_writable(folder))
+    show(results_table(pooled.runs))
+    say(f"wrote {folder / PAGE}, with tables/ and figures/ beside it")
+
+
+def cache(*, clear: _Caches | None = None) -> None:
+    """Show or clear the caches of unpacked archives, compiled code, features and images.
+
+    Args:
+      clear: Empty one cache, or with no value all of them.
+    """
+    rows = []
+    for kind in caches.KINDS:
+        if clear is not None and (not clear or "all" in clear or kind in clear):
+            caches.clear(kind)
+        found = caches.entries(kind)
+        rows.append((kind, len(found), f"{sum(entry.size for entry in found) / 1e6:,.1f}"))
+    show(f"{caches.root()}, limited to {caches.limit_bytes() / 1e9:g} GB\n")
+    show(markdown_text([("Cache", "Entries", "MB"), *rows]))
+
+
+COMMANDS = (check, train, report, cache)
