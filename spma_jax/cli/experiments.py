@@ -8,8 +8,6 @@ from typing import Annotated, Literal
 from cyclopts import Parameter
 
 from spma_jax.cli.shared import EXIT_USAGE, Integer, LocalPath, Overrides, loading_jax, say, show
-from spma_jax.experiment.config.choices import Choices
-from spma_jax.experiment.config.loading import as_written, completed, override
 from spma_jax.experiment.report.formats import markdown_text
 from spma_jax.experiment.report.saving import PAGE, require_page_writable
 from spma_jax.system import caches
@@ -39,13 +37,12 @@ def check(
     with loading_jax():
         from spma_jax.data import overview
         from spma_jax.data.sources import read_images
-        from spma_jax.settings.fields import checked, field_types
+        from spma_jax.settings.fields import Text, changed
         from spma_jax.settings.run import DataSettings
     seen = require_writable(output, "check")
-    kind = field_types(DataSettings())["pixel_range"]
-    ends = checked("data.pixel_range", pixel_range, kind, from_text=True)
     # Copies stay in the test set, so that they can be named.
-    settings = DataSettings(source=source, pixel_range=ends, labels=labels, group_equal=False)
+    settings = DataSettings(source=source, labels=labels, group_equal=False)
+    settings = changed(settings, {"pixel_range": Text(pixel_range)}, "data.")
     domain = read_images(settings, stem="imagenet")
     groups = overview.duplicates(domain)
     lines = [overview.understood(domain, None), f"Equal across classes or splits: {len(groups)}"]
@@ -90,6 +87,8 @@ def train(
     if deterministic:
         os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} {_DETERMINISTIC}".strip()
     with loading_jax():
+        from spma_jax.experiment.choices import Choices
+        from spma_jax.experiment.config.loading import as_written, completed, override
         from spma_jax.experiment.report.tables import results_table
         from spma_jax.experiment.runner import launch_run
         from spma_jax.system import hosts

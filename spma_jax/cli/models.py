@@ -40,7 +40,7 @@ class ModelFlags:
         from spma_jax.model.loaded import Loaded
         from spma_jax.storage.model_file import read_model_file
 
-        return Loaded(read_model_file(self.model), self.factory, self.method)
+        return Loaded.open(read_model_file(self.model), self.factory, self.method)
 
 
 def export(
@@ -62,8 +62,8 @@ def export(
       no_anchors: Keep no examples for an update to replay.
     """
     with loading_jax():
-        from spma_jax.experiment.export import export as from_workdir
-    model = from_workdir(workdir, method, seed, task)
+        from spma_jax.experiment.export import model_file
+    model = model_file(workdir, method, seed, task)
     if no_anchors:
         model = model.without_examples()
     model.write(output, repeats=True)
@@ -124,8 +124,11 @@ def update(
     with loading_jax():
         from spma_jax.model.labelled import Labelled
         from spma_jax.model.update import update as teach
+        from spma_jax.settings.fields import Text
     old = model.load()
-    new, checks = teach(old, Labelled(data), output, overrides, check)
+    new, checks = teach(
+        old, Labelled(data), output, {path: Text(text) for path, text in overrides}, check
+    )
     _describe(new.file, output)
     if Path(f"{output}.work").exists():
         say(f"Its logs in {output}.work may now be deleted.")
@@ -232,8 +235,8 @@ def convert(model: ModelFlags, *, to: Literal["onnx", "stablehlo"], output: Loca
         from spma_jax.model.convert import convert as write
     loaded = model.load()
     paths = " and ".join(map(str, write(loaded, to, output)))
-    shape = ", ".join(map(str, loaded.batch_shape))
-    say(f"wrote {paths}, for {loaded.batch_type} inputs of shape (batch, {shape}).")
+    shape = ", ".join(map(str, loaded.form.batch_shape))
+    say(f"wrote {paths}, for {loaded.form.batch_type} inputs of shape (batch, {shape}).")
 
 
 COMMANDS = (export, predict, update, evaluate, inspect, embed, edit, convert)

@@ -31,31 +31,35 @@ _USUAL_SIDE = {"cifar": 32, "imagenet": 224}
 
 def read_images(settings: DataSettings, stem: str = "cifar") -> Domain:
     """Reads `data.source`, which decides the shape of a model's inputs."""
-    domain = _read(settings, functools.partial(_choose_shape, settings, stem))
+    domain = _read(settings, functools.partial(choose_shape, settings, stem))
     if len(domain.class_names) < 2:
         raise UsageError(f"{settings.source} has only one class")
-    shape = domain.input_shape
+    return held(domain, stored_shape(domain.input_shape, settings), settings).scorable()
+
+
+def stored_shape(shape: Shape, settings: DataSettings) -> Shape:
+    """Returns the shape in which a new model stores inputs that come in `shape`."""
     if len(shape) == 3:
         _check_normalisation(settings)
         if side := settings.stored_side:
             shape = (side, side, shape[-1])
         too_large = "without a data.image_size, the images have a side of {} pixels"
         limits.require_within(max(shape[:2]), limits.ARRAY_SIDE, too_large)
-    return _held(domain, shape, settings).scorable()
+    return shape
 
 
 def read_more(source: str, settings: DataSettings, shape: Shape) -> Domain:
     """Reads another source, and resizes its images to an existing model's input `shape`."""
 
-    def choose_shape(_: Iterator[Shape]) -> Shape:
+    def models_shape(_: Iterator[Shape]) -> Shape:
         if len(shape) != 3:
             raise UsageError(f"{source} holds images, but the model takes feature rows")
         return shape
 
-    domain = _read(replace(settings, source=source, paper_classes=()), choose_shape)
+    domain = _read(replace(settings, source=source, paper_classes=()), models_shape)
     if domain.input_shape != shape and {len(domain.input_shape), len(shape)} != {3}:
         raise UsageError(f"{source} holds inputs of {domain.input_shape}, the model's are {shape}")
-    return _held(domain, shape, settings)
+    return held(domain, shape, settings)
 
 
 def _read(settings: DataSettings, choose_shape: ChooseShape) -> Domain:
@@ -84,7 +88,8 @@ def _read(settings: DataSettings, choose_shape: ChooseShape) -> Domain:
     return selected(replace(domain, class_names=tuple(map(composed, domain.class_names))), settings)
 
 
-def _choose_shape(settings: DataSettings, stem: str, own_shapes: Iterator[Shape]) -> Shape:
+def choose_shape(settings: DataSettings, stem: str, own_shapes: Iterator[Shape]) -> Shape:
+    """Returns the shape in which to store photos that have those shapes."""
     if side := settings.stored_side:
         return side, side, 3
     first = next(own_shapes)
@@ -105,7 +110,7 @@ def _check_normalisation(settings: DataSettings) -> None:
         raise UsageError("data.mean and data.std apply to pixels in 0..1, so divide them by 255")
 
 
-def _held(domain: Domain, shape: Shape, settings: DataSettings) -> Domain:
+def held(domain: Domain, shape: Shape, settings: DataSettings) -> Domain:
     """Resizes the inputs to `shape`, and loads them into memory unless they are to be streamed."""
     count = len(domain.train.labels) + len(domain.test.labels)
     is_streamed = count * math.prod(shape) > settings.stream_above_gb * 1e9

@@ -1,32 +1,77 @@
 """Makes a model file of one finished run in a workdir."""
 
 import contextlib
-import copy
-import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import TypeVar
 
 import numpy as np
 
 from spma_jax.data.learned import Learned
+from spma_jax.experiment.config.loading import entry_name
 from spma_jax.experiment.pool import pool
-from spma_jax.protocols import PROTOCOLS
-from spma_jax.settings.fields import freeze, nested
-from spma_jax.settings.identity import PATH_FIELDS, config_values, content_key
-from spma_jax.settings.run import Settings, is_own, preset_field, split_variant
+from spma_jax.experiment.runner import PROTOCOLS
+from spma_jax.methods import BY_NAME
+from spma_jax.model.loaded import Loaded
+from spma_jax.model.model import Location, Model
+from spma_jax.model.own_method import GivenMethod
+from spma_jax.model.recipe import resolve
+from spma_jax.networks.own import GivenBackbone
+from spma_jax.settings.fields import changed
+from spma_jax.settings.identity import config_values, content_key
+from spma_jax.settings.run import Settings, names_a_file, split_variant
 from spma_jax.storage import checkpoints
 from spma_jax.storage.format1 import stored_settings
 from spma_jax.storage.model_file import ModelFile
+from spma_jax.storage.records import Json
 from spma_jax.storage.workdir import Workdir
 from spma_jax.system.environment import versions
 from spma_jax.system.errors import DamagedError, UsageError, unknown
+
+_Choice = TypeVar("_Choice")
 
 _TRAIN_AGAIN = "Train it again in a new workdir."
 
 
 def export(
-    workdir: str | os.PathLike[str], method: str | None, seed: int | None, task: int | None = None
+    workdir: Location,
+    output: Location | None = None,
+    *,
+    method: GivenMethod | None = None,
+    seed: int | None = None,
+    task: int | None = None,
+    anchors: bool = True,
+    factory: str | None = None,
+    backbone: GivenBackbone | None = None,
+) -> Model:
+    """Returns the model of a finished run, as `spma-jax export` makes it.
+
+    Args:
+      workdir: the run's folder.
+      output: a new file to save the model to as well.
+      method: if the workdir has several. Give a method of your own as the config did.
+      seed: if the workdir has several.
+      task: gives the model after that task or shift, from 1. The run needs `keep_tasks`.
+      anchors: False leaves out any training examples that the method replays.
+      factory: as for `load_model`.
+      backbone: likewise.
+
+    Raises:
+      ValueError: if the workdir has no such run, or `output` exists.
+    """
+    file = model_file(workdir, None if method is None else entry_name(method), seed, task)
+    own = method if file.method_digest else None
+    if isinstance(own, str):
+        own = own.partition("@")[0] if names_a_file(own) else None
+    file = file if anchors else file.without_examples()
+    model = Model(Loaded.open(file, factory if backbone is None else backbone, own))
+    if output is not None:
+        model.save(output)
+    return model
+
+
+def model_file(
+    workdir: Location, method: str | None, seed: int | None, task: int | None = None
 ) -> ModelFile:
     """Returns the model of a method and seed. Either may be None if the workdir has only one."""
     pooled = pool([workdir])
@@ -67,7 +112,7 @@ def export(
     record = Workdir(run["workdir"]).record()
     names = record["data"]["class_names"]
     order = run.get("class_order", range(len(names)))[: saved.notes.get("classes")]
-    notes: dict[str, Any] = {
+    notes: Json = {
         "updates": 0,
         "added_in_update": [0] * len(order),
         "versions": versions(),
@@ -80,8 +125,10 @@ def export(
         notes["image_counts"] = np.bincount(learned.labels, minlength=len(order)).tolist()
     if "probe" in record["data"]:
         notes["probe"] = record["data"]["probe"]
+    tasks = _last_task(run, protocol, method) if task is None else task
+    notes["tasks"] = tasks + 1 - PROTOCOLS[protocol].first_number
     # An exported teacher is updated with SPMA-OG by default.
-    settings = _settings(record, "spma_og" if method == "teacher" else method, seed)
+    settings, digest = _settings(record, "spma_og" if method == "teacher" else method, seed)
     with _rebuildable():
         has_frozen = settings.model.has_frozen_weights
         frozen = checkpoints.frozen_arrays(run["workdir"]) if has_frozen else {}
@@ -91,12 +138,11 @@ def export(
         tuple(record["data"]["input_shape"]),
         record["identity"]["shared"].get(content_key("model.factory"), ""),
         saved.arrays | frozen,
-        record["identity"].get(method, {}).get(content_key(method), ""),
+        digest,
         notes=notes,
     ).with_applied_scale()
     # A shift keeps anchors to measure every method by, whether it replays them or not.
-    preset = getattr(settings.presets, preset_field(model.method))
-    is_needed = is_own(model.method) or preset._needs_examples(settings)
+    is_needed = digest or resolve(settings, model.method, is_stored=True).method.needs_examples
     return model if is_needed else model.without_examples()
 
 
@@ -108,27 +154,34 @@ def _rebuildable() -> Iterator[None]:
         raise DamagedError(f"{error}. {checkpoints.REBUILD}") from error
 
 
-def _last_task(run: dict[str, Any], protocol: str, method: str) -> int:
-    """A shift's accuracy matrix starts with the teacher."""
-    return 0 if method == "teacher" else len(run["accuracy_matrix"]) - (protocol == "shift")
+def _last_task(run: Json, protocol: str, method: str) -> int:
+    """Returns the number of the run's last task. A shift's teacher is 0."""
+    return (
+        0
+        if method == "teacher"
+        else len(run["accuracy_matrix"]) - 1 + PROTOCOLS[protocol].first_number
+    )
 
 
-def _chosen(flag: str, given: Any, finished: list[Any]) -> Any:
+def _chosen(flag: str, given: _Choice | None, finished: list[_Choice]) -> _Choice:
     if given is None and len(finished) > 1:
         raise UsageError(f"choose a --{flag} from {', '.join(map(str, finished))}")
     return finished[0] if given is None else given
 
 
-def _settings(record: dict[str, Any], method: str, seed: int) -> Settings:
-    """The settings to store in the model, with any variant's changes applied."""
-    alone = {"methods": [split_variant(method)[0]], "seeds": [seed], "sweep": {}}
-    config = copy.deepcopy(record["config"]) | alone
-    # Models get shared, so they must not reveal their owner's paths.
-    for section, field in (path.split(".") for path in PATH_FIELDS):
-        if isinstance(value := config[section].get(field), str):
-            config[section][field] = Path(value).name
-        elif value:
-            config[section][field] = [Path(item).name for item in value]
+def _settings(record: Json, name: str, seed: int) -> tuple[Settings, str]:
+    """Returns the settings to store in a method's model, and the digest of any code of the user's."""
+    method, digest = (
+        split_variant(name)[0],
+        record["identity"].get(name, {}).get(content_key(name), ""),
+    )
+    if (
+        digest in BY_NAME[record["config"]["protocol"]]
+    ):  # It is a built-in method, given as an object.
+        method, digest = digest, ""
+    alone = {"methods": [method], "seeds": [seed], "sweep": {}}
+    settings = stored_settings(record["config"] | alone).without_paths()
     # The last launch may have had other values for a method that it did not run.
-    values = nested(config_values(record["identity"], method))
-    return freeze(stored_settings(config), values)
+    return changed(
+        settings, config_values(record["identity"], name, settings.preset_name(method))
+    ), digest

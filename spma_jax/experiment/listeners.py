@@ -4,15 +4,14 @@ import contextlib
 import dataclasses
 import os
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
+from spma_jax.model.recording import Callback
 from spma_jax.settings.run import Settings
+from spma_jax.storage.records import Json
 from spma_jax.system import files, hosts
 from spma_jax.system.errors import UsageError
-
-Callback = Callable[[dict[str, Any]], Any]
 
 
 def require_wandb(settings: Settings) -> None:
@@ -30,7 +29,7 @@ def listening(settings: Settings, workdir: Path, callback: Callback | None) -> I
     """Yields a function that hands an event to every listener. Only process 0 has any."""
     listeners = [callback] if callback and hosts.is_leader() else []
 
-    def tell(event: dict[str, Any]) -> None:
+    def tell(event: Json) -> None:
         for listener in listeners:
             listener(event)
 
@@ -48,7 +47,7 @@ def _wandb(settings: Settings, workdir: Path, stack: contextlib.ExitStack) -> li
 
     local = Path() if files.is_remote(workdir) else workdir
     name = workdir.name or workdir.absolute().name
-    options: Any = {"name": name, "dir": os.environ.get("WANDB_DIR", local)}
+    options: Json = {"name": name, "dir": os.environ.get("WANDB_DIR", local)}
     if wandb.run is not None:  # WANDB_RUN_ID and WANDB_RESUME are meant for the caller's run.
         options |= {"id": uuid.uuid4().hex[:8], "resume": "allow"}
     try:
@@ -69,7 +68,7 @@ def _wandb(settings: Settings, workdir: Path, stack: contextlib.ExitStack) -> li
     stack.push(finish)
     phases: set[str] = set()
 
-    def log(event: dict[str, Any]) -> None:
+    def log(event: Json) -> None:
         prefix = (
             event["phase"] if event["kind"] == "step" else f"seed{event['seed']}/{event['method']}"
         )

@@ -4,35 +4,45 @@ import dataclasses
 import logging
 import math
 import os
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
 
 from ml_collections import ConfigDict
 
 from spma_jax.data.overview import understood
-from spma_jax.experiment.config.choices import Choices, resumed
-from spma_jax.experiment.config.loading import to_settings
-from spma_jax.experiment.listeners import Callback, listening, require_wandb
+from spma_jax.experiment.choices import Choices
+from spma_jax.experiment.config.loading import Objects, to_settings
+from spma_jax.experiment.incremental.protocol import Incremental
+from spma_jax.experiment.listeners import listening, require_wandb
 from spma_jax.experiment.plan import Plan, make_plan
 from spma_jax.experiment.pool import pool, ranked_metric, scored_on
+from spma_jax.experiment.protocol import Protocol
 from spma_jax.experiment.report.saving import require_page_writable
-from spma_jax.model.launch import Launch, launched
-from spma_jax.networks.backbones import viewed_shape
-from spma_jax.networks.factory import probe, require_same_probe
-from spma_jax.protocols import PROTOCOLS
+from spma_jax.experiment.run import Run
+from spma_jax.experiment.shared_networks import SharedNetworks
+from spma_jax.experiment.shift.protocol import Shift
+from spma_jax.model.learner import Learner, Trained
+from spma_jax.model.recording import Callback, Launch, launched
+from spma_jax.model.requirements import require_feasible
+from spma_jax.networks.frozen import KEY
 from spma_jax.settings.run import split_variant
 from spma_jax.storage import checkpoints
+from spma_jax.storage.records import Json
 from spma_jax.storage.workdir import Workdir, run_key
 from spma_jax.system import hosts
 from spma_jax.system.errors import DivergedError, UsageError
-from spma_jax.training.extraction import frozen_learner
-from spma_jax.unread import refuse_unread_in_run
+from spma_jax.training.devices import Devices
+from spma_jax.training.loop import Trainer
 
 logger = logging.getLogger(__name__)
+
+PROTOCOLS: dict[str, type[Protocol]] = {"shift": Shift, "incremental": Incremental}
 
 
 def run(
     config: ConfigDict, workdir: str | os.PathLike[str], *, callback: Callback | None = None
-) -> dict[str, Any]:
+) -> Json:
     """Trains what `workdir` lacks of `config`, and returns the contents of its results.json.
 
     One of several `sweep.jobs` trains its share alone, in a subfolder. Progress goes to the
@@ -55,7 +65,7 @@ def run(
 
 
 class Outcome(NamedTuple):
-    results: dict[str, Any]  # the contents of results.json
+    results: Json  # the contents of results.json
     failures: list[str]  # why each run failed that was expected to succeed
 
     def raise_if_failed(self) -> None:
@@ -77,16 +87,18 @@ def launch_run(
         protocol, record = PROTOCOLS[given.protocol], folder.stored_record()
         if record:
             started = folder.started_methods()
-            given = hosts.on_all(lambda: resumed(given, choices, record, started))
-        stored = record["identity"].get("shared", {}) if record else None
-        plan = hosts.on_all(lambda: make_plan(given, protocol.read_data, stored))
-        experiment = hosts.on_all(lambda: protocol.experiment(plan, launch.devices))
-        hosts.on_all(lambda: refuse_unread_in_run(plan, given, choices, record))
+            given = hosts.on_all(lambda: choices.resumed(given, record, started))
+        stored = record["identity"] if record else None
+        plan = hosts.on_all(
+            lambda: make_plan(given, Objects.of(config), protocol.read_data, stored)
+        )
+        experiment = hosts.on_all(lambda: _Experiment(protocol(plan), folder.path, launch.devices))
+        hosts.on_all(lambda: choices.refuse_unread(plan, given, record))
         probed = hosts.on_all(lambda: _probed(plan, record))
         _require_equal_hosts(plan)
         with folder.locked():
             hosts.from_leader(lambda: require_page_writable(folder.path))
-            found = experiment.describe()
+            found = experiment.protocol.describe(list(experiment.learners.values()))
             data = {"class_names": plan.data.class_names, "input_shape": plan.data.input_shape}
             folder.claim(dataclasses.asdict(plan.settings), plan.identity, data | found | probed)
             if hosts.is_leader():
@@ -101,15 +113,48 @@ def launch_run(
             return Outcome(results, _unexpected(failures, plan, results))
 
 
-def _probed(plan: Plan, record: dict[str, Any] | None) -> dict[str, Any]:
-    """What a user's backbone computes, which must be what it did when the workdir was made."""
-    model, data = plan.settings.model, plan.settings.data
-    if not model.factory:
+class _Experiment:
+    """Makes the runs of a plan. Creating it checks each method, and writes nothing."""
+
+    def __init__(self, protocol: Protocol, workdir: Path, devices: Devices) -> None:
+        self.protocol, self.plan, self.workdir = protocol, protocol.plan, workdir
+        self.learners: dict[str, Learner] = {}
+        for name, recipe in self.plan.recipes.items():
+            self.learners[name] = learner = self.plan.backbone.learner(recipe, protocol.num_classes)
+            require_feasible(learner, devices)
+            if recipe.settings.protocol == "shift":  # Its hold-out may be empty.
+                protocol.sequence(learner, 0, to_count=True).task(0)
+
+    def runs(self, seed: int, methods: Sequence[str], *, to_count: bool = False) -> Iterator[Run]:
+        sharing = SharedNetworks.among([self.plan.recipes[name] for name in methods], seed)
+        for name, share in zip(methods, sharing, strict=True):
+            sequence = self.protocol.sequence(self.learners[name], seed, to_count=to_count)
+            yield Run(self.protocol, sequence, self.workdir, share)
+
+    def steps(self, seed: int, methods: Sequence[str]) -> int:
+        runs = self.runs(seed, methods, to_count=True)
+        return sum({folder: n for run in runs for folder, n in run.steps().items()}.values())
+
+    def learn(
+        self, trainer: Trainer, launch: Launch, seed: int, methods: Sequence[str]
+    ) -> Iterator[Json]:
+        """Yields each method's entry for results.json as it finishes."""
+        firsts: dict[str, Trained] = {}
+        for run in self.runs(seed, methods):
+            folder, _ = run.sequence.place(0)
+            if folder not in firsts:
+                firsts[folder] = run.train_first(trainer)
+            yield run.learn(trainer, launch.interrupts, firsts[folder])
+        checkpoints.delete(run.sharing.folder(self.workdir))
+
+
+def _probed(plan: Plan, record: Json | None) -> Json:
+    """Returns what a user's backbone computes, which must be what it did for the workdir."""
+    if not (own := plan.backbone.own):
         return {}
-    now = probe(model, viewed_shape(data, plan.data.input_shape))
-    stored = record["data"].get("probe", now) if record else now
-    require_same_probe(model.factory, stored, now)
-    return {"probe": stored}
+    if stored := record and record["data"].get("probe"):
+        own.require_probe(stored)
+    return {"probe": stored or own.probe()}
 
 
 def _write_report(folder: Workdir) -> None:
@@ -132,8 +177,8 @@ def _require_equal_hosts(plan: Plan) -> None:
     hosts.on_all(compare)
 
 
-def _missing(plan: Plan, experiment: Any, folder: Workdir) -> dict[int, list[str]]:
-    """The methods to train, by seed. With all finished, they are those whose model is lost."""
+def _missing(plan: Plan, experiment: _Experiment, folder: Workdir) -> dict[int, list[str]]:
+    """Returns the methods to train, by seed. With all finished, they are those whose model is lost."""
     finished = {run_key(run): run for run in folder.results()["runs"]}
     runs = [(seed, name) for seed, names in plan.runs.items() for name in names]
     wanted = [run for run in runs if run not in finished]
@@ -143,8 +188,12 @@ def _missing(plan: Plan, experiment: Any, folder: Workdir) -> dict[int, list[str
             folder.add_run(run | {"cleared": True})
     elif not wanted:
         kept = (run for run in runs if not finished[run].get("cleared"))
-        wanted = [run for run in kept if not experiment.has_models(folder.path, *run)]
-        for seed, name in wanted * hosts.is_leader():
+        wanted = [
+            (seed, name)
+            for seed, name in kept
+            if not next(experiment.runs(seed, [name], to_count=True)).has_models()
+        ]
+        for seed, name in wanted if hosts.is_leader() else ():
             logger.warning(f"seed {seed}, {name}: its model is damaged or missing, and is rebuilt")
     missing: dict[int, list[str]] = {}
     for seed, name in wanted:
@@ -153,7 +202,7 @@ def _missing(plan: Plan, experiment: Any, folder: Workdir) -> dict[int, list[str
 
 
 def _train_missing(
-    plan: Plan, experiment: Any, folder: Workdir, launch: Launch, tell: Callback
+    plan: Plan, experiment: _Experiment, folder: Workdir, launch: Launch, tell: Callback
 ) -> list[tuple[str, str]]:
     """Trains the runs that have no result. Returns the method and the reason of each failure."""
     settings, missing = plan.settings, _missing(plan, experiment, folder)
@@ -162,17 +211,22 @@ def _train_missing(
     if hosts.is_leader():
         work = f"{left:,} to train, in {steps:,} steps" if left else "nothing to train"
         logger.info(f"Runs in {folder.path}: {finished} finished, {work}")
-    if plan.frozen is not None and (left or checkpoints.exists(folder.path / "checkpoints")):
-        checkpoints.save_frozen(folder.path, frozen_learner(plan.frozen))
-    to_train = (plan.methods[name] for methods in missing.values() for name in methods)
-    if any(method.settings.stores_features for method in to_train):
-        experiment.compute_features()  # Now, so that it stays out of the estimate of a step's time.
+    if (frozen := plan.backbone.frozen) is not None and (
+        left or checkpoints.exists(folder.path / "checkpoints")
+    ):
+        checkpoints.save_frozen(folder.path, {"batch_stats": {"backbone": {KEY: frozen}}})
+    for seed, methods in missing.items():
+        # This computes any stored features now, outside the estimate of a step's time.
+        next(
+            experiment.runs(seed, [m for m in methods if plan.recipes[m].settings.stores_features]),
+            None,
+        )
     setup, failures = {"devices": launch.devices.size, "precision": settings.precision}, []
-    with launch.trainer(folder, settings, steps, tell) as trainer:
+    with launch.trainer(folder.path, settings, steps, tell) as trainer:
         for seed, methods in missing.items():
             while methods:
                 try:
-                    for entry in experiment.run(trainer, seed, tuple(methods)):
+                    for entry in experiment.learn(trainer, launch, seed, tuple(methods)):
                         _add_run(folder, seed, methods[0], setup | entry)
                         name, metrics = methods.pop(0), entry["metrics"]
                         trainer.progress.say(f"seed {seed}, {name}: {_headline(entry)}")
@@ -185,7 +239,7 @@ def _train_missing(
     return failures
 
 
-def _unexpected(failures: list[tuple[str, str]], plan: Plan, results: dict[str, Any]) -> list[str]:
+def _unexpected(failures: list[tuple[str, str]], plan: Plan, results: Json) -> list[str]:
     """Returns the reasons of the failures, but for the variants that a sweep meant to try."""
     sweep = plan.settings.sweep
     # One of several jobs may well have drawn only such variants.
@@ -194,8 +248,8 @@ def _unexpected(failures: list[tuple[str, str]], plan: Plan, results: dict[str, 
     return list(dict.fromkeys(reasons))  # Methods that share a first phase fail with it.
 
 
-def _headline(entry: dict[str, Any]) -> str:
-    """The table comes only after the last run, which can be hours away."""
+def _headline(entry: Json) -> str:
+    """Returns a line on a finished run, since the table may be hours away."""
     metric = ranked_metric([entry])
     line = f"finished, with {metric} {entry['metrics'][metric]:.3f}"
     if held_out := entry.get("held_out_examples"):
@@ -203,12 +257,12 @@ def _headline(entry: dict[str, Any]) -> str:
     return line
 
 
-def _add_run(folder: Workdir, seed: int, name: str, entry: dict[str, Any]) -> None:
+def _add_run(folder: Workdir, seed: int, name: str, entry: Json) -> None:
     if not all(map(math.isfinite, entry["metrics"].values())):
         raise DivergedError(f"seed {seed}, {name} has non-finite metrics")
     folder.add_run(_naming(seed, name) | entry)
 
 
-def _naming(seed: int, name: str) -> dict[str, Any]:
+def _naming(seed: int, name: str) -> Json:
     method, variant = split_variant(name)
     return {"method": method, "variant": variant, "seed": seed}

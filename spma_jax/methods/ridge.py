@@ -38,7 +38,7 @@ class Regression(NamedTuple):
 
 
 class Ridge(ClosedForm[Regression]):
-    """Solves a ridge regression onto one-hot labels, as ACIL does (Zhuang et al., 2022).
+    """Solves a ridge regression onto one-hot labels, as RanPAC does (McDonnell et al., 2023).
 
     Example:
       model = spma_jax.fit(Ridge(), x, y).update(x_new, y_new)

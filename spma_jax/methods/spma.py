@@ -66,7 +66,7 @@ class Teaching(NamedTuple):
 class SpmaOg(Method):
     """Fine-tunes on shifted data, and keeps the old geometry of the features on stored examples.
 
-    It is the paper's main form (SPMA, arXiv 2603.20410), and the base of every shift method.
+    It is the paper's main form (SPMA, arXiv 2603.20036), and the base of every shift method.
 
     Example:
       model = spma_jax.fit(SpmaOg(), x, y).update(x_shifted, y_shifted)

@@ -5,18 +5,18 @@ them and add those of its own examples, with no earlier image.
 """
 
 import functools
+import logging
 from dataclasses import dataclass, fields, replace
-from typing import Any
 
 import numpy as np
 import scipy
 
 from spma_jax.data.arrays import places_in_class
-from spma_jax.data.dataset import Dataset
-from spma_jax.training.inference import Predictor, blocks_to_score, map_rows
-from spma_jax.training.procedure import Learner
+from spma_jax.method import Drawn
+from spma_jax.storage.records import Json
+from spma_jax.system.errors import UsageError
 
-Drawn = tuple[np.ndarray, np.ndarray]  # scores and labels
+logger = logging.getLogger(__name__)
 
 KEPT_SHARE = 0.95  # of the images of known classes, by the threshold
 FEW_EXAMPLES = 20  # Fewer have no 5% quantile.
@@ -33,8 +33,10 @@ class Calibration:
     own_familiarity: np.ndarray  # (n,): as the true class
 
     @classmethod
-    def of(cls, scores: np.ndarray, familiarity: np.ndarray, labels: Any) -> "Calibration | None":
-        """From the (n, classes) values of examples that the model has not learned from."""
+    def of(
+        cls, scores: np.ndarray, familiarity: np.ndarray, labels: np.ndarray
+    ) -> "Calibration | None":
+        """Returns it for the (n, classes) values of examples that the model has not learned."""
         labels = np.asarray(labels)
         is_own = labels[:, None] == np.arange(scores.shape[1])
         own = scores[is_own].astype(np.float64)
@@ -47,18 +49,7 @@ class Calibration:
         return joined(cls(labels[is_known], margins, *fits))
 
     @classmethod
-    def measured(
-        cls, predictor: Predictor, model: Learner, data: Dataset, rows: np.ndarray
-    ) -> "Calibration | None":
-        if not len(rows):
-            return None
-        labels = np.asarray(data.labels)
-        rows = rows[_sample(labels[rows])]
-        blocks = (rows[block] for block in blocks_to_score(len(rows), labels.max() + 1))
-        return joined(*(cls.of(*assessed(predictor, model, data, b), labels[b]) for b in blocks))
-
-    @classmethod
-    def from_json(cls, stored: dict[str, Any] | None) -> "Calibration | None":
+    def from_json(cls, stored: Json | None) -> "Calibration | None":
         if not stored:
             return None
         stored = {"own_familiarity": stored["familiarity"]} | stored  # Format 1 has none.
@@ -71,7 +62,7 @@ class Calibration:
         return {field.name: getattr(self, field.name) for field in fields(self)}
 
     def covers(self, classes: int) -> bool:
-        """Whether it has examples of so many classes. Some cannot speak for the others."""
+        """Returns True if it has examples of so many classes. Some cannot speak for the others."""
         return len(np.unique(self.labels)) == classes
 
     def without(self, is_kept: np.ndarray) -> "Calibration | None":
@@ -98,7 +89,7 @@ class Calibration:
 
     @functools.cached_property
     def temperature(self) -> float:
-        """Of least cross-entropy, by Platt's targets, which keep it above 0 if all are right."""
+        """The temperature of least cross-entropy. Platt's targets keep it above 0."""
         margins = self.margins[self.margins[:, 0] > _NO_RIVAL]
         if not len(margins) or not (scale := np.abs(margins[:, 0]).mean()):
             return 1.0
@@ -110,46 +101,48 @@ class Calibration:
 
         return float(scale * np.exp(scipy.optimize.minimize_scalar(loss, bounds=(-8, 8)).x))
 
-    @property
-    def threshold(self) -> float:
-        """The familiarity below which an image counts as of no known class."""
-        return float(np.quantile(self.familiarity, 1 - KEPT_SHARE, method="weibull"))
+    def threshold(self, keep: float = KEPT_SHARE) -> float:
+        """Returns the familiarity that such a share of the known classes' examples reach."""
+        return float(np.quantile(self.familiarity, 1 - keep, method="weibull"))
 
     def probabilities(self, scores: np.ndarray) -> np.ndarray:
         return scipy.special.softmax(np.float64(scores) / self.temperature, axis=1)
 
 
-def as_json(calibration: Calibration | None) -> dict[str, Any] | None:
+def required(calibration: Calibration | None) -> Calibration:
+    """Returns a model's calibration, or raises an error that says how to give it one."""
+    if not calibration:
+        raise UsageError(
+            "the model is not calibrated, or its network has trained on since. Give it labelled "
+            "examples that it has not learned: model = model.calibrate(x, y), or spma-jax edit "
+            "MODEL --calibrate=SOURCE --output=NEW_MODEL"
+        )
+    if (count := len(calibration.labels)) < FEW_EXAMPLES:
+        logger.warning(f"the model is calibrated on only {count} images, and so only roughly")
+    return calibration
+
+
+def as_json(calibration: Calibration | None) -> Json | None:
     return {name: a.tolist() for name, a in calibration._columns().items()} if calibration else None
 
 
 def joined(*parts: Calibration | None) -> Calibration | None:
-    """All examples of the parts, or an equal sample of each class. None if there are none."""
+    """Returns all examples of the parts, or an even sample of them, or None if there are none."""
     present = [part for part in parts if part and len(part.labels)]
     if not present:
         return None
     columns = zip(*(part._columns().values() for part in present), strict=True)
     whole = Calibration(*map(np.concatenate, columns))
-    return whole.take(_sample(whole.labels))
+    return whole.take(even_sample(whole.labels))
 
 
-def _sample(labels: np.ndarray) -> np.ndarray:
+def even_sample(labels: np.ndarray) -> np.ndarray:
     order = np.random.RandomState(0).permutation(len(labels))
     order = order[np.argsort(places_in_class(labels[order]), kind="stable")]
     return np.sort(order[:_MOST_EXAMPLES])
 
 
-def assessed(
-    predictor: Predictor, model: Learner, data: Dataset, rows: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
-    """The rows' scores, and how familiar each is as each class."""
-    scores = map_rows(type(predictor).scores, predictor, model, data, rows)
-    if not predictor.measures_familiarity:
-        return scores, scores
-    return scores, map_rows(type(predictor).familiarity, predictor, model, data, rows)
-
-
 def calibration_error(confidence: np.ndarray, correct: np.ndarray, bins: int = 10) -> float:
-    """The expected gap between the top probability and the accuracy, over equal-width bins."""
-    places = np.minimum(confidence * bins, bins - 1).astype(int)
-    return float(np.abs(np.bincount(places, correct - confidence)).sum() / len(correct))
+    """Returns the mean gap between the top probability and the accuracy, over equal bins."""
+    bin_of = np.minimum(confidence * bins, bins - 1).astype(int)
+    return float(np.abs(np.bincount(bin_of, correct - confidence)).sum() / len(correct))

@@ -42,8 +42,8 @@ class Check(NamedTuple):
             domain = Labelled(source).domain(model, replace(data, validation=False))
         may_be_learned = domain.is_reserve or not len(domain.test.labels)
         domain = after_known(domain, names).scorable()
-        if strangers := len(domain.class_names) - len(names):
-            logger.warning(f"{source}: left out {strangers} classes that the model lacks")
+        if lacking := len(domain.class_names) - len(names):
+            logger.warning(f"{source}: left out {lacking} classes that the model lacks")
         split = domain.test.take(np.flatnonzero(domain.test.labels < len(names)))
         return cls(source, split, may_be_learned and not model.file.knows_all_learned)
 
@@ -53,7 +53,7 @@ class Check(NamedTuple):
         is_learned = record.has(self.split.digested())
         sample = np.random.RandomState(0).permutation(rows[is_learned])[:_MOST_LEARNED]
         parts = {
-            self.source + " (may be learned)" * self.may_be_learned: rows[~is_learned],
+            self.source + (" (may be learned)" if self.may_be_learned else ""): rows[~is_learned],
             f"{self.source} (learned)": np.sort(sample),
         }
         for name, own in parts.items():

@@ -14,10 +14,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Literal, jaxpr_as_fun
 
+from spma_jax.model import scoring
 from spma_jax.model.loaded import Loaded
+from spma_jax.storage.records import Json
 from spma_jax.system.errors import UsageError, unknown
 from spma_jax.system.outputs import Receipt, require_writable
-from spma_jax.training.extraction import frozen_features
+
+_Scores = Callable[[jax.Array], jax.Array]
 
 FORMAT_VERSION = 1
 
@@ -46,7 +49,7 @@ def _converted(model: Loaded, to: str, output: Path) -> dict[Path, bytes]:
         settings = dataclasses.replace(model.file.settings, precision="float32")
         model = model.with_file(dataclasses.replace(model.file, settings=settings))
     notes = {"format_version": FORMAT_VERSION, "class_names": model.file.class_names}
-    if calibration := model.file.calibration:
+    if calibration := model.calibration:
         notes["temperature"] = calibration.temperature
     try:
         return converters[to](*_traced(model), notes, output)
@@ -59,19 +62,19 @@ def _converted(model: Loaded, to: str, output: Path) -> dict[Path, bytes]:
         raise UsageError(f"cannot convert to {to}: {type(error).__name__}: {cause}") from error
 
 
-def _traced(model: Loaded) -> tuple[Callable[[jax.Array], jax.Array], jax.ShapeDtypeStruct]:
-    """The scores as a flat list of primitives, and the batch of any size that they take."""
+def _traced(model: Loaded) -> tuple[_Scores, jax.ShapeDtypeStruct]:
+    """Returns the scores as a flat list of primitives, and the batch of any size that they take."""
 
     def scores(images: jax.Array) -> jax.Array:
         if view := model.view:
             mean, std = np.array(view.mean, np.float32), np.array(view.std, np.float32)
             images = (images.astype(jnp.float32) / 255 - mean) / std
-        if frozen := model.extractor:
-            images = frozen_features(frozen.network, frozen.learner, images)
-        return model.predictor.scores(model.on_device, images)
+        if extractor := model.backbone.extractor:
+            images = extractor.network.features(images)
+        return scoring.scores(*model.scorer, images)
 
-    shape = *jax.export.symbolic_shape("batch"), *model.batch_shape
-    whole = jax.make_jaxpr(scores)(batch := jax.ShapeDtypeStruct(shape, model.batch_type))
+    shape = *jax.export.symbolic_shape("batch"), *model.form.batch_shape
+    whole = jax.make_jaxpr(scores)(batch := jax.ShapeDtypeStruct(shape, model.form.batch_type))
     flat = jax.make_jaxpr(lambda images: _folded(whole, [images]))(batch)
     return lambda images: jaxpr_as_fun(flat)(images)[0], batch
 
@@ -104,7 +107,7 @@ def _folded(program: Any, arguments: list[Any]) -> list[Any]:
 
 
 def _stablehlo(
-    scores: Any, batch: jax.ShapeDtypeStruct, notes: dict[str, Any], output: Path
+    scores: _Scores, batch: jax.ShapeDtypeStruct, notes: Json, output: Path
 ) -> dict[Path, bytes]:
     exported = jax.export.export(jax.jit(scores), platforms=("cpu", "cuda", "tpu"))(batch)
     # The name is the only free text that the format has.
@@ -112,7 +115,7 @@ def _stablehlo(
 
 
 def _onnx(
-    scores: Any, batch: jax.ShapeDtypeStruct, notes: dict[str, Any], output: Path
+    scores: _Scores, batch: jax.ShapeDtypeStruct, notes: Json, output: Path
 ) -> dict[Path, bytes]:
     # They warn at length of unused plugins, and of optional type hints that they leave out.
     for name in ("jax2onnx", "onnx_ir"):

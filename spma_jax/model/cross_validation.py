@@ -7,11 +7,13 @@ from typing import NamedTuple
 import numpy as np
 
 from spma_jax.data.arrays import places_in_class
-from spma_jax.experiment.plan import MethodPlan
-from spma_jax.incremental.strategy import Strategy
+from spma_jax.method import Network
 from spma_jax.model.calibration import Calibration, joined
-from spma_jax.training.inference import guesses
-from spma_jax.training.procedure import Learner, Task
+from spma_jax.model.learner import Learner, Trained
+from spma_jax.model.scoring import Scorer
+from spma_jax.model.state import State
+from spma_jax.training.loop import Snapshot
+from spma_jax.training.task import Task
 
 _FOLDS = 5
 
@@ -22,12 +24,6 @@ class Scored(NamedTuple):
     guesses: np.ndarray
     labels: np.ndarray
     calibration: Calibration | None
-
-
-def can_cross_validate(plan: MethodPlan, stored_shape: tuple[int, ...]) -> bool:
-    """Only where a fit takes no training, and no pass through a backbone."""
-    is_frozen = plan.settings.model.trainable == "none" and len(stored_shape) == 1
-    return plan.preset.keeps_sums and is_frozen
 
 
 def folds_of(labels: np.ndarray, digests: np.ndarray, known: int = 0) -> np.ndarray:
@@ -44,34 +40,35 @@ def folds_of(labels: np.ndarray, digests: np.ndarray, known: int = 0) -> np.ndar
 
 
 def cross_validated(
-    strategy: Strategy,
-    start: Learner,
-    before: Learner | None,
+    learner: Learner,
+    network: Network,
+    before: State | None,
     tasks: Sequence[tuple[Task, np.ndarray]],
     scored_after: Collection[int],
 ) -> dict[int, Scored]:
     """Learns the tasks once for each fold, and scores that fold after some of them.
 
     Args:
-      strategy: the head's.
-      start: the network.
+      learner: the head's.
+      network: which never changes.
       before: the model that the first task adds to, if any.
       tasks: each with the folds of its rows.
       scored_after: the indices of tasks.
     """
     tasks = [(task.on_device(), folds) for task, folds in tasks]
+    untrained = Trained(Snapshot(network.params, network.batch_stats, None))
     parts: dict[int, list[Scored]] = {index: [] for index in scored_after}
     for fold in range(max(folds.max() for _, folds in tasks) + 1):
         model = before
         for index, (task, folds) in enumerate(tasks):
             if len(rows := task.rows[folds != fold]):
-                model = strategy.end_task(model or start, model, replace(task, rows=rows))
+                model, _ = learner.finish(untrained, model, replace(task, rows=rows))
             for earlier, own in tasks[: index + 1] if index in parts and model else ():
                 if len(rows := earlier.rows[own == fold]):
                     assert model is not None
-                    scored = strategy, model, earlier.train, rows
-                    labels = earlier.labels[own == fold]
-                    found = Scored(guesses(*scored)[0], labels, Calibration.measured(*scored))
+                    scorer, labels = Scorer(learner.traced, model), earlier.labels[own == fold]
+                    guessed, _ = scorer.guesses(earlier.train, rows)
+                    found = Scored(guessed, labels, scorer.calibration(earlier.train, rows))
                     parts[index].append(found)
     return {index: _together(found) for index, found in parts.items() if found}
 

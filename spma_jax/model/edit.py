@@ -4,16 +4,17 @@ import logging
 from collections.abc import Iterable
 from dataclasses import replace
 
+import jax
 import numpy as np
 
 from spma_jax.data.labels import cleaned, matched
 from spma_jax.data.learned import Learned
 from spma_jax.data.readers.listing import composed
+from spma_jax.method import calls
 from spma_jax.model.calibration import FEW_EXAMPLES, as_json, joined
-from spma_jax.model.labelled import Labelled
+from spma_jax.model.labelled import Label, Labelled
 from spma_jax.model.loaded import Loaded
-from spma_jax.storage.checkpoints import named_arrays
-from spma_jax.storage.model_file import ModelFile
+from spma_jax.storage.model_file import EXAMPLES, ModelFile
 from spma_jax.system.errors import UsageError, unknown
 
 logger = logging.getLogger(__name__)
@@ -24,8 +25,8 @@ _ENOUGH_CLASSES = 100  # to calibrate a model of any size on
 
 def edit(
     model: Loaded,
-    remove: Iterable[str] = (),
-    rename: Iterable[tuple[str, str]] = (),
+    remove: Iterable[Label] = (),
+    rename: Iterable[tuple[Label, Label]] = (),
     calibrate: Labelled | None = None,
 ) -> ModelFile:
     """Removes, then renames, and then calibrates on data that has the new names."""
@@ -35,8 +36,8 @@ def edit(
     renamed = dict(pairs)
     if not (removed or pairs or calibrate):
         raise UsageError("there is nothing to do: give --remove, --rename or --calibrate")
-    if strangers := (removed | renamed.keys()) - {*names}:
-        raise unknown("class", min(strangers), names)
+    if lacking := (removed | renamed.keys()) - {*names}:
+        raise unknown("class", min(lacking), names)
     if len(renamed) < len(pairs) or removed & renamed.keys():
         raise UsageError("a class can be renamed once, and not if it is removed")
     is_kept = np.array([name not in removed for name in names])
@@ -65,10 +66,14 @@ def _spelled(new: list[str], staying: list[str], model: Loaded) -> tuple[str, ..
 
 
 def _with_classes(model: Loaded, is_kept: np.ndarray) -> ModelFile:
-    """An array's class axes are those that grow when the predictor is built for one more class."""
+    """Returns the file with only those classes. Their axes are the ones that a further class grows."""
     file, count = model.file, len(is_kept)
-    arrays, larger = dict(file.arrays), model.shapes_for(count + 1)
-    for name, shape in model.shapes_for(count).items():
+    larger = model.backbone.learner(model.learner.recipe, count + 1).blank.shapes()
+    # Earlier formats hold a head even where nothing reads it.
+    arrays = {
+        n: a for n, a in file.arrays.items() if n in larger or not n.startswith("memory.head.")
+    }
+    for name, shape in model.state.replace(replay=None).shapes().items():
         for axis in np.flatnonzero(np.not_equal(shape, larger[name])):
             if (shape[axis], larger[name][axis]) != (count, count + 1):
                 raise UsageError(f"no class can be removed, as {name} has no entry for each")
@@ -84,7 +89,7 @@ def _with_classes(model: Loaded, is_kept: np.ndarray) -> ModelFile:
         for name in _BY_CLASS
         if name in file.notes
     }
-    if calibration := file.calibration:
+    if calibration := model.calibration:
         notes["calibration"] = as_json(calibration.without(is_kept))
     file = replace(file, arrays=arrays, notes=notes)
     return (
@@ -94,11 +99,14 @@ def _with_classes(model: Loaded, is_kept: np.ndarray) -> ModelFile:
 
 def _without_traces(model: Loaded, before: Loaded) -> ModelFile:
     """Solves the head anew from the classes that stay, and says what still holds of the others."""
-    learner = model.predictor.after_removal(model.trained.learner)
-    file = replace(model.file, arrays=model.file.arrays | named_arrays(learner))
-    if calibration := file.calibration:
-        old = before.predictor.drawn_scores(before.trained.learner)
-        calibration = calibration.carried(old, model.predictor.drawn_scores(learner))
+    method, state = model.learner.method, model.state
+    memory = calls.new_memory(
+        method, "after_removal", jax.tree.map(np.array, state.memory), state.memory
+    )
+    file = replace(model.file, arrays=model.file.arrays | state.replace(memory=memory).arrays())
+    if calibration := model.calibration:
+        drawn = (calls.call(method, "drawn_scores", each) for each in (before.state.memory, memory))
+        calibration = calibration.carried(*drawn)
         file = replace(file, notes=file.notes | {"calibration": as_json(calibration)})
     shared = {
         "the network's weights": any(name.startswith("params.") for name in file.arrays),
@@ -118,17 +126,17 @@ def _without_traces(model: Loaded, before: Loaded) -> ModelFile:
 def _examples_of(
     file: ModelFile, is_kept: np.ndarray, new_labels: np.ndarray
 ) -> dict[str, np.ndarray]:
-    """The stored examples of the classes that stay. A replay memory keeps its size, with zeros."""
-    prefix = file.examples_prefix
+    """Returns the stored examples of the classes that stay. Only a shift's store gets smaller."""
+    prefix = EXAMPLES
     stored = {name: array for name, array in file.arrays.items() if name.startswith(prefix)}
     labels = stored[f"{prefix}labels"]
     rows = np.flatnonzero(is_kept[labels[: file.stored_examples]])
     stored[f"{prefix}labels"] = new_labels[labels].astype(labels.dtype)
     if (logits := f"{prefix}logits") in stored:
         stored[logits] = stored[logits][:, is_kept]
-    if stored.pop(f"{prefix}count", None) is None:
-        return {name: array[rows] for name, array in stored.items()}
-    padded = {name: np.zeros_like(array) for name, array in stored.items()}
+    del stored[f"{prefix}count"]
+    size = len(rows) if f"{prefix}domains" in stored else len(labels)
+    padded = {name: np.zeros_like(array[:size]) for name, array in stored.items()}
     for name, array in stored.items():
         padded[name][: len(rows)] = array[rows]
     return padded | {f"{prefix}count": np.array(len(rows), np.int32)}
@@ -138,7 +146,8 @@ def _calibrated(model: Loaded, data: Labelled) -> ModelFile:
     split = data.to_score(model).split
     split = split.take(np.flatnonzero(split.labels < len(model.file.class_names)))
     logger.info(f"Calibrating on {len(split.labels)} images of {data}. Judge it on others.")
-    calibration, old = model.calibration_on(split), model.file.calibration
+    rows, old = model.as_data(split.inputs, split.labels), model.calibration
+    calibration = model.scorer.calibration(rows, np.arange(len(split.labels)))
     classes, present = len(model.file.class_names), len(np.unique(split.labels))
     is_partial = present < min(classes / 2, _ENOUGH_CLASSES)
     if is_partial and not old:

@@ -1,11 +1,11 @@
 """Tells whether a setting has any effect on a method, so that one that has none can be refused."""
 
-from collections.abc import Callable
-from dataclasses import replace
+from collections.abc import Callable, Iterable
 
+from spma_jax.data.arrays import Domain
 from spma_jax.model.learner import Learner
 from spma_jax.model.recipe import Recipe, resolve
-from spma_jax.settings.fields import Role, changed, fields_by_path, fields_of, value_at
+from spma_jax.settings.fields import Role, changed, fields_by_path, fields_of, value_at, values_of
 from spma_jax.settings.run import Settings, split_variant
 from spma_jax.system.errors import UsageError
 
@@ -50,20 +50,48 @@ def is_read(
         return True
 
 
+def refuse_unread(
+    recipe: Recipe,
+    paths: Iterable[str],
+    old: Settings,
+    build: Build,
+    data: Domain,
+    *,
+    is_update: bool = False,
+) -> None:
+    """Refuses any of the fields that the user has changed from `old` to no effect."""
+    now, before, has_images = values_of(recipe.settings), values_of(old), len(data.input_shape) > 1
+    for path in sorted(paths):
+        # No epochs is how to ask for no training.
+        if (
+            path.startswith("presets.")
+            or now[path] == before[path]
+            or (path, now[path]) == ("epochs", 0)
+        ):
+            continue
+        is_used = is_split_read(
+            recipe.settings, path, data.test_origin == "test", has_images
+        ) and is_read(
+            recipe, path, now[path], before[path], build, has_images=has_images, is_update=is_update
+        )
+        if not is_used:
+            raise unread_error(path, [recipe])
+
+
 def is_preset_read(recipe: Recipe, name: str) -> bool:
     """Returns False for a field of the method's own that its other ones switch off."""
     field = fields_of(type(recipe.method.settings)).get(name)
     return not (field and field.when) or bool(field.when(recipe.method.settings))
 
 
-def is_split_read(settings: Settings, path: str, has_test_set: bool) -> bool:
+def is_split_read(settings: Settings, path: str, has_test_set: bool, has_images: bool) -> bool:
     """Returns False for a field of the data's hold-out or shift that the data has no use for."""
     data = settings.data
     if path == "data.test_share":
         return not has_test_set or data.test_share == 0
     if path == "data.split_seed":
         return not has_test_set or bool(data.train_per_class or data.test_per_class)
-    return not (path.startswith("shift.") and value_at(data, "new_sources"))
+    return not (has_images and path.startswith("shift.") and value_at(data, "new_sources"))
 
 
 def unread_error(path: str, recipes: list[Recipe]) -> UsageError:

@@ -4,7 +4,6 @@ import base64
 import collections
 import io
 from dataclasses import dataclass
-from typing import Any
 
 import jinja2
 import numpy as np
@@ -14,13 +13,15 @@ from spma_jax.data.arrays import Split
 from spma_jax.model.calibration import calibration_error
 from spma_jax.model.labelled import Labelled
 from spma_jax.model.loaded import Loaded
+from spma_jax.storage.records import Json
+from spma_jax.training.inference import features_of
 
 _MOST_CONFUSIONS, _MOST_PICTURES, _PICTURE_SIDE = 10, 48, 160
 
 
 @dataclass(frozen=True)
 class Evaluation:
-    figures: dict[str, Any]
+    figures: Json
     _known: Split
     _guesses: np.ndarray
     _gaps: np.ndarray  # of the best score over the true class's
@@ -29,7 +30,7 @@ class Evaluation:
     @classmethod
     def of(cls, model: Loaded, data: Labelled) -> "Evaluation":
         split, names, learned = data.to_score(model)
-        count, calibration = len(model.file.class_names), model.file.calibration
+        count, calibration = len(model.file.class_names), model.calibration
         known = split.take(np.flatnonzero(split.labels < count))
         labels, guesses = known.labels, np.zeros_like(known.labels)
         gaps, confidence = np.zeros((2, len(labels)))
@@ -70,7 +71,7 @@ class Evaluation:
         return cls(figures, known, guesses, gaps, names)
 
     def page(self) -> str:
-        """An HTML page with the figures, and the mistakes that the model was surest of."""
+        """Returns an HTML page of the figures, and the mistakes that the model was surest of."""
         known, gaps = self._known, self._gaps
         wrong = np.flatnonzero(self._guesses != known.labels)
         assert known.paths is not None
@@ -90,12 +91,12 @@ class Evaluation:
 
 
 def embed(model: Loaded, data: Labelled) -> dict[str, np.ndarray]:
-    """The features of every image of the source, with its class, path and split."""
+    """Returns the features of every image of the source, with its class, path and split."""
     domain = data.whole(model)
     splits = {"train": domain.train, "test": domain.test}
     parts = [
         {
-            "features": model.row_features(model.rows(split.inputs)),
+            "features": features_of(model.scorer.state.network, model.as_data(split.inputs)),
             "labels": np.array(domain.class_names)[split.labels],
             "paths": np.array(data.with_paths(split, name).paths, str),
             "splits": np.full(len(split.labels), name),
@@ -111,7 +112,7 @@ def _share(part: int, whole: int) -> float | None:
 
 
 def _picture(pixels: np.ndarray) -> str:
-    """As base64 JPEG, or empty for a feature row."""
+    """Returns the image as a JPEG in base64, or no text for a feature row."""
     if pixels.ndim != 3:
         return ""
     image, file = Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels), io.BytesIO()

@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -13,12 +13,16 @@ from spma_jax.data.conventions import clean_labels
 from spma_jax.data.labels import matched
 from spma_jax.data.readers.listing import composed
 from spma_jax.data.selection import labelled_domain, selected
-from spma_jax.data.sources import read_more
+from spma_jax.data.sources import held, read_more
+from spma_jax.model.inputs import Examples, InputForm
 from spma_jax.model.loaded import Loaded
 from spma_jax.settings.run import DataSettings
 from spma_jax.system.errors import UsageError
 
 logger = logging.getLogger(__name__)
+
+Label = int | str
+_GIVEN = "the given inputs"
 
 
 class Unlearned(NamedTuple):
@@ -30,11 +34,15 @@ class Unlearned(NamedTuple):
 
 
 class Labelled(NamedTuple):
-    data: Any  # a source's name or path, or else inputs as `Model.preprocess` takes them
-    labels: Iterable[Any] | None = None  # the class name of each such input
+    data: Any  # a source's name or path, or else inputs
+    labels: Sequence[Label] | None = None  # the class of each such input
+
+    @classmethod
+    def of(cls, data: object, labels: Iterable[Label] | None) -> "Labelled":
+        return cls(data, None if labels is None else listed_labels(labels))
 
     def __str__(self) -> str:
-        return os.fspath(self.data) if self._is_source else "the given inputs"
+        return os.fspath(self.data) if self._is_source else _GIVEN
 
     @property
     def _is_source(self) -> bool:
@@ -47,20 +55,20 @@ class Labelled(NamedTuple):
         return replace(domain, class_names=names)
 
     def whole(self, model: Loaded) -> Domain:
-        """Every image. The test set is empty, unless the source has one of its own."""
+        """Returns every image. The test set is empty, unless the source has one of its own."""
         every: Any = dict(test_share=0.0, train_per_class=0, test_per_class=0, validation=False)
         # A test image that repeats a training image is as good as any, unless it was learned.
         return self.domain(model, replace(model.settings.data, group_equal=False, **every))
 
     def to_score(self, model: Loaded) -> Unlearned:
-        """The test set, or with none every image, but not those that the model has learned."""
+        """Returns the test set, or with none every image, without those that are learned."""
         domain, file = self.whole(model), model.file
         domain = after_known(domain, known := file.class_names)
         name = "test" if len(domain.test.labels) else "train"
         split = self.with_paths(getattr(domain, name), name)
         if split.labels.min() >= len(known):
-            strangers = list(domain.class_names[len(known) :][:10])
-            raise UsageError(f"{self} has only classes that the model lacks: {strangers}")
+            lacking = list(domain.class_names[len(known) :][:10])
+            raise UsageError(f"{self} has only classes that the model lacks: {lacking}")
         is_learned = np.zeros(len(split.labels), bool)
         if file.learned:
             is_learned = file.learned.has(split.digested())
@@ -78,7 +86,7 @@ class Labelled(NamedTuple):
         return Unlearned(split, domain.class_names, count)
 
     def with_paths(self, split: Split, name: str) -> Split:
-        """Rows that are no files are named by their split and index."""
+        """Returns the split with a name for each row. One that is no file gets its index."""
         if split.paths is not None:
             return split
         return replace(split, paths=np.array([f"{name}:{row}" for row in range(len(split.labels))]))
@@ -88,15 +96,34 @@ class Labelled(NamedTuple):
             raise UsageError("give either a source alone, or inputs together with their labels")
         if self.labels is None:
             return read_more(str(self), settings, model.file.input_shape)
-        inputs = model.stored_inputs(self.data)
-        try:
-            labels = clean_labels("labels", np.array(list(self.labels)), len(inputs))
-        except ValueError as error:
-            raise UsageError(str(error)) from error
-        domain = labelled_domain(Split(inputs, labels), None, settings, self)
-        return selected(
-            replace(domain, class_names=tuple(map(composed, domain.class_names))), settings
-        )
+        return labelled_inputs(model.form, self.data, self.labels, settings)
+
+
+def listed_labels(labels: Iterable[Label]) -> list[Label]:
+    if isinstance(labels, str) or not np.iterable(labels):
+        raise UsageError(f"expected a label for each input, but got {labels!r}. Put one in a list.")
+    # A JAX array would otherwise be read one element at a time.
+    return np.asarray(labels).tolist() if hasattr(labels, "shape") else list(labels)
+
+
+def are_integers(labels: Sequence[Label]) -> bool:
+    return np.array(labels).dtype.kind not in "SU"
+
+
+def labelled_inputs(
+    form: InputForm, examples: Examples, labels: Sequence[Label], settings: DataSettings
+) -> Domain:
+    """Returns a program's inputs and labels as a source with no test set would give them."""
+    inputs = form.all(examples)
+    try:
+        cleaned = clean_labels("labels", np.array(labels), len(inputs))
+    except ValueError as error:
+        raise UsageError(str(error)) from error
+    domain = labelled_domain(Split(inputs, cleaned), None, settings, _GIVEN)
+    domain = replace(
+        domain, class_names=tuple(map(composed, domain.class_names)), margin=settings.margin
+    )
+    return held(selected(domain, settings), form.shape, settings)
 
 
 def after_known(domain: Domain, known: tuple[str, ...]) -> Domain:

@@ -3,7 +3,7 @@
 import functools
 import time
 from dataclasses import dataclass, replace
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 import flax.linen as nn
 import jax
@@ -20,13 +20,13 @@ from spma_jax.model.hooks import Hooks
 from spma_jax.model.recipe import Recipe
 from spma_jax.model.shapes import architecture_of, phases_of
 from spma_jax.model.state import State
-from spma_jax.networks.architectures import Architecture, can_fold, with_folded_norms
+from spma_jax.networks.architectures import Architecture
 from spma_jax.networks.frozen import frozen_in, with_frozen
 from spma_jax.settings.shift import ShiftSettings
 from spma_jax.system import hosts
 from spma_jax.system.errors import UsageError
 from spma_jax.system.trees import zeros_like
-from spma_jax.training.loop import Job, Snapshot, Trainer
+from spma_jax.training.loop import Snapshot, Trainer
 from spma_jax.training.programs import jitted
 from spma_jax.training.replay import StoredExamples
 from spma_jax.training.task import Task, derive_rng, derive_seed
@@ -98,6 +98,15 @@ class Learner:
             logits = self.num_classes if method.stores_logits else 0
             replay = StoredExamples.blank(size, self.stored_shape, logits)
         return State(network, np.zeros(self.num_classes, bool), memory, replay)
+
+    def blank_with(self, stored_examples: int) -> State:
+        """Returns `blank` as it is for a saved state that has so many stored examples."""
+        if not stored_examples:
+            return self.blank.replace(replay=None)
+        if self.recipe.settings.protocol == "incremental":
+            return self.blank
+        store = StoredExamples.blank(stored_examples, self.stored_shape)
+        return self.blank.replace(replay=store._replace(domains=store.labels))
 
     def task(self, data: Dataset, rows: np.ndarray, index: int, seed: int) -> Task:
         """Returns the task of that index, from 0. All methods get the same batches of it."""

@@ -8,15 +8,16 @@ import numpy as np
 from spma_jax.data.arrays import Domain, Split
 from spma_jax.data.learned import Learned
 from spma_jax.data.overview import listed
-from spma_jax.experiment.plan import MethodPlan
 from spma_jax.model.labelled import cannot_tell
+from spma_jax.model.learner import Learner
 from spma_jax.model.loaded import Loaded
+from spma_jax.model.recipe import Recipe
 from spma_jax.system.errors import UsageError
 
 logger = logging.getLogger(__name__)
 
 
-def to_learn(domain: Domain, model: Loaded, plan: MethodPlan, source: str) -> Domain:
+def to_learn(domain: Domain, model: Loaded, recipe: Recipe, source: str) -> Domain:
     """Returns the domain without the examples that the model has learned, under the same labels.
 
     A method that trains on old examples again, and keeps no sums of them, gets them all.
@@ -26,7 +27,7 @@ def to_learn(domain: Domain, model: Loaded, plan: MethodPlan, source: str) -> Do
     if record and len(domain.test.labels):  # A hold-out goes on to calibrate.
         is_learned = record.has(domain.test.digested())
         domain = replace(domain, test=domain.test.take(np.flatnonzero(~is_learned)))
-    if plan.settings.protocol == "shift" or plan.preset.revisits_old_tasks:
+    if recipe.settings.protocol == "shift" or recipe.method.revisits_old_tasks:
         return domain
     if not model.file.knows_all_learned and domain.train.labels.min() < known:
         logger.warning(cannot_tell(model))
@@ -37,14 +38,27 @@ def to_learn(domain: Domain, model: Loaded, plan: MethodPlan, source: str) -> Do
     logger.info(f"{source}: passed over {is_learned.sum():,} examples that are learned already.")
     # A folder that has grown also holds the examples that its first run kept back.
     is_closed = np.isin(train.labels, train.labels[is_learned]) & ~is_learned
-    is_closed &= not plan.preset.adds_to_known_classes
+    is_closed &= not recipe.method.adds_to_known_classes
     if is_closed.any():
         names = [domain.class_names[label] for label in np.unique(train.labels[is_closed])]
         logger.warning(
-            f"{plan.name} learns only new classes, so {is_closed.sum():,} more examples of "
+            f"{recipe.name} learns only new classes, so {is_closed.sum():,} more examples of "
             f"{listed(names)} are not learned"
         )
     return replace(domain, train=train.take(np.flatnonzero(~is_learned & ~is_closed)))
+
+
+def require_learnable(learner: Learner, known: tuple[str, ...], domain: Domain) -> None:
+    """Refuses an update whose classes the method cannot learn."""
+    name, method = learner.recipe.name, learner.method
+    given = {domain.class_names[label] for label in np.unique(domain.train.labels)}
+    if not learner.recipe.settings.epochs and method.needs_training:
+        raise UsageError(f"{name} learns only by training, so it needs epochs above 0")
+    if method.revisits_old_tasks:
+        if missing := [label for label in known if label not in given]:
+            raise UsageError(f"{name} trains on every class, but the data lacks {missing[:10]}")
+    elif (again := sorted(given.intersection(known))) and not method.adds_to_known_classes:
+        raise UsageError(f"{name} learns only new classes, but the model knows {again[:10]}")
 
 
 def record_after(before: Learned | None, train: Split) -> Learned:

@@ -1,268 +1,213 @@
-"""Builds a model file's network, and runs it."""
+"""A model file's arrays together with the code that reads them."""
 
 import functools
-import logging
-import os
+import re
 import warnings
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
-from typing import Any
+from pathlib import Path
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from jax.typing import ArrayLike
-from PIL import Image
 
-from spma_jax.data.arrays import Domain, Split
-from spma_jax.data.augment.image_ops import centre_crop
-from spma_jax.data.conventions import clean_inputs
+from spma_jax.data.arrays import Inputs
 from spma_jax.data.dataset import Dataset, View
-from spma_jax.data.readers.photos import Framing
-from spma_jax.experiment.plan import MethodPlan, plan_method
-from spma_jax.model.calibration import FEW_EXAMPLES, Calibration, assessed
+from spma_jax.method import Network
+from spma_jax.method.calls import Traced
+from spma_jax.model import scoring
+from spma_jax.model.calibration import Calibration
+from spma_jax.model.inputs import InputForm
+from spma_jax.model.own_method import GivenMethod, OwnMethod
+from spma_jax.model.recipe import Recipe, resolve
+from spma_jax.model.requirements import memory_size
+from spma_jax.model.start import Backbone
+from spma_jax.model.state import State
 from spma_jax.networks.backbones import viewed_shape
-from spma_jax.networks.factory import factory_digest, probe, require_same_probe
 from spma_jax.networks.frozen import frozen_in
-from spma_jax.own_method import OwnMethod
-from spma_jax.protocols import PROTOCOLS
-from spma_jax.settings.run import is_own, split_variant
-from spma_jax.storage.checkpoints import array_name
+from spma_jax.networks.own import GivenBackbone, OwnBackbone, backbone_name
+from spma_jax.settings.run import Settings, split_variant
 from spma_jax.storage.model_file import ModelFile
 from spma_jax.system.errors import UsageError
-from spma_jax.training.extraction import Extractor, frozen_features, frozen_network
-from spma_jax.training.inference import (
-    Predictor,
-    RowFunction,
-    TrainedModel,
-    blocks_to_score,
-    map_rows,
-    variable_shapes,
-)
-from spma_jax.training.procedure import Learner
-from spma_jax.training.programs import jitted
+from spma_jax.system.trees import Tree, array_name, from_named_arrays
+from spma_jax.training.extraction import Extractor
+from spma_jax.training.programs import Function, jitted
 
-logger = logging.getLogger(__name__)
+History = Mapping[str, Mapping[str, np.ndarray]]  # for each phase, each term's value in each step
 
 
-class _Cropped(np.ndarray):
-    """Pixels from `Model.preprocess`, which no shape tells from a photo of the network's size."""
+class OwnCode(NamedTuple):
+    """What a model needs of its user's, and no file holds."""
 
-    __array_priority__ = 1.0  # So that `np.stack` keeps the type.
+    backbone: OwnBackbone | None = None
+    method: OwnMethod | None = None
+    optimizer: optax.GradientTransformation | None = None
 
 
 class Loaded:
-    """The internal side of a model: its arrays, and the predictor that reads them."""
+    """The internal side of a model."""
 
-    def __init__(self, file: ModelFile, factory: str | None, method: str | None) -> None:
-        self.file, self.own, self._factory = file, _own_method(file, method), factory
-        self.settings = settings = _with_factory(file, factory)
-        view = View.for_training(settings.data, shape := file.input_shape)
-        self.view = view and view.unaugmented()
-        self.extractor, row_view = None, self.view
-        if settings.stores_features:  # The predictor then takes the extractor's rows.
-            blank = variable_shapes(frozen_network(settings, shape), _row(shape, view))
-            stored = jax.tree.map_with_path(self._stored_array, Learner({}, blank["batch_stats"]))
-            self.extractor = Extractor(settings, shape, frozen_in(stored))
-            shape, row_view = self.extractor.row_shape, None
-        self._row_view = row_view
-        plan, classes = functools.partial(self.plan, settings, file.method), len(file.class_names)
-        self.predictor = PROTOCOLS[settings.protocol].predictor(settings, plan, shape, classes)
-        if self.predictor.memory_size() > sum(array.size for array in file.arrays.values()):
+    def __init__(self, file: ModelFile, own: OwnCode, history: History | None = None) -> None:
+        self.file, self.own, self.history, self.settings = file, own, history or {}, file.settings
+        self.form, extractor = InputForm(file.settings, file.input_shape), None
+        if file.settings.stores_features:
+            extractor = Extractor(
+                file.settings, file.input_shape, own.backbone and own.backbone.module
+            )
+            extractor.with_weights(
+                frozen_in(self._stored({"batch_stats": extractor.network.batch_stats}))
+            )
+        self.backbone = Backbone(file.input_shape, own.backbone, None, None, extractor)
+        # Every shift method predicts alike, and so needs no code of a user's for that.
+        is_plain = file.settings.protocol == "shift" and file.method_digest and not own.method
+        recipe = self.recipe(file.settings, "plain_ft" if is_plain else file.method)
+        self.learner = learner = self.backbone.learner(recipe, len(file.class_names))
+        if memory_size(learner) > sum(array.size for array in file.arrays.values()):
             raise UsageError("the model is damaged: its settings need more values than it holds")
+        blank = learner.blank_with(file.stored_examples)
+        self.state = blank.with_stored(self._stored(blank.as_stored()))
 
-        def read(examples: int) -> Learner:
-            blank = self.predictor.blank_model(_row(shape, row_view), examples)
-            return jax.tree.map_with_path(self._stored_array, blank)
-
-        self.on_device, count = jax.device_put(read(0)), file.stored_examples
-        self.trained = TrainedModel(self.predictor, read(count), file.class_names, shape, count)
+    @classmethod
+    def open(
+        cls, file: ModelFile, backbone: GivenBackbone | None, method: GivenMethod | None
+    ) -> "Loaded":
+        """Returns the model, once sure that the user's code is what it was trained with."""
+        return cls(file, OwnCode(_checked_backbone(file, backbone), _checked_method(file, method)))
 
     def with_file(self, file: ModelFile) -> "Loaded":
-        """Another model, with the user's code that this one was given."""
-        return Loaded(
-            file, self._factory, self.own.entry if self.own and file.method_digest else None
+        """Returns another model, with the user's code that this one was given."""
+        return Loaded(file, self.own, self.history)
+
+    def write(self, path: Path, *, repeats: bool = False) -> None:
+        self.file_to_write.write(path, repeats=repeats)
+
+    @functools.cached_property
+    def file_to_write(self) -> ModelFile:
+        """The file, with the probe by which loading will recognise the user's backbone."""
+        if self.own.backbone is None or "probe" in self.file.notes:
+            return self.file
+        return replace(self.file, notes=self.file.notes | {"probe": self.own.backbone.probe()})
+
+    def recipe(self, settings: Settings, name: str, asked: Iterable[str] = ()) -> Recipe:
+        """Resolves a built-in method, or the model's own if that was named at loading."""
+        base, own = split_variant(name)[0], None
+        if base == self.file.method and self.file.method_digest:
+            if not (own := self.own.method):
+                raise UsageError(
+                    f"the model needs the method {base}. If you trust that code, name it yourself, "
+                    "by --method=FILE.py:NAME or load_model(path, method=...)."
+                )
+        return resolve(
+            settings, name, own, asked, is_stored=True, stored_digest=self.file.method_digest
         )
 
-    def shapes_for(self, classes: int) -> dict[str, tuple[int, ...]]:
-        """The shape of each array but the stored examples, if the model had so many classes."""
-        settings, shape = self.settings, self.trained.input_shape
-        plan = functools.partial(self.plan, settings, self.file.method)
-        predictor = PROTOCOLS[settings.protocol].predictor(settings, plan, shape, classes)
-        blank = jax.tree.leaves_with_path(predictor.blank_model(_row(shape, self._row_view), 0))
-        return {array_name(path): array.shape for path, array in blank}
+    @functools.cached_property
+    def scorer(self) -> scoring.Scorer:
+        return scoring.Scorer(self.learner.traced, jax.device_put(self.state.replace(replay=None)))
 
-    def calibration(self) -> Calibration:
-        if not (found := self.file.calibration):
-            raise UsageError(
-                "the model is not calibrated, or its network has trained on since. "
-                "Give it labelled images that it has not learned "
-                "from: spma-jax edit MODEL --calibrate=SOURCE --output=NEW_MODEL"
-            )
-        if (count := len(found.labels)) < FEW_EXAMPLES:
-            logger.warning(f"the model is calibrated on only {count} images, and so only roughly")
-        return found
+    @functools.cached_property
+    def calibration(self) -> Calibration | None:
+        return Calibration.from_json(self.file.notes.get("calibration"))
 
-    def plan(self, settings: Any, name: str, asked: Iterable[str] = ()) -> MethodPlan:
-        """Returns method `name`'s plan. A user's own method must have been named at loading."""
-        if not is_own(name):
-            return plan_method(settings, name, asked=asked)
-        if self.own is None or self.own.name != split_variant(name)[0]:
-            raise UsageError(
-                f"the model needs the method {split_variant(name)[0]}. If you trust that code, "
-                "name it yourself, by --method=FILE.py:NAME or load_model(path, method=...)."
-            )
-        return plan_method(settings, name, self.own)
-
-    def stored_input(self, image: Any) -> np.ndarray:
-        """Converts an image or a feature row to the shape and type of the stored training data."""
-        shape, data = self.file.input_shape, self.settings.data
-        framing = Framing.of(data)
-        if isinstance(image, str | os.PathLike | Image.Image):
-            if self.view is None:
-                raise UsageError(f"the model takes rows of {shape[0]} features, and not {image}")
-            read: Any = framing.pixels if isinstance(image, Image.Image) else framing.read
-            return read(image, shape)
-        if np.shape(image)[2:] == (4,) and self.view and np.asarray(image).dtype == np.uint8:
-            return framing.resized(np.asarray(image), shape)  # It has transparency.
-        try:
-            given = {"the input": np.asarray(image)[None]}
-            (inputs,) = clean_inputs(given, data.pixel_range)[0]
-        except ValueError as error:
-            raise UsageError(str(error)) from error
-        if inputs.shape != shape and {inputs.ndim, len(shape)} != {3}:
-            raise UsageError(f"the model takes inputs of {shape}, and not {inputs.shape}")
-        return framing.resized(inputs, shape) if self.view else inputs
-
-    def stored_inputs(self, images: Any) -> np.ndarray:
-        """`stored_input` of each. An input from `Model.preprocess` is not cropped a second time."""
-        if isinstance(images, str | os.PathLike | Image.Image) or not hasattr(images, "__iter__"):
-            raise UsageError("expected several inputs. Put a single one in a list.")
-        margin = self.file.input_shape[0] - self.batch_shape[0]
-        padding = (margin // 2, margin - margin // 2)
-
-        def stored(image: Any) -> np.ndarray:
-            is_cropped = isinstance(image, _Cropped) and image.shape == self.batch_shape
-            if is_cropped and image.dtype == np.uint8:
-                return np.pad(image, (padding, padding, (0, 0)), mode="reflect")
-            return self.stored_input(image)
-
-        if not (inputs := list(map(stored, images))):
-            raise UsageError("expected one or more inputs, but got none")
-        return np.stack(inputs)
+    @functools.cached_property
+    def classes(self) -> np.ndarray:
+        """The class names, as integers if the model has learned only such."""
+        names = self.file.class_names
+        is_numbered = all(re.fullmatch(r"0|-?[1-9][0-9]{0,17}", name) for name in names)
+        return np.array(names).astype(
+            int if is_numbered and self.file.notes.get("integer_labels") else str
+        )
 
     @property
-    def batch_shape(self) -> tuple[int, ...]:
-        """Of one input in a batch for `on_batch`."""
-        shape, size = self.file.input_shape, self.view and self.view.size
-        return (size, size, shape[-1]) if size else shape
+    def view(self) -> View | None:
+        view = View.for_training(self.settings.data, self.file.input_shape)
+        return view and view.unaugmented()
 
-    @property
-    def batch_type(self) -> str:
-        return "uint8" if self.view else "float32"
-
-    def cropped(self, stored: np.ndarray) -> np.ndarray:
-        if not self.view or stored.shape == self.batch_shape:
-            return stored
-        return centre_crop(stored, self.view.size).view(_Cropped)
-
-    def on_batch(self, function: RowFunction, images: ArrayLike) -> jax.Array:
-        """Applies a method of the predictor, in a way that can be traced."""
+    def on_batch(self, function: Function, images: ArrayLike) -> jax.Array:
+        """Applies a function of `scoring` to a batch from `preprocess`, in a traceable way."""
         try:
-            images, view = jnp.asarray(images), self.view
+            images, view, shape = jnp.asarray(images), self.view, self.form.batch_shape
         except (TypeError, ValueError) as error:
             raise UsageError(
                 "expected one array, as from np.stack([model.preprocess(x) for x in images])"
             ) from error
-        if images.shape[1:] != self.batch_shape or (view and images.dtype != jnp.uint8):
+        if images.shape[1:] != shape or (view and images.dtype != jnp.uint8):
+            is_one = " One example needs a batch axis." if images.shape == shape else ""
             raise UsageError(
-                f"expected a batch of {'uint8 ' * bool(view)}{self.batch_shape}, as `preprocess` "
-                f"gives, but got {images.dtype} {images.shape}"
+                f"expected a batch of {'uint8 ' if view else ''}{shape}, as `preprocess` gives, "
+                f"but got {images.dtype} {images.shape}.{is_one}"
             )
         batch = Dataset(images, None, np.uint32(0), view, is_window=True)
-        if frozen := self.extractor:
-            rows = jitted(_apply, frozen_features, frozen.network)(frozen.learner, batch)
-            batch = batch.replace(inputs=rows, view=None)
-        return jitted(_apply, function, self.predictor)(self.on_device, batch)
+        frozen = self.backbone.extractor and self.backbone.extractor.network
+        return jitted(_on_batch, function, self.scorer.traced)(frozen, self.scorer.state, batch)
 
-    def rows(self, inputs: Any, cached: bool = True) -> Any:
-        """Stored inputs as the predictor takes them, which with an extractor is as features."""
-        if not self.extractor:
-            return inputs
-        return self.extractor.features(inputs)[0] if cached else self.extractor.computed(inputs)
+    def as_data(
+        self, inputs: Inputs, labels: np.ndarray | None = None, cached: bool = True
+    ) -> Dataset:
+        """Returns stored inputs as the scorer takes them: with a frozen backbone, as features."""
+        if extractor := self.backbone.extractor:
+            rows = extractor.features(inputs)[0] if cached else extractor.computed(inputs)
+            return Dataset(rows, labels, np.uint32(0), None)
+        return Dataset(inputs, labels, np.uint32(0), self.view)
 
-    def as_rows(self, domain: Domain) -> Domain:
-        return self.extractor.domain(domain) if self.extractor else domain
-
-    def row_scores(self, rows: Any) -> np.ndarray:
-        """Scores `rows`, exactly as a run scores its test set."""
-        return map_rows(type(self.predictor).scores, *self._to_map(rows))
-
-    def row_features(self, rows: Any) -> np.ndarray:
-        return map_rows(type(self.predictor).features, *self._to_map(rows))
-
-    def scores_in_blocks(self, inputs: Any) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    def scores_in_blocks(self, inputs: Inputs) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """Yields indices into stored inputs and their scores, few enough to fit in memory."""
-        rows = self.rows(inputs)
-        for block in blocks_to_score(len(rows), len(self.file.class_names)):
-            yield block, self.row_scores(rows[block])
+        data = self.as_data(inputs)
+        for block in self.scorer.blocks(np.arange(len(inputs))):
+            yield block, self.scorer.assess(data.replace(inputs=data.inputs[block]))[0]
 
-    def assess(self, rows: Any) -> tuple[np.ndarray, np.ndarray]:
-        """Returns the rows' scores, and how familiar each is as any class."""
-        scores, familiarity = assessed(*self._to_map(rows))
-        return scores, familiarity.max(1)
-
-    def calibration_on(self, split: Split) -> Calibration | None:
-        predictor, model, data, rows = self._to_map(self.rows(split.inputs))
-        return Calibration.measured(predictor, model, data.replace(labels=split.labels), rows)
-
-    def _to_map(self, rows: Any) -> tuple[Predictor, Learner, Dataset, np.ndarray]:
-        data = Dataset(rows, np.zeros(len(rows), np.int32), np.uint32(0), self._row_view)
-        return self.predictor, self.on_device, data, np.arange(len(rows))
-
-    def _stored_array(self, path: Any, expected: jax.ShapeDtypeStruct) -> np.ndarray:
-        array = self.file.arrays.get(name := array_name(path))
-        if array is None or array.shape != expected.shape:
-            raise UsageError(f"the model has no {name} of {expected.shape}, as its network needs")
-        return array
+    def _stored(self, like: Tree) -> Tree:
+        for path, expected in jax.tree.leaves_with_path(like):
+            array = self.file.arrays.get(name := array_name(path))
+            if array is None or array.shape != expected.shape:
+                raise UsageError(
+                    f"the model has no {name} of {expected.shape}, as its network needs"
+                )
+        return from_named_arrays(self.file.arrays, like)
 
 
-def _row(shape: tuple[int, ...], view: View | None) -> Dataset:
-    return Dataset(np.zeros((1, *shape), "uint8" if view else "float32"), None, 0, view)
-
-
-def _with_factory(file: ModelFile, factory: str | None) -> Any:
-    settings = file.settings
-    if settings.model.factory and not factory:
+def _checked_backbone(file: ModelFile, given: GivenBackbone | None) -> OwnBackbone | None:
+    model = file.settings.model
+    if given is None:
+        if not model.factory:
+            return None
         raise UsageError(
-            f"the model's backbone was made by {settings.model.factory!r}. If you trust that code, "
-            "name it yourself, by --factory=FILE.py:FUNCTION or load_model(path, factory=...)."
+            f"the model's backbone was made by {model.factory!r}. If you trust that code, pass the "
+            "module by load_model(path, backbone=...), or name it by --factory=FILE.py:FUNCTION."
         )
-    if factory and not settings.model.factory:
-        raise UsageError("the model has a built-in backbone, and takes no factory")
-    model = replace(settings.model, factory=factory or "")
-    if factory and (stored := file.notes.get("probe")):
-        shape = viewed_shape(settings.data, file.input_shape)
-        require_same_probe(factory, stored, probe(model, shape))
-    elif factory and factory_digest(factory) != file.factory_digest:
+    if not model.factory:
+        raise UsageError("the model has a built-in backbone, and takes no factory or module")
+    own = OwnBackbone.of(given, model, viewed_shape(file.settings.data, file.input_shape))
+    if stored := file.notes.get("probe"):
+        own.require_probe(stored)
+    elif own.digest(file.factory_digest) != file.factory_digest:
         warnings.warn(
-            f"{factory} has changed since the model was trained, and a model of format 1 cannot "
-            "tell whether it still computes the same",
+            f"{backbone_name(given)} has changed since the model was trained, and a model of "
+            "format 1 cannot tell whether it still computes the same",
             stacklevel=4,
         )
-    return replace(settings, model=model)
+    return own
 
 
-def _own_method(file: ModelFile, entry: str | None) -> OwnMethod | None:
-    if not entry:
+def _checked_method(file: ModelFile, given: GivenMethod | None) -> OwnMethod | None:
+    own = None if given is None else OwnMethod.of(given)
+    if own is None or own.built_in_name(file.settings.protocol) == file.method:
         return None
-    if not is_own(file.method):
+    if not file.method_digest:
         raise UsageError(f"--method is for a method of your own, but the model's is {file.method}")
-    method = OwnMethod.load(entry)
-    if method.digest != file.method_digest:
-        warnings.warn(f"{entry} has changed since the model was trained", stacklevel=4)
-    return method
+    digest = own.digest(file.method_digest)
+    if digest.split()[0] != file.method_digest.split()[0]:  # Each begins with a name.
+        raise UsageError(f"the model needs the method {file.method}, and not {own.name}")
+    if digest != file.method_digest:
+        warnings.warn(f"{own.name} has changed since the model was trained", stacklevel=4)
+    return own
 
 
-def _apply(function: RowFunction, owner: Hashable, learner: Learner, batch: Dataset) -> jax.Array:
-    return function(owner, learner, batch.load(jnp.arange(len(batch.inputs))))
+def _on_batch(
+    function: Function, traced: Traced, frozen: Network | None, state: State, batch: Dataset
+) -> jax.Array:
+    inputs = batch.load(jnp.arange(batch.inputs.shape[0]))
+    return function(traced, state, frozen.features(inputs) if frozen else inputs)

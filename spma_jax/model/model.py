@@ -1,164 +1,223 @@
-"""The public side of a model file: open one or export one, and then use it."""
+"""The public side of a model: classify with it, teach it more, and save it."""
 
+import functools
 import os
-import tempfile
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import Any
 
+import cloudpickle
 import jax
 import numpy as np
+import optax
 from jax.typing import ArrayLike
 
-from spma_jax.experiment.export import export as from_workdir
-from spma_jax.model import convert, edit, evaluate, update
-from spma_jax.model.labelled import Labelled
-from spma_jax.model.loaded import Loaded
-from spma_jax.settings.fields import leaves
-from spma_jax.storage.model_file import read_model_file
+from spma_jax.model import convert, edit, evaluate, scoring, update
+from spma_jax.model.calibration import KEPT_SHARE, required
+from spma_jax.model.inputs import Example, Examples
+from spma_jax.model.labelled import Label, Labelled
+from spma_jax.model.loaded import History, Loaded
+from spma_jax.model.own_method import GivenMethod
+from spma_jax.model.update_settings import as_changes, require_optimizer
+from spma_jax.networks.own import GivenBackbone
+from spma_jax.storage.model_file import ModelFile, read_model_file
+from spma_jax.storage.records import Json
+from spma_jax.system.errors import UsageError
 from spma_jax.system.outputs import require_writable, write_output
 
 Location = str | os.PathLike[str]
 
 
-def load_model(path: Location, *, factory: str | None = None, method: str | None = None) -> "Model":
-    """Opens a file that `spma-jax export` or `spma-jax update` wrote.
+def load_model(
+    path: Location,
+    *,
+    backbone: GivenBackbone | None = None,
+    factory: str | None = None,
+    method: GivenMethod | None = None,
+) -> "Model":
+    """Opens a file that `Model.save` or a command wrote. No code is run because a file names it.
 
     Args:
       path: the model file. PATH.private is read too, if it is there.
-      factory: for a model with a backbone of your own, its "FILE.py:FUNCTION". No code is run
-        because a model names it.
-      method: likewise, for an incremental model that a method of your own has trained.
+      backbone: for a model with a module of your own, that module. Its weights do not matter.
+      factory: in place of that, the "FILE.py:FUNCTION" that makes it.
+      method: for a model that a method of your own has trained, that method or its "FILE.py:NAME".
 
     Raises:
       ValueError: if the file is damaged, is not a model, or needs a newer spma_jax.
     """
-    return Model(Loaded(read_model_file(path), factory, method))
+    return Model(
+        Loaded.open(read_model_file(path), factory if backbone is None else backbone, method)
+    )
 
 
-def export(
-    workdir: Location,
-    output: Location | None = None,
-    *,
-    method: str | None = None,
-    seed: int | None = None,
-    task: int | None = None,
-    anchors: bool = True,
-    factory: str | None = None,
-) -> "Model":
-    """Returns the model of a finished run, as `spma-jax export` makes it.
+class Answer:
+    """What `Model.classify` makes of n examples.
 
-    Args:
-      workdir: the run's folder.
-      output: a new file to save the model to as well.
-      method: if the workdir has several. Name a method of your own with the path of its file.
-      seed: if the workdir has several.
-      task: gives the model after that task or shift, from 1. The run needs `keep_tasks`.
-      anchors: False leaves out any training examples that the method replays.
-      factory: as for `load_model`.
-
-    Raises:
-      ValueError: if the workdir has no such run, or `output` exists.
+    Attributes:
+      labels: (n,) best classes, as integers if the model learned integers, and else as text.
+      scores: (n, classes), in the order of the model's `class_names`. Higher is better.
+      familiarity: (n,) values that are low for an example of no known class.
     """
-    file = from_workdir(workdir, method, seed, task)
-    own = method.partition("@")[0] if method and file.method_digest else None
-    model = Model(Loaded(file if anchors else file.without_examples(), factory, own))
-    if output is not None:
-        model.save(output)
-    return model
+
+    def __init__(self, model: Loaded, examples: Examples, keep: float) -> None:
+        if not 0 < keep <= 1:
+            raise UsageError(f"keep must be above 0 and at most 1, got {keep!r}")
+        self.scores, by_class = model.scorer.assess(
+            model.as_data(model.form.all(examples), cached=False)
+        )
+        self.labels: np.ndarray = model.classes[self.scores.argmax(1)]
+        self.familiarity: np.ndarray = by_class.max(1)
+        self._calibration, self._keep = model.calibration, keep
+
+    @functools.cached_property
+    def probabilities(self) -> np.ndarray:
+        """(n, classes) calibrated probabilities, if the class is a known one.
+
+        Like `is_known`, it raises ValueError if the model needs `Model.calibrate` first.
+        """
+        return required(self._calibration).probabilities(self.scores)
+
+    @functools.cached_property
+    def is_known(self) -> np.ndarray:
+        """(n,) mask. It is False for an example of no known class, and for 1 - `keep` of the others."""
+        return required(self._calibration).threshold(self._keep) <= self.familiarity
 
 
 class Model:
-    """A trained classifier. Its `features` and `predict` work under `jax.jit`.
+    """A trained classifier. No method changes it, and each raises ValueError for a wrong input.
 
-    Those two take a batch from `preprocess`. Elsewhere, `images` are any paths, Pillow images or
-    arrays, one for each input. `data` is either such inputs, with their class names as `labels`,
-    or a source such as a folder of class folders.
-    No method changes the model. Each raises ValueError for a mistake in what it is given.
+    `images` are an array of rows or images, or a list of paths, Pillow images or arrays. `data` is
+    either such inputs, with their classes as `labels`, or a source such as a folder of class
+    folders. Only `features` and `predict` take a batch from `preprocess`, and work under `jax.jit`.
+
+    Attributes:
+      class_names: as text, in the order of the scores.
+      history: for each phase that `fit` and `update` have trained, such as "task 2", each term's
+        value in each step. It is not saved.
     """
 
     def __init__(self, loaded: Loaded) -> None:
         self._loaded = loaded
-        self.class_names: tuple[str, ...] = loaded.file.class_names  # in the order of the scores
+        self.class_names: tuple[str, ...] = loaded.file.class_names
+        self.history: History = loaded.history
 
-    def preprocess(self, image: Any) -> np.ndarray:
-        """Converts a path, a Pillow image or an array of any size to one input of a batch."""
-        return self._loaded.cropped(self._loaded.stored_input(image))
+    def __repr__(self) -> str:
+        return f"<Model of {len(self.class_names)} classes, by {self._loaded.file.method}>"
 
-    def features(self, images: ArrayLike) -> jax.Array:
-        """Returns the (n, d) features that `predict` scores, for a batch from `preprocess`."""
-        return self._loaded.on_batch(type(self._loaded.predictor).features, images)
+    def __reduce__(self) -> tuple[Callable[..., "Model"], tuple[object, ...]]:
+        # Plain pickle cannot take the closures in an optimizer or a module.
+        return _unpickled, (self._loaded.file, cloudpickle.dumps(self._loaded.own), self.history)
 
-    def predict(self, images: ArrayLike) -> jax.Array:
-        """Returns (n, classes) scores in the order of `class_names`. Higher is better."""
-        return self._loaded.on_batch(type(self._loaded.predictor).scores, images)
+    def classify(self, images: Examples, *, keep: float = KEPT_SHARE) -> Answer:
+        """Returns each example's label, probabilities and familiarity, from one pass of the network.
 
-    def probabilities(self, images: Any) -> np.ndarray:
-        """Returns the calibrated (n, classes) probabilities, if the class is a known one."""
-        return self._loaded.calibration().probabilities(self._assessed(images)[0])
-
-    def is_known(self, images: Any) -> np.ndarray:
-        """Returns False for each image of no known class, and for about 5% of the others."""
-        return self._loaded.calibration().threshold <= self._assessed(images)[1]
-
-    def evaluate(
-        self, data: Any, labels: Iterable[Any] | None = None, *, report: Location | None = None
-    ) -> dict[str, Any]:
-        """Returns what `spma-jax evaluate` does, and writes its page to any `report`."""
-        seen = None if report is None else require_writable(_path(report), "evaluate")
-        found = evaluate.Evaluation.of(self._loaded, Labelled(data, labels))
-        if report is not None:
-            write_output(_path(report), found.page(), "evaluate", seen)
-        return found.figures
-
-    def embed(self, data: Any, labels: Iterable[Any] | None = None) -> dict[str, np.ndarray]:
-        """Returns each image's `features`, `labels`, `paths` and `splits`."""
-        return evaluate.embed(self._loaded, Labelled(data, labels))
-
-    def inspect(self) -> dict[str, Any]:
-        """Returns what `spma-jax inspect --json` prints."""
-        return self._loaded.file.summary()
+        `keep` is the share of known classes' examples that `is_known` lets through.
+        """
+        return Answer(self._loaded, images, keep)
 
     def update(
         self,
-        data: Any,
-        labels: Iterable[Any] | None = None,
+        data: Examples | Location,
+        labels: Iterable[Label] | None = None,
         *,
-        config: Mapping[str, Any] | None = None,
+        optimizer: optax.GradientTransformation | None = None,
+        epochs: int | None = None,
+        batch_size: int | None = None,
+        seed: int | None = None,
+        config: Mapping[str, object] | None = None,
         output: Location | None = None,
     ) -> "Model":
-        """Returns the model after it has learned new classes or a new domain.
+        """Returns the model after it has learned new classes, or known ones in new conditions.
 
         Args:
-          data: a source, or inputs.
-          labels: the inputs' class names.
-          config: fields to override, as in `{"epochs": 3}`.
+          data: inputs, or a source.
+          labels: the inputs' classes.
+          optimizer: as for `fit`. Like the next three, it is by default the model's own, and any
+            other stays the new model's. A model from a file has lost its optimizer.
+          epochs: of this task.
+          batch_size: over all devices together.
+          seed: draws the fresh weights, the batches and the noise.
+          config: further fields to change, as in `{"learning_rate": 0.003}`.
           output: a new file to save the model to as well. Only with it can an update resume.
 
         Raises:
           FloatingPointError: if training diverges.
-          KeyboardInterrupt: on Ctrl-C or SIGTERM.
         """
-        changes = [
-            (path, ",".join(map(str, value)) if isinstance(value, tuple | list) else str(value))
-            for path, value in leaves(config or {}).items()
-        ]
-        with tempfile.TemporaryDirectory() as folder:
-            path = Path(folder, "model") if output is None else _path(output)
-            return Model(update.update(self._loaded, Labelled(data, labels), path, changes)[0])
+        require_optimizer(optimizer)
+        loaded = self._loaded
+        if optimizer is not None:
+            loaded = Loaded(loaded.file, loaded.own._replace(optimizer=optimizer), loaded.history)
+        given = {
+            "epochs": epochs,
+            "batch_size": batch_size,
+            "seeds": None if seed is None else (seed,),
+        }
+        schedule = {path: value for path, value in given.items() if value is not None}
+        path = None if output is None else _path(output)
+        return Model(
+            update.update(
+                loaded, Labelled.of(data, labels), path, as_changes(config), (), schedule
+            )[0]
+        )
+
+    def preprocess(self, image: Example) -> np.ndarray:
+        """Converts a path, a Pillow image or an array of any size to one input of a batch."""
+        return self._loaded.form.preprocess(image)
+
+    def features(self, images: ArrayLike) -> jax.Array:
+        """Returns the (n, d) features that `predict` scores, for a batch from `preprocess`."""
+        return self._loaded.on_batch(scoring.features, images)
+
+    def predict(self, images: ArrayLike) -> jax.Array:
+        """Returns (n, classes) scores in the order of `class_names`. Higher is better."""
+        return self._loaded.on_batch(scoring.scores, images)
+
+    def probabilities(self, images: Examples) -> np.ndarray:
+        """Returns `classify(images).probabilities`."""
+        return self.classify(images).probabilities
+
+    def is_known(self, images: Examples) -> np.ndarray:
+        """Returns `classify(images).is_known`."""
+        return self.classify(images).is_known
+
+    def evaluate(
+        self,
+        data: Examples | Location,
+        labels: Iterable[Label] | None = None,
+        *,
+        report: Location | None = None,
+    ) -> Json:
+        """Returns what `spma-jax evaluate` does, and writes its page to any `report`."""
+        seen = None if report is None else require_writable(_path(report), "evaluate")
+        found = evaluate.Evaluation.of(self._loaded, Labelled.of(data, labels))
+        if report is not None:
+            write_output(_path(report), found.page(), "evaluate", seen)
+        return found.figures
+
+    def embed(
+        self, data: Examples | Location, labels: Iterable[Label] | None = None
+    ) -> dict[str, np.ndarray]:
+        """Returns each image's `features`, `labels`, `paths` and `splits`."""
+        return evaluate.embed(self._loaded, Labelled.of(data, labels))
+
+    def inspect(self) -> Json:
+        """Returns what `spma-jax inspect --json` prints."""
+        return self._loaded.file.summary()
 
     def edit(
-        self, *, remove: Iterable[str] = (), rename: Mapping[str, str] | None = None
+        self, *, remove: Iterable[Label] = (), rename: Mapping[Label, Label] | None = None
     ) -> "Model":
         """Returns the model without the classes in `remove`, and with new names for old ones."""
-        remove = [remove] if isinstance(remove, str) else remove
+        remove = [remove] if isinstance(remove, str | int) else remove
         return Model(
             self._loaded.with_file(edit.edit(self._loaded, remove, (rename or {}).items()))
         )
 
-    def calibrate(self, data: Any, labels: Iterable[Any] | None = None) -> "Model":
+    def calibrate(
+        self, data: Examples | Location, labels: Iterable[Label] | None = None
+    ) -> "Model":
         """Returns the model calibrated anew, on images that it has not learned from."""
-        file = edit.edit(self._loaded, calibrate=Labelled(data, labels))
+        file = edit.edit(self._loaded, calibrate=Labelled.of(data, labels))
         return Model(self._loaded.with_file(file))
 
     def convert(self, to: str, output: Location) -> None:
@@ -167,11 +226,11 @@ class Model:
 
     def save(self, output: Location) -> None:
         """Writes the model to a new file, and what it holds of its examples to OUTPUT.private."""
-        self._loaded.file.write(_path(output))
+        self._loaded.write(_path(output))
 
-    def _assessed(self, images: Any) -> tuple[np.ndarray, np.ndarray]:
-        loaded = self._loaded
-        return loaded.assess(loaded.rows(loaded.stored_inputs(images), cached=False))
+
+def _unpickled(file: ModelFile, own: bytes, history: History) -> Model:
+    return Model(Loaded(file, cloudpickle.loads(own), history))
 
 
 def _path(location: Location) -> Path:

@@ -6,13 +6,15 @@ import os
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from spma_jax.data.readers.folders import DECODING_THREADS
 from spma_jax.data.readers.listing import Finder
 from spma_jax.data.readers.numpy_files import mapped
+from spma_jax.model.calibration import required
+from spma_jax.model.inputs import Example, is_one_input
 from spma_jax.model.loaded import Loaded
 from spma_jax.system.errors import UsageError
 from spma_jax.system.messages import progress_bar
@@ -22,7 +24,7 @@ logger = logging.getLogger(__name__)
 
 
 class Predictions(NamedTuple):
-    rows: list[tuple[Any, ...]]
+    rows: list[tuple[object, ...]]
     failures: list[str]
 
 
@@ -34,15 +36,15 @@ def predict(
     A row has the path, label and score, and with `top` the probability and rank.
     """
     if top or reject:
-        model.calibration()  # Its absence or weakness shows once, and before any work.
+        required(model.calibration)  # Its absence or weakness shows once, and before any work.
     found = Predictions([], [])
     items = [item for location in locations for item in _items(model, location, found.failures)]
     size = chunk_size(model.file.input_shape)
 
-    def read(item: tuple[str, Any]) -> np.ndarray | str:
+    def read(item: tuple[str, Example]) -> np.ndarray | str:
         name, source = item
         try:
-            return model.stored_input(source)
+            return model.form.one(source)
         except ValueError as error:
             return str(error) if name in str(error) else f"{name}: {error}"
 
@@ -54,33 +56,26 @@ def predict(
             if readable := [pair for pair in results if not isinstance(pair[1], str)]:
                 names, inputs = zip(*readable, strict=True)
                 # Padding keeps one compiled shape.
-                rows = model.rows(np.stack(inputs)[np.arange(size) % len(inputs)], cached=False)
+                rows = np.stack(inputs)[np.arange(size) % len(inputs)]
                 found.rows.extend(_table(model, names, rows, top, reject))
     return found
 
 
-def _table(model: Loaded, names: Sequence[str], rows: Any, top: int, reject: bool) -> Iterator[Any]:
-    scores, familiarity = model.assess(rows) if reject else (model.row_scores(rows), np.zeros(0))
-    calibration: Any = model.file.calibration
-    threshold = calibration.threshold if reject else 0
-    probabilities = calibration.probabilities(scores).astype(np.float32) if top else scores
+def _table(
+    model: Loaded, names: Sequence[str], inputs: np.ndarray, top: int, reject: bool
+) -> Iterator[tuple[object, ...]]:
+    scores, by_class = model.scorer.assess(model.as_data(inputs, cached=False))
+    is_known, probabilities = np.ones(len(scores), bool), scores
+    if calibration := model.calibration:
+        is_known = by_class.max(1) >= calibration.threshold() if reject else is_known
+        probabilities = calibration.probabilities(scores).astype(np.float32) if top else scores
     for row, name in enumerate(names):
-        is_known = not reject or familiarity[row] >= threshold
         for rank, best in enumerate(np.argsort(-scores[row], kind="stable")[: top or 1], 1):
-            label = model.file.class_names[best] if is_known else ""
+            label = model.file.class_names[best] if is_known[row] else ""
             yield name, label, scores[row, best], *((probabilities[row, best], rank) if top else ())
 
 
-def _is_one_input(shape: tuple[int, ...], expected: tuple[int, ...]) -> bool:
-    """Three axes are one image with channels, unless they can only be a stack of grey ones."""
-    if len(expected) == 1 or len(shape) != 3:
-        return len(shape) < min(len(expected) + 1, 3)
-    if shape[2] in (1, 3):
-        return True
-    return (shape[2] == 4 and shape[1:] != expected[:2]) or shape[0] == expected[2] == 3
-
-
-def _items(model: Loaded, location: str, failures: list[str]) -> Iterator[tuple[str, Any]]:
+def _items(model: Loaded, location: str, failures: list[str]) -> Iterator[tuple[str, Example]]:
     """Yields each input's name in the CSV, and its path or array."""
     path = Path(os.path.expanduser(location))
     try:
@@ -92,7 +87,7 @@ def _items(model: Loaded, location: str, failures: list[str]) -> Iterator[tuple[
             yield from ((str(image), image) for image in images)
         elif path.suffix.lower() == ".npy":
             array = mapped(path)
-            if _is_one_input(array.shape, model.file.input_shape):
+            if is_one_input(array.shape, model.form.batch_shape):
                 yield location, array
             else:
                 if array.ndim == 3 and len(array) in (3, 4):  # They might have been channels.

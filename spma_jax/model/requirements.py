@@ -6,14 +6,13 @@ import jax
 import numpy as np
 
 from spma_jax.data.dataset import Dataset
-from spma_jax.method.base import is_built_in
-from spma_jax.model import state
+from spma_jax.model import scoring
 from spma_jax.model.learner import Learner
 from spma_jax.system.errors import UsageError
 from spma_jax.system.memory import require_memory
 from spma_jax.training.devices import Devices
 from spma_jax.training.loop import Snapshot
-from spma_jax.training.task import Step, Task
+from spma_jax.training.task import Step
 
 # The stored float32, its copies on the device and in a checkpoint, and the float64 of a solve.
 _BYTES_FOR_A_VALUE = 32
@@ -85,9 +84,7 @@ def _trace_hooks(learner: Learner) -> None:
             f"init_memory of {learner.recipe.name} must give the same shapes in every call"
         )
     inputs = np.zeros((2, *learner.architecture.input_shape), np.float32)
-    jax.eval_shape(
-        lambda *given: state.scores_and_familiarity(learner.traced, *given), blank, inputs
-    )
+    jax.eval_shape(lambda *given: scoring.assessment(learner.traced, *given), blank, inputs)
     if not learner.later or method.overrides("start_task"):  # Only data gives that memory.
         return
     phase, task = (

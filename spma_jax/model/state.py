@@ -3,15 +3,13 @@
 from typing import Generic, Self
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from flax import struct
 
-from spma_jax.method import Network, Query, calls
-from spma_jax.method.calls import Traced
+from spma_jax.method import Network
 from spma_jax.method.contexts import Memory
 from spma_jax.networks.architectures import Params
-from spma_jax.system.trees import Arrays, from_named_arrays, named_arrays
+from spma_jax.system.trees import Arrays, array_name, from_named_arrays, named_arrays
 from spma_jax.training.replay import StoredExamples
 
 
@@ -47,8 +45,11 @@ class State(struct.PyTreeNode, Generic[Memory]):
     def arrays(self) -> Arrays:
         return named_arrays(self.as_stored())
 
-    def with_arrays(self, arrays: Arrays) -> Self:
-        return self.with_stored(from_named_arrays(arrays, self.as_stored()))
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        """Returns the shape of each of `arrays`."""
+        return {
+            array_name(path): a.shape for path, a in jax.tree.leaves_with_path(self.as_stored())
+        }
 
     def resized_like(self, blank: "State[Memory]") -> "State[Memory]":
         """Returns it with room for as many classes as `blank`: cut short, or padded with zeros."""
@@ -65,31 +66,3 @@ class State(struct.PyTreeNode, Generic[Memory]):
         return blank.with_stored(
             jax.tree.map(resized, stored, from_named_arrays(self.arrays(), stored))
         )
-
-
-def features(traced: Traced, state: State, inputs: jax.Array) -> jax.Array:
-    """Returns the (n, d) features that `scores` classifies."""
-    return state.network.features(inputs)
-
-
-def scores(traced: Traced, state: State, inputs: jax.Array) -> jax.Array:
-    """Returns (n, classes) scores. Higher is better, and a class not yet learned gets -inf."""
-    return scores_and_familiarity(traced, state, inputs)[0]
-
-
-def scores_and_familiarity(
-    traced: Traced, state: State, inputs: jax.Array
-) -> tuple[jax.Array, jax.Array]:
-    """Returns the scores, and how well each row fits each class, from one pass of the network."""
-    network, classes = state.network, len(state.seen)
-    found = network.features(inputs)
-    logits = network.logits(found)[:, :classes] if "head" in network.params else None
-    query = Query(found, logits, state.memory)  # type: ignore[arg-type]
-    by_score = jnp.where(
-        state.seen, calls.by_class(traced.method, "scores", query, classes), -jnp.inf
-    )
-    if not traced.method.overrides("familiarity"):
-        return by_score, by_score
-    return by_score, jnp.where(
-        state.seen, calls.by_class(traced.method, "familiarity", query, classes), -jnp.inf
-    )

@@ -3,90 +3,207 @@
 import contextlib
 import dataclasses
 import logging
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
-from ml_collections import ConfigDict
 
 from spma_jax.data.arrays import Domain, fingerprint
 from spma_jax.data.overview import listed, understood
 from spma_jax.data.row_scale import require_same_scale
-from spma_jax.experiment.config.loading import override, to_settings
-from spma_jax.experiment.plan import MethodPlan, identity_of
 from spma_jax.model.calibration import Calibration, as_json
 from spma_jax.model.checks import Check
-from spma_jax.model.labelled import Labelled, after_known
-from spma_jax.model.launch import Launch, launched
-from spma_jax.model.lessons import record_after, to_learn
+from spma_jax.model.effects import refuse_unread
+from spma_jax.model.labelled import Labelled, after_known, are_integers
+from spma_jax.model.learner import Learner
+from spma_jax.model.lessons import record_after, require_learnable, to_learn
 from spma_jax.model.loaded import Loaded
-from spma_jax.networks.factory import factory_digest
-from spma_jax.protocols import PROTOCOLS
-from spma_jax.settings.identity import PATH_FIELDS
-from spma_jax.settings.run import Settings, preset_field, split_variant
+from spma_jax.model.recipe import Recipe, identity_of
+from spma_jax.model.recording import launched
+from spma_jax.model.requirements import require_feasible
+from spma_jax.model.state import State
+from spma_jax.model.teaching import Lesson, trainer_in_memory
+from spma_jax.model.update_settings import recipe_of_update, settings_to_store
+from spma_jax.settings.fields import Role, Values, fields_of
+from spma_jax.settings.run import Settings
 from spma_jax.storage import checkpoints
-from spma_jax.storage.checkpoints import named_arrays
 from spma_jax.storage.model_file import ModelFile, read_model_file
-from spma_jax.storage.records import read_json, write_json
+from spma_jax.storage.records import Json, read_json, write_json
 from spma_jax.storage.workdir import Workdir
+from spma_jax.system import messages
 from spma_jax.system.environment import versions
-from spma_jax.system.errors import DamagedError, DivergedError, UsageError, unknown
+from spma_jax.system.errors import DamagedError, UsageError
 from spma_jax.system.files import require_new
-from spma_jax.unread import refuse_unread_in_update
+from spma_jax.system.trees import named_arrays
+from spma_jax.training.devices import Devices
+from spma_jax.training.loop import Trainer
 
 logger = logging.getLogger(__name__)
 
 _FINISHED = "output.json"
-# Config fields that an update cannot change, since the network was built for them.
-_FIXED = (
-    *("protocol", "model.", "data.image_size", "data.min_crop_area", "data.mean", "data.std"),
-    *("data.central_crop", "data.interpolation", "data.standardize", "data.row_"),
-    *("data.pixel_range", "data.whole_photo", "data.fit"),
-    *("classifier.covariance", "classifier.rank", "sweep.", *PATH_FIELDS),
-)
-# Config fields that an update does not read: they only define a run's tasks and first network.
-_UNREAD = (
-    *("num_tasks", "first_task_classes", "diagnostics", "holdout", "teacher_", "shift."),
-    *("task_sizes", "keep_tasks", "wandb_project"),
-    *("data.num_classes", "data.class_order", "data.paper_"),
-)
 
 
 def update(
     model: Loaded,
     data: Labelled,
-    output: Path,
-    overrides: Iterable[tuple[str, str]] = (),
+    output: Path | None,
+    changes: Values,
     checks: Sequence[str] = (),
+    schedule: Values | None = None,
 ) -> tuple[Loaded, list[Check]]:
-    """Trains and writes a new model. Returns it, and `data` and `checks` as read for scoring."""
-    folder, old, source = Workdir(f"{output}.work", "--output"), model.file, str(data)
-    if not folder.path.exists():
+    """Returns the new model, and `data` and `checks` as read for scoring.
+
+    Args:
+      model: the model to go on from.
+      data: what it is to learn.
+      output: a new file for the result. With one, the update has a workdir, and can resume.
+      changes: config fields by their paths. One that the method would ignore is refused.
+      checks: sources of earlier data.
+      schedule: further fields, which a method that does not train may ignore.
+    """
+    folder, old, source = output and Workdir(f"{output}.work", "--output"), model.file, str(data)
+    if output and folder and not folder.path.exists():
         require_new(output)
-    with launched() as launch:
-        plan = _plan_of_update(model, list(overrides), folder.stored_record())
-        if plan.preset._needs_examples(plan.settings) and not old.stored_examples:
-            raise UsageError(
-                f"{plan.name} replays stored examples, and the model has none. They lie in "
-                f"{old.private_name}, unless its method needed none or --no-anchors was given."
-            )
-        given = data.domain(model, plan.settings.data)
-        shapes = old.input_shape, model.trained.input_shape
-        refuse_unread_in_update(plan, model.settings, shapes, given.test_origin)
-        domain = _in_models_terms(given, old, plan.settings, source)
-        known = [name for name in given.class_names if name in old.class_names]
-        added = domain.class_names[len(old.class_names) :]
-        logger.info(f"{understood(given)}\nKnown: {listed(known)}. New: {listed(added)}.")
-        tests = [Check.read(name, model, domain.class_names) for name in checks]
-        lessons = to_learn(domain, model, plan, source)
-        if len(lessons.train.labels):
-            file = _taught(model, plan, lessons, folder, output, launch)
+    recipe = recipe_of_update(
+        model, changes, schedule or {}, folder.stored_record() if folder else None
+    )
+    if recipe.method.needs_examples and not old.stored_examples:
+        raise UsageError(
+            f"{recipe.name} replays stored examples, and the model has none. They lie in "
+            f"{old.private_name}, unless its method needed none or --no-anchors was given."
+        )
+
+    def learner_for(recipe: Recipe, classes: int = 2) -> Learner:
+        return model.backbone.learner(recipe, classes, model.own.optimizer)
+
+    given = data.domain(model, recipe.settings.data)
+    refuse_unread(recipe, recipe.asked, model.settings, learner_for, given, is_update=True)
+    domain = _in_models_terms(given, old, recipe.settings, source)
+    known = [name for name in given.class_names if name in old.class_names]
+    added = domain.class_names[len(old.class_names) :]
+    logger.info(f"{understood(given)}\nKnown: {listed(known)}. New: {listed(added)}.")
+    tests = [
+        Check.of_update(source, domain),
+        *(Check.read(c, model, domain.class_names) for c in checks),
+    ]
+    domain = to_learn(domain, model, recipe, source)
+    if not len(domain.train.labels):
+        logger.warning(f"{source} holds nothing new, so the model stays as it is")
+        if output:
+            model.write(output)
+        return model, tests
+
+    learner = learner_for(recipe, len(domain.class_names))
+    require_feasible(learner, Devices.all(), with_first=False)
+    require_learnable(learner, old.class_names, domain)
+    is_trained = bool(learner.phases(is_first=False))
+    if (
+        is_trained
+        and old.notes.get("own_optimizer")
+        and not (model.own.optimizer or "learning_rate" in recipe.asked)
+    ):
+        raise UsageError(
+            "the model was trained by an optimizer of yours, which no file can hold. Pass it to "
+            "`update` as optimizer=, or give --config.learning_rate for the built-in one."
+        )
+    job = _Update(model, learner, domain, data.labels is None or are_integers(data.labels))
+    with messages.with_bars():
+        if output and folder:
+            new = job.learn_in(folder, output)
         else:
-            logger.warning(f"{source} holds nothing new, so the model stays as it is")
-            (file := old).write(output)
-    return model.with_file(file), [Check.of_update(source, domain), *tests]
+            lesson = job.lesson(cached=data.labels is None)
+            with trainer_in_memory(recipe.settings, lesson.steps) as trainer:
+                new = job.learn(lesson, trainer)
+    if model.calibration and not new.calibration:
+        logger.warning(
+            "the network has trained on, so probabilities and rejection now need `model.calibrate` "
+            "or `spma-jax edit --calibrate`, with unlearned examples of old and new classes"
+        )
+    return new, tests
+
+
+class _Update(NamedTuple):
+    model: Loaded
+    learner: Learner
+    domain: Domain  # the examples to learn, under the new model's classes
+    has_integer_labels: bool
+
+    def lesson(self, cached: bool) -> Lesson:
+        old, extractor = self.model.file, self.model.backbone.extractor
+        before = _as_start(self.model, self.learner)
+        rows = extractor.domain(self.domain, cached) if extractor else self.domain
+        # Older formats do not count the tasks. Any index will do that no earlier task had.
+        domains = before.replay.domains if before.replay else None
+        index = len(old.class_names) if domains is None else int(domains.max()) + 1
+        return Lesson(self.learner, rows, old.notes.get("tasks", index), before)
+
+    def learn(self, lesson: Lesson, trainer: Trainer) -> Loaded:
+        model, old, recipe = self.model, self.model.file, self.learner.recipe
+        arrays, calibration, history = lesson.learn(trainer, old=model.calibration)
+        if extractor := model.backbone.extractor:
+            arrays |= named_arrays({"batch_stats": extractor.network.batch_stats})
+        file = replace(
+            old,
+            settings=settings_to_store(recipe.as_settings(), old.settings),
+            class_names=self.domain.class_names,
+            arrays=arrays | record_after(old.learned, self.domain.train).as_arrays(),
+            method_digest=recipe.digest,
+            notes=self._notes(calibration) | {"tasks": lesson.index + 1},
+        )
+        return Loaded(file.with_applied_scale(), model.own, {**model.history, **history})
+
+    def learn_in(self, folder: Workdir, output: Path) -> Loaded:
+        """Learns with checkpoints and writes the model, or finds that this very update has."""
+        old, recipe, own = self.model.file, self.learner.recipe, self.model.own.backbone
+        # Features round differently on other hardware, so the images stand for them.
+        digests = {
+            "--data": fingerprint(self.domain),
+            "--factory": own.digest(old.factory_digest) if own else "",
+        }
+        digests |= {"--method": recipe.digest} if recipe.digest else {}
+        settings = recipe.as_settings()
+        identity = identity_of(settings, [replace(recipe, own=None)], digests)
+        identity["shared"]["the model"] = old.stored.get("checksum") or old.checksum()
+        identity["shared"]["the method and seed"] = [*settings.methods, *settings.seeds]
+        request = [identity, settings.calibrate]
+        with launched() as launch:
+            lesson = self.lesson(cached=True)
+            with folder.locked():
+                record = {"class_names": self.domain.class_names, "input_shape": old.input_shape}
+                folder.claim(dataclasses.asdict(settings), identity, record)
+                if file := _written_before(folder, output, request):
+                    new = self.model.with_file(file)
+                else:
+                    with launch.trainer(folder.path, settings, lesson.steps) as trainer:
+                        new = self.learn(lesson, trainer)
+                    checksum = new.file_to_write.checksum()
+                    write_json(folder.path / _FINISHED, {"checksum": checksum, "for": request})
+                    new.write(output, repeats=True)
+                checkpoints.delete(folder.path / "checkpoints")
+        return new
+
+    def _notes(self, calibration: Calibration | None) -> Json:
+        """Returns the new model's notes. A count that the old one lacks stays None."""
+        old, train = self.model.file, self.domain.train
+        known, updates = len(old.class_names), (old.notes.get("updates") or 0) + 1
+        added, unknown = len(self.domain.class_names) - known, [None] * known
+        counts = old.notes.get("image_counts", unknown) + [0] * added
+        fresh = train.labels[~old.learned.has(train)] if old.learned else train.labels
+        more = np.bincount(fresh, minlength=len(counts)).tolist()
+        return old.with_applied_scale().notes | {
+            "updates": updates,
+            "added_in_update": old.notes.get("added_in_update", unknown) + [updates] * added,
+            "image_counts": [
+                None if a is None else a + b for a, b in zip(counts, more, strict=True)
+            ],
+            "versions": versions(),
+            "calibration": as_json(calibration),
+            "partial_record": not old.knows_all_learned,
+            "integer_labels": bool(old.notes.get("integer_labels")) and self.has_integer_labels,
+            "own_optimizer": self.model.own.optimizer is not None,
+        }
 
 
 def _in_models_terms(given: Domain, old: ModelFile, settings: Settings, source: str) -> Domain:
@@ -94,55 +211,45 @@ def _in_models_terms(given: Domain, old: ModelFile, settings: Settings, source: 
     scaled = old.with_applied_scale()
     if settings.data.check_scale and (usual := scaled.notes["row_size"]):
         require_same_scale(given.train.inputs, scaled.settings.data, usual, source)
-    if settings.protocol == "shift":
-        return given.matched_to(old.class_names, source, "the model")
-    return after_known(given, old.class_names)
-
-
-def _taught(
-    model: Loaded, plan: MethodPlan, domain: Domain, folder: Workdir, output: Path, launch: Launch
-) -> ModelFile:
-    """Learns the domain and writes the model, or finds that this very update has done so."""
-    old, settings, names = model.file, plan.as_settings(), domain.class_names
-    rows = model.as_rows(domain)
-    job = PROTOCOLS[settings.protocol].update(model.trained, plan, rows, launch.devices)
-    digest = (factory := settings.model.factory) and factory_digest(factory)
-    # Features round differently on other hardware, so the images stand for them.
-    digests = {"--data": fingerprint(domain), "--factory": digest}
-    digests |= {"--method": plan.digest} if plan.digest else {}
-    identity = identity_of(settings, {plan.name: replace(plan, digest="")}, digests)
-    identity["shared"]["the model"] = old.stored.get("checksum") or old.checksum()
-    identity["shared"]["the method and seed"] = [*settings.methods, *settings.seeds]
-    with folder.locked():
-        record = {"class_names": names, "input_shape": old.input_shape}
-        folder.claim(dataclasses.asdict(settings), identity, record)
-        if not (file := _written_before(folder, output, request := [identity, settings.calibrate])):
-            with launch.trainer(folder, settings, job.steps) as trainer:
-                learner, calibration = job.learn(trainer, old.calibration)
-            arrays = named_arrays(learner)
-            arrays |= named_arrays(model.extractor.learner) if model.extractor else {}
-            if not all(np.isfinite(array).all() for array in arrays.values()):
-                raise DivergedError("the updated model is not finite")
-            arrays |= record_after(old.learned, domain.train).as_arrays()
-            stored, notes = (
-                _stored_settings(settings, old.settings),
-                _notes(old, domain, calibration),
-            )
-            file = ModelFile(stored, names, old.input_shape, digest, arrays, plan.digest, notes)
-            file = file.with_applied_scale()
-            write_json(folder.path / _FINISHED, {"checksum": file.checksum(), "for": request})
-            file.write(output, repeats=True)
-        checkpoints.delete(folder.path / "checkpoints")
-    if old.calibration and not file.calibration:
-        logger.warning(
-            "the network has trained on, so probabilities and rejection now need "
-            "`spma-jax edit --calibrate`, with unlearned examples of old and new classes"
+    if settings.protocol == "incremental":
+        return after_known(given, old.class_names)
+    if new := [name for name in given.class_names if name not in old.class_names]:
+        raise UsageError(
+            f"{source} has the classes {new[:10]}, which the model lacks. {old.method} learns known "
+            "classes in new conditions. For new ones, begin with Gatf, Lda or IncrementalSpmaOg."
         )
-    return file
+    return given.matched_to(old.class_names, source, "the model")
 
 
-def _written_before(folder: Workdir, output: Path, request: list[Any]) -> ModelFile | None:
-    """The output, if this same update has already finished. Any other file there is refused."""
+def _as_start(model: Loaded, learner: Learner) -> State:
+    """Returns the model's state with room for the learner's classes, if it can go on from that."""
+    state, blank = model.state, learner.blank
+    if learner.recipe.settings.protocol == "shift":
+        return state
+
+    def layout(learner: Learner, state: State) -> object:
+        own = learner.method.settings
+        fixed = [getattr(own, n) for n, f in fields_of(type(own)).items() if Role.FIXED in f.roles]
+        turns = (
+            [phase.turns for phase in learner.later[:1]]
+            if learner.method.layers().keeps_head
+            else []
+        )
+        return sorted(state.shapes()), learner.kept_architecture, max(turns, default=1), fixed
+
+    old, new = state.shapes(), blank.shapes()
+    if layout(model.learner, state) != layout(learner, blank) or not all(
+        len(old[name]) == len(shape) and all(np.less_equal(old[name], shape))
+        for name, shape in new.items()
+    ):
+        raise UsageError(
+            f"{learner.recipe.name} with these settings cannot go on from what the model holds"
+        )
+    return state.resized_like(blank)
+
+
+def _written_before(folder: Workdir, output: Path, request: Sequence[object]) -> ModelFile | None:
+    """Returns the output, if this same update has finished. Any other file there is refused."""
     if (marker := folder.path / _FINISHED).is_file() and output.is_file():
         with contextlib.suppress(DamagedError):
             file, finished = read_model_file(output), read_json(marker, ("checksum", "for"))
@@ -151,74 +258,3 @@ def _written_before(folder: Workdir, output: Path, request: list[Any]) -> ModelF
                 return file
         require_new(output)
     return None
-
-
-def _stored_settings(used: Settings, old: Settings) -> Settings:
-    """Later updates start from these, so what was meant for this one's data must not stay."""
-    once = ("test_share", "split_seed", "check_scale")
-    data = replace(used.data, **{name: getattr(old.data, name) for name in once})
-    return replace(used, model=old.model, data=data, epochs=used.epochs or old.epochs)
-
-
-def _notes(old: ModelFile, learned: Domain, calibration: Calibration | None) -> dict[str, Any]:
-    """What the old model does not record stays unknown."""
-    known, updates = len(old.class_names), (old.notes.get("updates") or 0) + 1
-    added, unknown = len(learned.class_names) - known, [None] * known
-    counts = old.notes.get("image_counts", unknown) + [0] * added
-    train = learned.train
-    fresh = train.labels[~old.learned.has(train)] if old.learned else train.labels
-    more = np.bincount(fresh, minlength=len(counts)).tolist()
-    return old.with_applied_scale().notes | {
-        "updates": updates,
-        "added_in_update": old.notes.get("added_in_update", unknown) + [updates] * added,
-        "image_counts": [None if a is None else a + b for a, b in zip(counts, more, strict=True)],
-        "versions": versions(),
-        "calibration": as_json(calibration),
-        "partial_record": not old.knows_all_learned,
-    }
-
-
-def _plan_of_update(
-    model: Loaded, overrides: list[tuple[str, str]], record: dict[str, Any] | None
-) -> MethodPlan:
-    """Plans an update from the model's settings, and rejects overrides that it cannot honour.
-
-    `record` is that of an update which is being resumed.
-    """
-    config = ConfigDict(dataclasses.asdict(settings := model.settings))
-    # The first run's caps and validation were for its own data.
-    config.data.update(train_per_class=0, test_per_class=0, validation=False)
-    override(
-        config, "data.test_share", str(record["config"]["data"]["test_share"] if record else 0)
-    )
-    if record:
-        config.data.labels = record["config"]["data"].get("labels", config.data.labels)
-    elif model.file.stored.get("format_version") == 1:  # Its new labels are checked like any.
-        config.data.labels = "checked"
-    for path, text in overrides:
-        if path.startswith(_FIXED):
-            raise UsageError(f"an update cannot change {path}")
-        override(config, path, text)
-    if len(config.methods) > 1 or len(config.seeds) > 1:
-        raise UsageError("an update takes one method and one seed")
-    if config.precision == "auto":
-        config.precision = settings.precision
-    (name,) = config.methods
-    read = f"presets.{preset_field(name)}."
-    variant = model.plan(to_settings(config), name, dict(overrides))
-    unread = _UNREAD if getattr(variant.preset, "revisits_old_tasks", 0) else (*_UNREAD, "first_")
-    own = vars(variant.preset).keys() - {"holdout", "holdout_examples"}
-    in_name = [change.partition("=")[0] for change in name.split("@") if "=" in change]
-    for path in (*dict(overrides), *in_name):
-        if (field := path.removeprefix(read)).startswith(unread) and field not in own:
-            raise UsageError(f"an update does not read {path}")
-        if path.startswith("presets.") and not path.startswith(read):
-            raise UsageError(f"this update trains {name}, which does not read {path}")
-    known = [read + field for field in vars(variant.preset)]
-    if strangers := {path for path, _ in overrides if path.startswith(read)} - set(known):
-        raise unknown("config field", min(strangers), known)
-    if variant.settings.model != settings.model:
-        raise UsageError(f"an update cannot change the model, as {name} does")
-    if variant.settings.stores_features != settings.stores_features:
-        raise UsageError("on a frozen backbone, an update cannot switch augmentation on or off")
-    return replace(model.plan(variant.as_settings(), split_variant(name)[0]), asked=variant.asked)

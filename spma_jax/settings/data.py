@@ -26,7 +26,7 @@ _ROW_SCALE = Role.ROWS | Role.FIXED | Role.FILLED_IN
 
 class DataSettings(Section):
     # A folder, archive, .csv or .npz; tfds:NAME, digits or ribbon.
-    source: str = setting("tfds:cifar10", Role.PATH | Role.FIXED)
+    source: str = setting("tfds:cifar10", Role.PATH | Role.FIXED | Role.RUNNER)
     train_per_class: CountOrZero = 0  # Keeps so many of each class; 0 keeps all.
     test_per_class: CountOrZero = 0  # The same for the test set.
     crop_padding: CountOrZero = setting(0, Role.IMAGES)  # Pads by so many pixels for a random crop.

@@ -34,6 +34,7 @@ class Role(enum.Flag):
     NETWORK = enum.auto()  # It is read only if the network comes out differently.
     FIXED = enum.auto()  # An update cannot change it.
     RUN_ONLY = enum.auto()  # An update does not read it.
+    RUNNER = enum.auto()  # `fit` does not read it.
     ONCE = enum.auto()  # The value that one update gives it is not kept for the next.
     LATER = enum.auto()  # Neither the first task nor the teacher reads it.
     IMAGES = enum.auto()  # It applies to images alone.

@@ -17,10 +17,10 @@ from spma_jax.settings.fields import (
     rule,
     setting,
 )
-from spma_jax.settings.run import LAUNCH, ModelSettings, Settings
+from spma_jax.settings.run import OF_A_WORKDIR, ModelSettings, Settings
 
 _IS_ORDER = rule(lambda all: sorted(all) == list(range(len(all))), "a shuffle of 0, 1, 2 and so on")
-_SPLIT = Role.COMMON | Role.RUN_ONLY  # It cuts the classes into tasks.
+_SPLIT = Role.COMMON | Role.RUN_ONLY | Role.RUNNER  # It cuts the classes into tasks.
 Covariance = Literal["full", "shared", "diagonal", "low_rank"]
 SampleCount = Annotated[int, rule(lambda value: value >= 2, "at least 2")]
 
@@ -28,10 +28,10 @@ SampleCount = Annotated[int, rule(lambda value: value >= 2, "at least 2")]
 class IncrementalData(DataSettings):
     source = "tfds:cifar100"
     # Of the learning.
-    class_order: Literal["paper", "sorted", "seed"] = setting("paper", Role.RUN_ONLY)
+    class_order: Literal["paper", "sorted", "seed"] = setting("paper", _SPLIT)
     # What `paper` means; else `paper_classes` if they fit, else sorted.
-    paper_order: Annotated[tuple[int, ...], _IS_ORDER] = setting((), Role.RUN_ONLY)
-    num_classes: CountOrZero = setting(0, Role.RUN_ONLY)  # Learns only the first so many; 0 all.
+    paper_order: Annotated[tuple[int, ...], _IS_ORDER] = setting((), _SPLIT)
+    num_classes: CountOrZero = setting(0, _SPLIT)  # Learns only the first so many; 0 all.
     whole_photo: bool = setting(False, VIEW)  # Random windows reach past the square, up to 3:2.
 
     @property
@@ -97,7 +97,7 @@ class IncrementalSettings(Settings):
     anti_collapse: Weight = 1.0  # The weight of the anti-collapse term.
     anti_collapse_beta: Positive = 1.0  # The spread that this term asks for.
     # Records drift and margins. A run's drift needs them for all tasks.
-    diagnostics: bool = setting(True, LAUNCH | Role.RUN_ONLY)
+    diagnostics: bool = setting(True, OF_A_WORKDIR | Role.RUN_ONLY)
     transport: TransportSettings = setting(TransportSettings(), Role.LATER)
     classifier: ClassifierSettings = setting(ClassifierSettings(), Role.LATER)
     memory: MemorySettings = setting(MemorySettings(), Role.LATER)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import keyword
+from pathlib import Path
 from typing import Annotated, Literal, Self
 
 from spma_jax.settings.data import DataSettings
@@ -15,13 +16,17 @@ from spma_jax.settings.fields import (
     Section,
     Seed,
     Values,
+    changed,
+    fields_by_path,
     rule,
     setting,
+    value_at,
 )
 from spma_jax.system import limits
 
 OWN = "own"  # the entry of `presets` for every method that a user has written
 LAUNCH = Role.LAUNCH | Role.COMMON
+OF_A_WORKDIR = LAUNCH | Role.RUNNER
 _ARCHITECTURE = Role.NETWORK | Role.FROM_WEIGHTS
 _ADDED = Role.NETWORK | Role.PER_METHOD  # to the backbone
 
@@ -42,8 +47,10 @@ class ModelSettings(Section):
     feature_dim: Count = setting(128, _ADDED)  # The width of the features that SPMA and GATF see.
     # In a shift, the layer whose geometry is kept and measured.
     feature_layer: Literal["latent", "backbone"] = setting("latent", _ADDED)
-    pretrained: str = setting("", Role.PATH)  # A hub NAME[@REVISION], a folder or a file.
-    factory: str = setting("", Role.PATH)  # Your own backbone, as FILE.py:FUNCTION.
+    pretrained: str = setting(
+        "", Role.PATH | Role.RUNNER
+    )  # A hub NAME[@REVISION], a folder or a file.
+    factory: str = setting("", Role.PATH | Role.RUNNER)  # Your own backbone, as FILE.py:FUNCTION.
     # Of the backbone.
     trainable: Literal["all", "lora", "adapter", "none"] = setting("all", Role.PER_METHOD)
     # Of the updates to each block's query and value.
@@ -77,28 +84,28 @@ class Sweep(Section):
 
 
 class Settings(Section):
-    protocol: str = setting("", Role.COMMON | Role.FIXED)  # shift or incremental.
+    protocol: str = setting("", Role.COMMON | Role.FIXED | Role.RUNNER)  # shift or incremental.
     # Each a name or FILE.py:NAME, and any @changes. From Python, also a `Method` or its class.
-    methods: Annotated[tuple[str, ...], _DISTINCT] = setting((), LAUNCH)
+    methods: Annotated[tuple[str, ...], _DISTINCT] = setting((), OF_A_WORKDIR)
     # Each draws its own weights, batches and noise.
-    seeds: Annotated[tuple[Seed, ...], _FEW, _DISTINCT] = setting((1,), LAUNCH)
+    seeds: Annotated[tuple[Seed, ...], _FEW, _DISTINCT] = setting((1,), OF_A_WORKDIR)
     epochs: Epochs = 200  # Of each task, or of each fine-tuning. Only an update can have 0.
     batch_size: Count = 256  # Over all devices together.
     # Of the built-in backbones.
     precision: Literal["auto", "float32", "bfloat16"] = setting(
         "auto", Role.COMMON | Role.FILLED_IN
     )
-    checkpoint_seconds: NonNegative = setting(300.0, LAUNCH)  # Between saves; 0 saves often.
-    log_every: Count = setting(10, LAUNCH)  # Steps between log lines. Every step is checked.
+    checkpoint_seconds: NonNegative = setting(300.0, OF_A_WORKDIR)  # Between saves; 0 saves often.
+    log_every: Count = setting(10, OF_A_WORKDIR)  # Steps between log lines. Every step is checked.
     steps_per_dispatch: CountOrZero = setting(0, LAUNCH)  # In one call; 0 means 10, or on a CPU 1.
     calibrate: bool = setting(True, LAUNCH)  # Records held-out scores, which give probabilities.
     # Keeps the model after every task or shift, for `export --task`.
-    keep_tasks: bool = setting(False, LAUNCH | Role.RUN_ONLY)
-    wandb_project: str = setting("", LAUNCH | Role.RUN_ONLY)  # Logs to Weights & Biases too.
-    base: str = setting("", LAUNCH)  # The built-in config that this one starts from.
+    keep_tasks: bool = setting(False, OF_A_WORKDIR | Role.RUN_ONLY)
+    wandb_project: str = setting("", OF_A_WORKDIR | Role.RUN_ONLY)  # Logs to Weights & Biases too.
+    base: str = setting("", OF_A_WORKDIR)  # The built-in config that this one starts from.
     data: DataSettings = setting(DataSettings(), Role.COMMON)
     model: ModelSettings = setting(ModelSettings(), Role.COMMON | Role.FIXED)
-    sweep: Sweep = setting(Sweep(), LAUNCH | Role.FIXED)
+    sweep: Sweep = setting(Sweep(), OF_A_WORKDIR | Role.FIXED)
     # Each method's own settings. They identify that method's runs, and not the workdir's.
     presets: dict[str, Values] = dataclasses.field(
         default_factory=dict, metadata={"roles": Role.LAUNCH}
@@ -117,6 +124,17 @@ class Settings(Section):
         """Whether methods learn from a frozen backbone's features, each computed only once."""
         is_frozen = self.model.trainable == "none" and self.model.has_frozen_weights
         return is_frozen and not self.data.is_augmented
+
+    def without_paths(self) -> Self:
+        """Returns the settings with only the names of files. Models get shared, and paths should not."""
+        names: Values = {}
+        for path, field in fields_by_path(type(self)).items():
+            if Role.PATH in field.roles:
+                value = value_at(self, path)
+                names[path] = (
+                    Path(value).name if isinstance(value, str) else [Path(v).name for v in value]
+                )
+        return changed(self, names)
 
     def preset_name(self, entry: str) -> str:
         """Returns the key in `presets` of an entry of `methods`."""

@@ -19,7 +19,7 @@ from spma_jax.settings.run import DataSettings, Epochs, Settings
 
 class ShiftDataSettings(DataSettings):
     # Real new domains, in order. They replace `shift`.
-    new_sources: tuple[str, ...] = setting((), Role.PATH | Role.FIXED)
+    new_sources: tuple[str, ...] = setting((), Role.PATH | Role.FIXED | Role.RUNNER)
 
 
 class ImageShift(Section):
@@ -59,7 +59,9 @@ class ShiftSettings(Settings):
     teacher_learning_rate: Rate = setting(1e-3, Role.RUN_ONLY)  # The teacher's AdamW rate.
     # Keeps its best epoch on this share; 0 keeps the last.
     teacher_holdout: Fraction = setting(0.0, Role.RUN_ONLY | Role.COMMON | Role.PER_METHOD)
-    shift: ImageShift = setting(ImageShift(), Role.COMMON | Role.RUN_ONLY | Role.IMAGES)
+    shift: ImageShift = setting(
+        ImageShift(), Role.COMMON | Role.RUN_ONLY | Role.RUNNER | Role.IMAGES
+    )
     anchors: AnchorSettings = setting(AnchorSettings(), Role.LATER)
     losses: LossSettings = setting(LossSettings(), Role.LATER)
 

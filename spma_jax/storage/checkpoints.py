@@ -5,21 +5,20 @@ import json
 import logging
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
 
-import jax
 import numpy as np
 
 from spma_jax.data.learned import Learned
 from spma_jax.networks.frozen import frozen_in, with_frozen, without_frozen
 from spma_jax.storage import orbax_files
-from spma_jax.storage.records import FORMAT_VERSION, require_known_format
+from spma_jax.storage.format2 import upgraded
+from spma_jax.storage.records import FORMAT_VERSION, Json, require_known_format
 from spma_jax.system import files, hosts
 from spma_jax.system.errors import DamagedError, UsageError
+from spma_jax.system.trees import Arrays, Tree, from_named_arrays, named_arrays
 
 logger = logging.getLogger(__name__)
 
-Tree = TypeVar("Tree")
 
 REBUILD = "Repeat the train command, which rebuilds it."
 
@@ -30,15 +29,16 @@ _FROZEN = "checkpoints/frozen-backbone"
 class Checkpoint:
     step: int
     seconds: float  # spent on the phase so far, over all launches
-    arrays: dict[str, Any]  # by their path in the saved pytree
-    notes: dict[str, Any]  # JSON that must be saved together with the arrays
+    arrays: Arrays  # by their path in the saved pytree
+    notes: Json  # JSON that must be saved together with the arrays
+    version: int = FORMAT_VERSION  # in which it was written
 
     def as_tree(self, like: Tree) -> Tree:
         """Returns the saved arrays in the structure of `like`, and with its frozen backbone."""
         try:
-            saved = without_frozen(like)
-            saved = jax.tree.map_with_path(lambda path, _: self.arrays[array_name(path)], saved)
-            return with_frozen(saved, frozen_in(like))
+            return with_frozen(
+                from_named_arrays(self.arrays, without_frozen(like)), frozen_in(like)
+            )
         except KeyError as name:
             raise UsageError(f"a checkpoint lacks {name}, so other code wrote it") from None
 
@@ -46,9 +46,9 @@ class Checkpoint:
 def save(
     folder: Path,
     step: int,
-    tree: Any,
+    tree: object,
     seconds: float = 0.0,
-    notes: dict[str, Any] | None = None,
+    notes: Json | None = None,
     learned: Learned | None = None,
 ) -> None:
     """Writes a checkpoint, and only then deletes all but the one before it."""
@@ -70,13 +70,13 @@ def latest(folder: Path) -> Checkpoint | None:
 
 
 def latest_intact(folder: Path, origin: str | None = None) -> Checkpoint | None:
-    """For the holder of the workdir's lock: sets damaged checkpoints aside, and falls back.
+    """Returns the newest intact checkpoint, and sets damaged ones aside. Hold the workdir's lock.
 
     `origin` names the weights that the phase started from. If an earlier phase was rebuilt with
     other rounding, the checkpoints that noted another origin are of no use, and are deleted.
     """
 
-    def read() -> dict[str, Any] | None:
+    def read() -> Json | None:
         for step in _steps(folder):
             try:
                 found = _read(folder, step)
@@ -84,7 +84,8 @@ def latest_intact(folder: Path, origin: str | None = None) -> Checkpoint | None:
                 logger.warning(f"{error}. It is set aside, and its work is done again.")
                 files.move(folder / str(step), folder / f"{step}.damaged")
                 continue
-            if origin is None or found["notes"].get("origin", origin) == origin:
+            # Earlier formats took the origin of other names.
+            if origin is None or found["version"] < 3 or found["notes"]["origin"] == origin:
                 return found
             files.remove(folder / str(step))
         return None
@@ -98,23 +99,23 @@ def exists(folder: Path) -> bool:
 
 
 def task_folder(last: Path, number: int) -> Path:
-    """Where `keep_tasks` keeps an earlier model, given the folder of the last."""
+    """Returns where `keep_tasks` keeps an earlier model, given the folder of the last."""
     return last.with_name(f"{last.name}-after{number}")
 
 
 def is_lost(folder: Path) -> bool:
-    """Whether a checkpoint was saved there, and none is intact now."""
+    """Returns True if a checkpoint was saved there, and none is intact now."""
     return exists(folder) and not latest_intact(folder)
 
 
-def save_frozen(workdir: Path, tree: Any) -> None:
+def save_frozen(workdir: Path, tree: object) -> None:
     """Writes the workdir's one copy of a frozen backbone, for exporting, unless it is there."""
     if not latest_intact(workdir / _FROZEN):
         # Orbax saves no empty tree, and a user's backbone may have no weights.
         save(workdir / _FROZEN, 0, named_arrays(tree) | {"placeholder": np.zeros(1)})
 
 
-def frozen_arrays(workdir: Path) -> dict[str, Any]:
+def frozen_arrays(workdir: Path) -> Arrays:
     if not (saved := latest(workdir / _FROZEN)):
         raise UsageError(f"{workdir / _FROZEN} is missing. {REBUILD}")
     return {name: array for name, array in saved.arrays.items() if name != "placeholder"}
@@ -126,12 +127,12 @@ def delete(folder: Path) -> None:
 
 
 def _steps(folder: Path) -> list[int]:
-    """Newest first."""
+    """Returns the saved steps, newest first."""
     names = (path.name for path in files.children(folder))
     return sorted((int(name) for name in names if name.isdecimal()), reverse=True)
 
 
-def _read(folder: Path, step: int) -> dict[str, Any]:
+def _read(folder: Path, step: int) -> Json:
     arrays, position = orbax_files.read(folder, step)
     if isinstance(position.get("format_version"), int):
         require_known_format(position, folder)
@@ -139,10 +140,13 @@ def _read(folder: Path, step: int) -> dict[str, Any]:
     has_all_fields = position.keys() == {"format_version", "step", "seconds", "notes"}
     if not has_all_fields or digest not in (None, checksum(arrays, position)):
         raise DamagedError(f"the checkpoint {folder / str(step)} is damaged: its checksum is wrong")
-    return dict(step=step, seconds=position["seconds"], arrays=arrays, notes=position["notes"])
+    version = position.pop("format_version")
+    return position | dict(
+        step=step, arrays=upgraded(arrays) if version < 3 else arrays, version=version
+    )
 
 
-def checksum(arrays: dict[str, Any], record: Any = None) -> str:
+def checksum(arrays: Arrays, record: object = None) -> str:
     digest = hashlib.sha256(json.dumps(json.loads(json.dumps(record)), sort_keys=True).encode())
     for name, array in sorted(arrays.items()):
         # Orbax may give a scalar back in another type.
@@ -152,14 +156,5 @@ def checksum(arrays: dict[str, Any], record: Any = None) -> str:
     return digest.hexdigest()
 
 
-def origin_of(params: Any) -> str:
+def origin_of(params: object) -> str:
     return hosts.from_leader(lambda: checksum(named_arrays(params)))
-
-
-def named_arrays(tree: Any) -> dict[str, Any]:
-    leaves = jax.tree.leaves_with_path(jax.device_get(tree))
-    return {array_name(path): leaf for path, leaf in leaves}
-
-
-def array_name(path: jax.tree_util.KeyPath) -> str:
-    return jax.tree_util.keystr(path, simple=True, separator=".")

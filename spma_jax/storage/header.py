@@ -4,18 +4,17 @@ import contextlib
 import json
 import logging
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import SupportsInt
 
 import safetensors
 
-from spma_jax.storage.records import require_known_format
+from spma_jax.storage.records import Json, require_known_format
 from spma_jax.system.errors import UsageError
 
 logger = logging.getLogger(__name__)
 
-FORMAT_VERSION = 2
 KEY, PRIVATE_KEY = "spma_jax", "spma_jax_private"
 REPLAY_COUNT = "memory.replay.count"
 
@@ -23,7 +22,7 @@ REPLAY_COUNT = "memory.replay.count"
 @contextlib.contextmanager
 def opened(
     location: str | os.PathLike[str], key: str = KEY
-) -> Iterator[tuple[Any, dict[str, Any]]]:
+) -> Iterator[tuple[safetensors.safe_open, Json]]:
     """Yields the safetensors file and our metadata. Any damage becomes an error that names it."""
     if not (path := Path(os.path.expanduser(location))).is_file():
         hint = "is a folder; `spma-jax export` makes a model of a workdir"
@@ -33,7 +32,7 @@ def opened(
             if key not in (file.metadata() or {}):
                 raise UsageError(f"{path} is not a model of spma_jax")
             metadata = json.loads(file.metadata()[key])
-            require_known_format(metadata, path, FORMAT_VERSION)
+            require_known_format(metadata, path)
             yield file, metadata
     except UsageError:
         raise
@@ -61,15 +60,17 @@ def if_private_is_usable(model: str | os.PathLike[str]) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def opened_private(model: str | os.PathLike[str], checksum: str) -> Iterator[tuple[Any, Any]]:
-    """As `opened`, for the private file of the model that has that checksum."""
+def opened_private(
+    model: str | os.PathLike[str], checksum: str
+) -> Iterator[tuple[safetensors.safe_open, Json]]:
+    """Opens the private file of the model that has that checksum, as `opened` does."""
     with opened(path := private_path(model), PRIVATE_KEY) as (file, metadata):
         if metadata["description"]["model"] != checksum:
             raise UsageError(f"{path} belongs to another model")
         yield file, metadata
 
 
-def inspect(location: str | os.PathLike[str]) -> dict[str, Any]:
+def inspect(location: str | os.PathLike[str]) -> Json:
     with opened(location) as (file, metadata):
         description, version = metadata["description"], metadata["format_version"]
         found = summary(description, version, _private_sizes(file))
@@ -81,24 +82,24 @@ def inspect(location: str | os.PathLike[str]) -> dict[str, Any]:
     return found
 
 
-def _private_sizes(file: Any) -> dict[str, tuple[int, ...]]:
+def _private_sizes(file: safetensors.safe_open) -> dict[str, tuple[int, ...]]:
     shapes = {name: file.get_slice(name).get_shape() for name in file.keys()}  # noqa: SIM118
     count = file.get_tensor(REPLAY_COUNT) if REPLAY_COUNT in shapes else None
     return private_sizes(shapes, count)
 
 
-def private_sizes(shapes: Mapping[str, Any], replay_count: Any) -> dict[str, tuple[int, ...]]:
+def private_sizes(
+    shapes: Mapping[str, Sequence[int]], replay_count: SupportsInt | None
+) -> dict[str, tuple[int, ...]]:
     """Returns the shapes of the "stored" examples and of the "learned" ones' labels."""
-    stored = tuple(shapes.get("memory.inputs", (0,)))
+    stored = tuple(shapes.get("memory.inputs", (0,)))  # a shift's, before format 3
     if replay_count is not None:
         stored = int(replay_count), *shapes["memory.replay.inputs"][1:]
     return {"stored": stored, "learned": tuple(shapes.get("learned.labels", ()))}
 
 
-def summary(
-    description: dict[str, Any], format_version: int, sizes: Mapping[str, tuple[int, ...]]
-) -> dict[str, Any]:
-    """What `inspect` says, given `private_sizes`. A value that is not recorded is None."""
+def summary(description: Json, format_version: int, sizes: Mapping[str, tuple[int, ...]]) -> Json:
+    """Returns what `inspect` says, given `private_sizes`. A value that is not recorded is None."""
     (examples, *example_shape), learned = sizes["stored"], sizes["learned"]
     settings, notes = description["settings"], description.get("notes", {})
     model, names = settings["model"], list(description["class_names"])

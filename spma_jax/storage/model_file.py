@@ -12,23 +12,23 @@ import json
 import os
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import safetensors.numpy
 
 from spma_jax.data import learned
 from spma_jax.data.learned import Learned
-from spma_jax.model.calibration import Calibration
 from spma_jax.settings.applied_scale import applied_scale, usual_size
 from spma_jax.settings.run import Settings
 from spma_jax.storage import header
 from spma_jax.storage.format1 import stored_settings
+from spma_jax.storage.format2 import upgraded
+from spma_jax.storage.records import FORMAT_VERSION, Json
 from spma_jax.system import files, limits
 from spma_jax.system.errors import UsageError
+from spma_jax.system.trees import Arrays
 
-# For each protocol, the name prefix of the arrays that hold training examples.
-_EXAMPLES = {"shift": "memory.", "incremental": "memory.replay."}
+EXAMPLES = "memory.replay."  # begins the names of the arrays that hold training examples
 
 
 @dataclass(frozen=True)
@@ -37,13 +37,14 @@ class ModelFile:
     class_names: tuple[str, ...]
     input_shape: tuple[int, ...]  # as stored, and so before any central crop
     factory_digest: str
-    arrays: dict[str, np.ndarray]  # a `Learner`'s by their paths, and those of a `Learned`
+    arrays: Arrays  # a `State`'s by their paths, and those of a `Learned`
     method_digest: str = ""  # of a user's own method
-    # Where known: `image_counts`, `added_in_update`, `updates`, `versions`, `calibration`, the
-    # `row_size` of its data, its factory's `probe`, and whether `learned` is a `partial_record`
-    notes: dict[str, Any] = dataclasses.field(default_factory=dict)
+    # Where known: `image_counts`, `added_in_update`, `tasks`, `updates`, `versions`, `calibration`,
+    # the `row_size` of its data, its backbone's `probe`, and whether it has `integer_labels`, was
+    # trained by the user's `own_optimizer`, and has only a `partial_record` of what it learned
+    notes: Json = dataclasses.field(default_factory=dict)
     # Of the file that it was read from. No copy with changes has them.
-    stored: dict[str, Any] = dataclasses.field(default_factory=dict, init=False)
+    stored: Json = dataclasses.field(default_factory=dict, init=False)
 
     @property
     def method(self) -> str:
@@ -53,10 +54,6 @@ class ModelFile:
     def stored_examples(self) -> int:
         """Returns how many training examples it has, as anchors or for replay."""
         return self._private_sizes()["stored"][0]
-
-    @property
-    def examples_prefix(self) -> str:
-        return _EXAMPLES[self.settings.protocol]
 
     @functools.cached_property
     def learned(self) -> Learned | None:
@@ -68,20 +65,15 @@ class ModelFile:
 
     @property
     def private_name(self) -> str:
-        """How a message names the private file."""
+        """The private file, as a message names it."""
         return str(header.private_path(self.stored.get("path", "MODEL")))
 
-    @functools.cached_property
-    def calibration(self) -> Calibration | None:
-        return Calibration.from_json(self.notes.get("calibration"))
-
-    def summary(self) -> dict[str, Any]:
-        version = self.stored.get("format_version", header.FORMAT_VERSION)
+    def summary(self) -> Json:
+        version = self.stored.get("format_version", FORMAT_VERSION)
         return header.summary(self._description(), version, self._private_sizes())
 
     def without_examples(self) -> "ModelFile":
-        prefix = self.examples_prefix
-        arrays = {name: a for name, a in self.arrays.items() if not name.startswith(prefix)}
+        arrays = {name: a for name, a in self.arrays.items() if not name.startswith(EXAMPLES)}
         return dataclasses.replace(self, arrays=arrays)
 
     def with_applied_scale(self) -> "ModelFile":
@@ -120,9 +112,9 @@ class ModelFile:
                 beside.unlink()
             raise
 
-    def _parts(self) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
-        """The arrays of the model file, and those of the private one."""
-        prefixes = self.examples_prefix, learned.PREFIX
+    def _parts(self) -> tuple[Arrays, Arrays]:
+        """Returns the arrays of the model file, and those of the private one."""
+        prefixes = EXAMPLES, learned.PREFIX
         private = {name: a for name, a in self.arrays.items() if name.startswith(prefixes)}
         return {name: a for name, a in self.arrays.items() if name not in private}, private
 
@@ -130,7 +122,7 @@ class ModelFile:
         shapes = {name: np.shape(array) for name, array in self.arrays.items()}
         return header.private_sizes(shapes, self.arrays.get(header.REPLAY_COUNT))
 
-    def _description(self) -> dict[str, Any]:
+    def _description(self) -> Json:
         return {
             "settings": dataclasses.asdict(self.settings),
             "class_names": self.class_names,
@@ -155,6 +147,7 @@ def read_model_file(path: str | os.PathLike[str]) -> ModelFile:
     except (UsageError, KeyError) as error:
         raise UsageError(f"{path} needs a newer spma_jax: {error}") from error
     notes = description.get("notes", {})
+    arrays = upgraded(arrays) if metadata["format_version"] < 3 else arrays
     model = ModelFile(settings, names, shape, digests[0], arrays, digests[1], notes)
     model.stored.update(path=path, checksum=checksum, format_version=metadata["format_version"])
     _require_credible_shape(model, path)
@@ -162,7 +155,7 @@ def read_model_file(path: str | os.PathLike[str]) -> ModelFile:
 
 
 def _require_credible_shape(model: ModelFile, path: str | os.PathLike[str]) -> None:
-    """A network is built for that shape before any array can be compared with it."""
+    """Refuses an input shape that is too large for the arrays, before a network is built for it."""
     shape, values = model.input_shape, sum(array.size for array in model.arrays.values())
     if len(shape) == 1:  # Only a user's own code can read a column with no weight for it.
         has_own_code = model.factory_digest or model.method_digest
@@ -173,15 +166,15 @@ def _require_credible_shape(model: ModelFile, path: str | os.PathLike[str]) -> N
         raise UsageError(f"{path} is damaged: its arrays cannot be for inputs of {shape}")
 
 
-def _checked_arrays(file: Any, metadata: dict[str, Any]) -> dict[str, np.ndarray]:
+def _checked_arrays(file: safetensors.safe_open, metadata: Json) -> Arrays:
     arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
     if _checksum(metadata["description"], arrays) != metadata["checksum"]:
         raise ValueError("its checksum is wrong")
     return arrays
 
 
-def _serialized(key: str, description: dict[str, Any], arrays: dict[str, np.ndarray]) -> bytes:
-    metadata = {"format_version": header.FORMAT_VERSION, "checksum": _checksum(description, arrays)}
+def _serialized(key: str, description: Json, arrays: Arrays) -> bytes:
+    metadata = {"format_version": FORMAT_VERSION, "checksum": _checksum(description, arrays)}
     text = json.dumps(metadata | {"description": description})
     ordered = {name: np.asarray(array, order="C") for name, array in arrays.items()}
     return safetensors.numpy.save(ordered, {key: text})
@@ -202,7 +195,7 @@ def _holds(path: Path, content: bytes) -> bool:
     return path.is_file() and path.stat().st_size == len(content) and path.read_bytes() == content
 
 
-def _checksum(description: dict[str, Any], arrays: dict[str, np.ndarray]) -> str:
+def _checksum(description: Json, arrays: Arrays) -> str:
     digest = hashlib.sha256(json.dumps(description, sort_keys=True).encode())
     for name, array in sorted(arrays.items()):
         digest.update(f"{name} {array.dtype} {array.shape}".encode() + array.tobytes())

@@ -5,13 +5,12 @@ import logging
 import os
 import re
 from collections.abc import Iterator
-from typing import Any
 
 from spma_jax.settings.identity import Identity, differences
 from spma_jax.settings.run import Sweep, join_variant
 from spma_jax.storage.checkpoints import REBUILD
 from spma_jax.storage.format1 import complete_config, complete_identity
-from spma_jax.storage.records import FORMAT_VERSION, read_json, write_json
+from spma_jax.storage.records import FORMAT_VERSION, Json, read_json, write_json
 from spma_jax.system import files, hosts, locks
 from spma_jax.system.environment import describe_environment
 from spma_jax.system.errors import DamagedError, UsageError, brief
@@ -40,7 +39,7 @@ class Workdir:
         found = (job for job in files.children(self.path) if re.match(r"job\d", job.name))
         jobs = [Workdir(job) for job in sorted(found, key=lambda job: (len(job.name), job.name))]
         jobs = [job for job in jobs if job._has_record()]
-        return [*[self] * (has_run or not jobs), *jobs]
+        return [self, *jobs] if has_run or not jobs else jobs
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
@@ -63,11 +62,11 @@ class Workdir:
         except Exception as error:
             raise UsageError(f"cannot use {self.path} as a workdir: {error}") from error
 
-    def stored_record(self) -> dict[str, Any] | None:
+    def stored_record(self) -> Json | None:
         """Returns config.json, or None if the workdir is new."""
         return hosts.from_leader(lambda: self.record() if self._has_record() else None)
 
-    def claim(self, config: dict[str, Any], identity: Identity, data: dict[str, Any]) -> None:
+    def claim(self, config: Json, identity: Identity, data: Json) -> None:
         """Records this launch, unless it would mix two experiments.
 
         Args:
@@ -78,7 +77,7 @@ class Workdir:
         """
         hosts.from_leader(lambda: self._claim(config, identity, data))
 
-    def record(self) -> dict[str, Any]:
+    def record(self) -> Json:
         """Reads config.json on this host, without a broadcast to the others."""
         if not self._config_path.exists():
             raise UsageError(f"{self.path} is not a workdir: it has no config.json")
@@ -86,7 +85,7 @@ class Workdir:
         try:
             config = complete_config(record["config"])
             identity = complete_identity(record["identity"], config["protocol"])
-        except (AttributeError, KeyError, TypeError) as error:
+        except (AttributeError, KeyError, TypeError, UsageError) as error:
             raise DamagedError(f"cannot read {self._config_path}: it is incomplete") from error
         return record | {"config": config, "identity": identity}
 
@@ -94,10 +93,10 @@ class Workdir:
         """Returns the methods that have a checkpoint or a result here."""
         return hosts.from_leader(lambda: sorted(self._started() & self.record()["identity"].keys()))
 
-    def results(self) -> dict[str, Any]:
+    def results(self) -> Json:
         return hosts.from_leader(self.read_results)
 
-    def add_run(self, run: dict[str, Any]) -> None:
+    def add_run(self, run: Json) -> None:
         """Adds the run, or replaces an earlier one of its method and seed."""
 
         def write() -> None:
@@ -107,7 +106,7 @@ class Workdir:
 
         hosts.from_leader(write)
 
-    def add_failure(self, failure: dict[str, Any]) -> None:
+    def add_failure(self, failure: Json) -> None:
         """Records a run's `method`, `variant`, `seed` and `reason`, apart from the results."""
 
         def write() -> None:
@@ -117,11 +116,11 @@ class Workdir:
 
         hosts.from_leader(write)
 
-    def _write_results(self, runs: list[Any], failed: list[Any]) -> None:
+    def _write_results(self, runs: list[Json], failed: list[Json]) -> None:
         write_json(self._results_path, {"runs": runs, "failed": failed})
 
-    def _claim(self, config: dict[str, Any], identity: Identity, data: dict[str, Any]) -> None:
-        stored: dict[str, Any] = {"identity": {}, "environments": []}
+    def _claim(self, config: Json, identity: Identity, data: Json) -> None:
+        stored: Json = {"identity": {}, "environments": []}
         if self._config_path.exists():
             stored = self.record()
             self._require_same(stored["identity"], identity)
@@ -139,7 +138,7 @@ class Workdir:
         record = {"config": config, "data": data, "identity": stored["identity"] | identity}
         write_json(self._config_path, record | {"environments": environments})
 
-    def read_results(self) -> dict[str, Any]:
+    def read_results(self) -> Json:
         """Reads results.json on this host, without a broadcast to the others."""
         if not self._results_path.exists():
             return {"format_version": FORMAT_VERSION, "runs": [], "failed": []}
@@ -181,15 +180,15 @@ class Workdir:
             )
 
 
-def run_key(run: dict[str, Any]) -> tuple[int, str]:
+def run_key(run: Json) -> tuple[int, str]:
     return run["seed"], join_variant(run["method"], run["variant"])
 
 
-def _without(runs: list[dict[str, Any]], run: dict[str, Any]) -> list[dict[str, Any]]:
+def _without(runs: list[Json], run: Json) -> list[Json]:
     return [each for each in runs if run_key(each) != run_key(run)]
 
 
-def _is_run(run: Any) -> bool:
+def _is_run(run: object) -> bool:
     return (
         isinstance(run, dict)
         and all(isinstance(run.get(name), kind) for name, kind in _RUN_FIELDS.items())

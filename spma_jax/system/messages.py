@@ -1,15 +1,16 @@
 """The library only logs. The command line shows those messages, and with them progress bars."""
 
 import contextlib
+import contextvars
 import logging
 import re
 import sys
 from collections.abc import Iterator
-from typing import Any
 
 from tqdm import tqdm
 
 _LIBRARY = logging.getLogger("spma_jax")
+_wants_bars = contextvars.ContextVar("wants_bars", default=False)
 # What a terminal obeys, what turns the direction of writing, and a file name's invalid bytes.
 _NOT_TEXT = re.compile(
     r"(?!\r$)[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]", re.MULTILINE
@@ -42,8 +43,19 @@ def shown() -> Iterator[None]:
         _LIBRARY.propagate = True
 
 
-def progress_bar(*arguments: Any, hidden: bool = False, **options: Any) -> Any:
-    """A tqdm bar, which is drawn only inside `shown` and on a terminal."""
+@contextlib.contextmanager
+def with_bars() -> Iterator[None]:
+    """Lets progress bars show in a terminal or a notebook, without the messages."""
+    token = _wants_bars.set(True)
+    try:
+        yield
+    finally:
+        _wants_bars.reset(token)
+
+
+def progress_bar(*arguments: object, hidden: bool = False, **options: object) -> tqdm:
+    """Returns a tqdm bar, which is drawn only inside `shown` or `with_bars`, and never to a file."""
     is_shown = any(isinstance(handler, _AboveTheBars) for handler in _LIBRARY.handlers)
-    disable = None if is_shown and not hidden else True
+    is_watched = sys.stderr.isatty() or "ipykernel" in sys.modules
+    disable = hidden or not (is_watched and (is_shown or _wants_bars.get()))
     return tqdm(*arguments, leave=False, disable=disable, **options)

@@ -8,8 +8,8 @@ from collections.abc import Iterator
 import jax
 import numpy as np
 
-from spma_jax.training.task import Task
 from spma_jax.training.step import Position
+from spma_jax.training.task import Task
 
 # Tens of milliseconds at the papers' size, and a divisor of the steps between GATF's anchor solves.
 STEPS_ON_AN_ACCELERATOR = 10

@@ -81,6 +81,7 @@ class Trainer:
     progress: Progress
     recorder: Callable[[Job], Recorder] = lambda job: Recorder()
     steps_per_dispatch: int = 0  # 0 chooses by the device
+    history: dict[str, list[dict[str, float]]] | None = None  # gets each step's terms, by title
 
     def fit(self, job: Job) -> tuple[Snapshot, float]:
         """Returns the job's last snapshot, and its seconds of training and compiling."""
@@ -113,7 +114,7 @@ class _Fitting:
     def __init__(self, trainer: Trainer, job: Job, recorder: Recorder) -> None:
         self.trainer, self.job, self.recorder = trainer, job, recorder
         self.step = self.first_step = recorder.step
-        self.terms, self.throttle = TermQueue(recorder.log), Throttle()
+        self.terms, self.throttle = TermQueue(self._record), Throttle()
         self.began_at = time.monotonic() - recorder.seconds
 
     def run(self) -> tuple[Snapshot, float]:
@@ -130,6 +131,11 @@ class _Fitting:
             )
             self._train_until(stop * task.steps_per_epoch, feed)
         return self._save(), time.monotonic() - self.began_at
+
+    def _record(self, step: int, terms: dict[str, float]) -> None:
+        self.recorder.log(step, terms)
+        if self.trainer.history is not None:
+            self.trainer.history.setdefault(self.job.title, []).append(terms)
 
     def place(self, snapshot: Snapshot) -> None:
         # Copied, since the step overwrites its carry, which the memory or caller may still hold.

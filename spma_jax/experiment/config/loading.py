@@ -7,13 +7,16 @@ import runpy
 import types
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 from ml_collections import ConfigDict
 
 from spma_jax.experiment.config.sweeps import swept_type, with_checked_sweep
-from spma_jax.model.defaults import defaults, field_type
-from spma_jax.settings import fields
+from spma_jax.method.base import Method, name_of
+from spma_jax.model.defaults import defaults, field_at, with_values
+from spma_jax.model.own_method import GivenMethod
+from spma_jax.networks.own import GivenBackbone, backbone_name
+from spma_jax.settings.fields import Text, Values, checked, nested
 from spma_jax.settings.run import Settings
 from spma_jax.system.errors import UsageError, unknown
 
@@ -42,23 +45,62 @@ def as_written(name: str) -> ConfigDict:
     return config
 
 
+class Config(ConfigDict):
+    """A ConfigDict whose `model`, or `model.backbone`, may be set to a Flax module."""
+
+    def __setitem__(self, key: str, value: object) -> None:
+        if not _is_module(value) or key not in ("model", "backbone"):
+            super().__setitem__(key, value)
+        elif key == "model":
+            self.model.backbone = value
+        else:
+            with self.ignore_type():
+                super().__setitem__(key, value)
+
+
+class Objects(NamedTuple):
+    """What a config holds beside plain values."""
+
+    methods: dict[str, GivenMethod]  # by their names
+    backbone: GivenBackbone | None
+
+    @classmethod
+    def of(cls, config: ConfigDict) -> "Objects":
+        methods, model = config.get("methods"), config.get("model")
+        listed = methods if isinstance(methods, tuple | list) else ()
+        backbone = model.get("backbone") if isinstance(model, ConfigDict) else model
+        named = {entry_name(entry): entry for entry in listed if not isinstance(entry, str)}
+        return cls(named, backbone if _is_module(backbone) else None)
+
+
 def completed(config: ConfigDict) -> ConfigDict:
     """Adds every field that the config leaves out, in place, and locks it."""
-    resolved = dataclasses.asdict(to_settings(config))
+    resolved, objects = dataclasses.asdict(to_settings(config)), Objects.of(config)
+    if objects.methods:
+        resolved["methods"] = tuple(config.methods)
     with config.unlocked():
         _complete(config, resolved)
+    for section in (config, config.model):
+        object.__setattr__(section, "__class__", Config)
+    if objects.backbone is not None:
+        config.model.update(backbone=objects.backbone, factory="")
     return config.lock()
 
 
 def to_settings(config: ConfigDict) -> Settings:
-    """Checks a config and freezes it. Fields that it leaves out take their defaults."""
+    """Checks a config and freezes it, with names for its objects and defaults for what it lacks."""
     if not isinstance(config, ConfigDict):
         raise UsageError(f"a config must be an ml_collections.ConfigDict, got {config!r}")
-    settings = fields.freeze(_defaults(config), config.to_dict())
-    for name, value in (own := settings.presets.own).items():
-        path, value = f"presets.own.{name}", value.item() if hasattr(value, "item") else value
-        own[name] = fields.checked(path, value, field_type(settings.protocol, path))
-    return with_checked_sweep(settings)
+    values, objects = config.to_dict(), Objects.of(config)
+    if objects.methods:
+        values["methods"] = [entry_name(entry) for entry in values["methods"]]
+    if objects.backbone is not None:
+        model = values["model"] if isinstance(values["model"], dict) else {}
+        if model.get("factory"):
+            raise UsageError("set only one of model.factory and a module as the backbone")
+        model.pop("backbone", None)
+        values["model"] = model | {"factory": backbone_name(objects.backbone)}
+    return with_checked_sweep(with_values(_defaults(config), values))
 
 
 def override(config: ConfigDict, path: str, text: str) -> None:
@@ -67,9 +109,23 @@ def override(config: ConfigDict, path: str, text: str) -> None:
         kind = swept_type(_defaults(config), swept[2])
         kind = types.GenericAlias(tuple, (kind, ...)) if swept[1] else kind
     else:
-        kind = field_type(config.protocol, path)
+        kind = field_at(config.protocol, path).kind
     with config.unlocked(), config.ignore_type():
-        config.update(fields.nested({path: fields.checked(path, text, kind, from_text=True)}))
+        config.update(nested({path: checked(path, Text(text), kind)}))
+
+
+def _is_module(value: object) -> bool:
+    return callable(value[0] if isinstance(value, tuple) and value else value)
+
+
+def entry_name(entry: object) -> str:
+    if isinstance(entry, Method):
+        return name_of(entry)
+    if isinstance(entry, type) and issubclass(entry, Method):
+        return entry.__name__
+    if not isinstance(entry, str):
+        raise UsageError(f"methods must hold names, or objects or classes of Method, got {entry!r}")
+    return entry
 
 
 def _defaults(config: ConfigDict) -> Settings:
@@ -101,10 +157,10 @@ def _execute(path: Path, variant: str) -> ConfigDict:
         raise UsageError(f"cannot load {path}: {type(error).__name__}: {error}") from error
 
 
-def _complete(config: ConfigDict, resolved: Mapping[str, Any]) -> None:
+def _complete(config: ConfigDict, resolved: Values) -> None:
     """Adds missing fields to `config` in place, so that references between fields stay live."""
     for name, value in resolved.items():
-        if isinstance(value, Mapping) and name in config:
+        if isinstance(value, Mapping) and isinstance(config.get(name), ConfigDict):
             _complete(config[name], value)
         elif name not in config or type(config[name]) is not type(value):
             # Also retypes a field: `weight_decay = 0` would refuse a later 0.1.

@@ -6,11 +6,11 @@ import math
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from typing import Any
 
-from spma_jax.model.defaults import field_type
+from spma_jax.model.defaults import field_at
+from spma_jax.model.recipe import changes_for, require_variable
 from spma_jax.settings.fields import checked, leaves, nested
-from spma_jax.settings.run import Settings, changes_for, preset_field
+from spma_jax.settings.run import Settings
 from spma_jax.system import limits
 from spma_jax.system.errors import UsageError
 
@@ -43,41 +43,41 @@ def with_checked_sweep(settings: Settings) -> Settings:
 
 def report_idle_axes(settings: Settings) -> None:
     """Warns of a grid axis that no method reads. It is no error, as a run may omit methods."""
-    used = {preset_field(name) for name in settings.methods}
+    used = {settings.preset_name(name) for name in settings.methods}
     for path in leaves(settings.sweep.grid):
         if path.startswith("presets.") and path.split(".")[1] not in used:
             logger.warning(f"sweep.grid.{path} changes none of these methods")
 
 
-def swept_type(settings: Settings, path: str) -> Any:
-    kind = field_type(settings.protocol, path)
-    settings.require_variable(path)
+def swept_type(settings: Settings, path: str) -> object:
+    kind = field_at(settings.protocol, path).kind
+    require_variable(settings, path)
     return kind
 
 
 def rows_of(settings: Settings, method: str) -> list[str]:
-    """Returns the row names of a method and its named variants, at every point of the grid.
+    """Returns the names of a method and its named variants, at every point of the grid.
 
-    Fields that `method` already sets are not swept, so a full row name returns only itself.
+    Fields that `method` already sets are not swept, so a full name returns only itself.
     """
-    sweep = settings.sweep
+    sweep, preset = settings.sweep, settings.preset_name(method)
     chosen = {_field(change) for change in method.split("@")[1:]}
     variants = {} if chosen & sweep.variants.keys() else sweep.variants
     named = [
         name
         for name, values in variants.items()
-        if (changes := changes_for(method, values)) and chosen.isdisjoint(map(_field, changes))
+        if (changes := changes_for(preset, values)) and chosen.isdisjoint(map(_field, changes))
     ]
     grid = leaves(sweep.grid)
     points = (dict(zip(grid, values, strict=True)) for values in itertools.product(*grid.values()))
     # Axes of other methods' presets are dropped, which leaves duplicates to remove.
     suffixes = dict.fromkeys(
-        tuple(c for c in changes_for(method, nested(point)) if _field(c) not in chosen)
+        tuple(c for c in changes_for(preset, nested(point)) if _field(c) not in chosen)
         for point in points
     )
     axes = {_field(change) for suffix in suffixes for change in suffix}
     for name in named:
-        if twice := axes.intersection(map(_field, changes_for(method, variants[name]))):
+        if twice := axes.intersection(map(_field, changes_for(preset, variants[name]))):
             raise UsageError(f"both sweep.grid and sweep.variants.{name} set {min(twice)}")
     heads = [method, *(f"{method}@{name}" for name in named)]
     return ["@".join((head, *suffix)) for head in heads for suffix in suffixes]
@@ -99,7 +99,7 @@ def _field(change: str) -> str:
     return change.partition("=")[0]
 
 
-def _axis(settings: Settings, path: str, values: Any) -> tuple[Any, ...]:
+def _axis(settings: Settings, path: str, values: object) -> tuple[object, ...]:
     kind, name = swept_type(settings, path), f"sweep.grid.{path}"
     if isinstance(values, str) or not isinstance(values, Iterable):
         raise UsageError(f"{name} must be a tuple of the values to try, got {values!r}")

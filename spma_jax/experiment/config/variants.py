@@ -2,7 +2,7 @@
 
 from ml_collections import ConfigDict
 
-from spma_jax.model.defaults import registry
+from spma_jax.methods import BY_NAME, FOR_PRETRAINED
 
 TRAINED_BY_LWF = ("lwf", "sdc", "ldc", "adc", "dpcr")
 
@@ -12,7 +12,7 @@ _OWN_OPTIMIZER = ("ewc", "pass_", "efc", "replay", "icarl", "wa", "der_pp", "spm
 
 def with_baselines(config: ConfigDict) -> ConfigDict:
     """Sets the config to run every method that needs no pretraining, all on the same images."""
-    config.methods = registry(config.protocol).BASELINES
+    config.methods = tuple(name for name in BY_NAME[config.protocol] if name not in FOR_PRETRAINED)
     if config.protocol == "incremental":
         config.update(presets={name: {"holdout": 0.0, "holdout_examples": 0} for name in _GATF})
     return config

@@ -1,22 +1,32 @@
 """Why an incremental run forgets. These need old images, so nothing here may reach learning."""
 
 from collections.abc import Sequence
-from typing import Any
 
+import chex
 import jax
 import numpy as np
 
 from spma_jax._maths.covariances import as_matrix, of_class
 from spma_jax.gaussians import ClassGaussians
+from spma_jax.model.state import State
+from spma_jax.storage.records import Json
 
 # Features are float32, so a variance below this share of the largest is rounding.
 _RESOLUTION = 1e-6
 
 
+def stored_means(state: State) -> np.ndarray | None:
+    """Returns the memory's `means`, if it has one for each class among the network's features."""
+    memory = state.memory
+    means = memory.get("means") if isinstance(memory, dict) else getattr(memory, "means", None)
+    is_each = np.shape(means) == (len(state.seen), state.network.architecture.feature_dim)
+    return means if is_each else None
+
+
 def old_against_new(
     guessed: np.ndarray, margins: np.ndarray, labels: np.ndarray, is_new_class: np.ndarray
-) -> dict[str, Any]:
-    """The margins of old-class test images, and the confusion between old and new classes."""
+) -> Json:
+    """Returns the margins of old classes' test images, and how often old and new are confused."""
     is_new, called_new = is_new_class[labels], is_new_class[guessed]
     margins = margins[~is_new]
     return {
@@ -29,7 +39,7 @@ def old_against_new(
 
 
 def covariance_health(classes: ClassGaussians) -> dict[str, float]:
-    """Medians over the learned classes. A singular covariance has condition number 1e6."""
+    """Returns the classes' median rank and condition number. A singular covariance counts as 1e6."""
     values, _ = _spectra(classes, np.asarray(classes.counts) > 0)
     ranks = np.sum(values > _RESOLUTION * values[:, :1], axis=1)
     is_full = ranks == values.shape[1]
@@ -39,9 +49,9 @@ def covariance_health(classes: ClassGaussians) -> dict[str, float]:
 
 def transport_errors(
     before: ClassGaussians, after: ClassGaussians, truths: Sequence[ClassGaussians]
-) -> dict[str, Any]:
-    """How far stored classes lie from the truth: each old task's fit under the current network."""
-    errors: dict[str, Any] = {"covariance_drift": []}
+) -> Json:
+    """Returns how far the stored classes lie from each old task's fit under the current network."""
+    errors: Json = {"covariance_drift": []}
     tails, means = [], []
     for truth in truths:
         old = np.asarray(truth.counts) > 0
@@ -57,9 +67,9 @@ def transport_errors(
 
 
 def mean_drift(
-    before: Any, after: Any, truths: Sequence[tuple[np.ndarray, np.ndarray]]
+    before: chex.Array, after: chex.Array, truths: Sequence[tuple[np.ndarray, np.ndarray]]
 ) -> dict[str, list[float]]:
-    """How far the stored means are off. `truths` has each old task's classes and true means."""
+    """Returns how far the stored means lie from `truths`: each old task's classes and means."""
     return {
         name: [
             float(np.linalg.norm(np.asarray(stored)[classes] - means, axis=1).mean())
@@ -75,12 +85,12 @@ def _matrices(classes: ClassGaussians, chosen: np.ndarray) -> np.ndarray:
 
 
 def _spectra(classes: ClassGaussians, chosen: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Eigenvalues in falling order, and their vectors."""
+    """Returns the eigenvalues in falling order, and their vectors."""
     values, vectors = np.linalg.eigh(_matrices(classes, chosen))
     return values[:, ::-1], vectors[:, :, ::-1]
 
 
 def _floored(values: np.ndarray) -> np.ndarray:
-    """Eigenvalues that are safe to divide by. No spread at all counts as the identity."""
+    """Returns eigenvalues that are safe to divide by. No spread at all counts as the identity."""
     largest = values[:, :1]
     return np.where(largest > 0, np.maximum(values, _RESOLUTION * largest), 1)

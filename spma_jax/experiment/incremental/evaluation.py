@@ -2,76 +2,67 @@
 
 import statistics
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
 from spma_jax.data.dataset import Dataset
 from spma_jax.experiment.incremental import diagnostics, neighborhoods
-from spma_jax.experiment.incremental.tasks import TaskSequence
+from spma_jax.experiment.incremental.tasks import ClassTasks
 from spma_jax.gaussians import ClassGaussians
-from spma_jax.incremental.strategy import Strategy
-from spma_jax.incremental.task_training import task_gaussians
-from spma_jax.training.inference import blocks_to_score, guesses, map_rows
-from spma_jax.training.procedure import Learner
+from spma_jax.method import CurrentTask
+from spma_jax.methods._shared.distilled import task_gaussians
+from spma_jax.model.learner import Learner
+from spma_jax.model.scoring import Scorer
+from spma_jax.model.state import State
+from spma_jax.storage.records import Json
 
 
-def margins(
-    strategy: Strategy, model: Learner, data: Dataset, rows: np.ndarray, classes: int
-) -> np.ndarray:
+def margins(scorer: Scorer, data: Dataset, rows: np.ndarray) -> np.ndarray:
     """Returns each row's score of its own class, minus the best of the others."""
     labels, found = np.asarray(data.labels), []
-    for block in (rows[indices] for indices in blocks_to_score(len(rows), classes)):
-        scores = map_rows(type(strategy).scores, strategy, model, data, block)
-        is_own = labels[block, None] == np.arange(classes)
+    for block in scorer.blocks(rows):
+        scores, _ = scorer.assess(data, block)
+        is_own = labels[block, None] == np.arange(scores.shape[1])
         found.append(scores[is_own] - np.where(is_own, -np.inf, scores).max(1))
     return np.concatenate(found)
 
 
-def task_accuracies(
-    guessed: np.ndarray, labels: np.ndarray, task_of_class: np.ndarray
-) -> dict[str, Any]:
-    """The accuracy on all tasks learned so far, and on each of them."""
+def task_accuracies(guessed: np.ndarray, labels: np.ndarray, task_of_class: np.ndarray) -> Json:
+    """Returns the accuracy on all tasks learned so far, and on each of them."""
     correct, tasks = guessed == labels, task_of_class[labels]
     by_task = np.bincount(tasks, correct) / np.bincount(tasks)
     return {"accuracy": float(correct.mean()), "by_task": by_task.tolist()}
 
 
 def diagnose(
-    strategy: Strategy, sequence: TaskSequence, index: int, before: Any, model: Learner
-) -> dict[str, Any]:
-    """The diagnostics after that task. They read old images, and so must never reach learning."""
-    correct: list[bool] = []
-    for number in range(index + 1):
-        if len(rows := sequence.held_out(number)):
-            data = sequence.task(number).train.unaugmented()
-            guessed, _ = guesses(strategy, model, data.on_device(), rows)
-            correct += list(guessed == data.labels[rows])
-    found: dict[str, Any] = {"held_out_accuracy": float(np.mean(correct))} if correct else {}
-    if index and strategy.later:
-        previous, is_last = (
-            sequence.task(index - 1).on_device(),
-            index == sequence.task_of_class[-1],
-        )
-        found |= neighborhoods.diagnose(strategy, previous, before, model, is_last)
-    old_tasks = (sequence.task(number).on_device() for number in range(index))
-    if isinstance(model.memory, ClassGaussians):
-        found |= diagnostics.covariance_health(model.memory)
-        network, count = strategy.network, len(model.memory.counts)
-        if truths := [task_gaussians(network, model, t, num_classes=count) for t in old_tasks]:
-            found |= diagnostics.transport_errors(before.memory, model.memory, truths)
-    elif index and strategy.class_means(model) is not None:
-        means = []
+    learner: Learner, tasks: ClassTasks, index: int, before: State | None, state: State
+) -> Json:
+    """Returns the diagnostics after a task. They read old images, and must never reach learning."""
+    scorer, correct = Scorer(learner.traced, state), list[bool]()
+    for data, rows in tasks.held_out_so_far(index):
+        correct += list(scorer.guesses(data, rows)[0] == np.asarray(data.labels)[rows])
+    found: Json = {"held_out_accuracy": float(np.mean(correct))} if correct else {}
+    if isinstance(state.memory, ClassGaussians):
+        found |= diagnostics.covariance_health(state.memory)
+    if before is None:
+        return found
+    if learner.later:
+        previous, is_last = tasks.task(index - 1).on_device(), index == tasks.count - 1
+        found |= neighborhoods.diagnose(learner, previous, before, state, is_last)
+    old_tasks = (learner.context(state, tasks.task(number).on_device()) for number in range(index))
+    if isinstance(state.memory, ClassGaussians):
+        truths = [task_gaussians(task) for task in old_tasks]
+        found |= diagnostics.transport_errors(before.memory, state.memory, truths)
+    elif (stored := diagnostics.stored_means(state)) is not None:
+        means, measure = [], getattr(learner.method, "mean_features", CurrentTask.features)
         for task in old_tasks:
-            features, classes = strategy.mean_features(model, task), np.unique(task.labels)
-            means.append((classes, np.stack([features[task.labels == k].mean(0) for k in classes])))
-        stored = strategy.class_means(before), strategy.class_means(model)
-        found |= diagnostics.mean_drift(*stored, means)
+            means.append((task.new_classes, task.class_means(measure(task))[task.new_classes]))
+        found |= diagnostics.mean_drift(diagnostics.stored_means(before), stored, means)
     return found
 
 
-def summarise(history: Sequence[dict[str, Any]]) -> dict[str, Any]:
-    """A run's entry in results.json, from the record of each of its tasks."""
+def summarise(history: Sequence[Json]) -> Json:
+    """Returns a run's entry in results.json, from the record of each of its tasks."""
     accuracies = [record["accuracy"] for record in history]
     matrix = [record["by_task"] for record in history]
     drops = [

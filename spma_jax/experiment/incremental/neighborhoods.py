@@ -1,45 +1,44 @@
 """What a task did to the images of the task before it: to their neighbours, and their margins."""
 
 from collections.abc import Callable
-from typing import Any
 
+import chex
+import jax
 import numpy as np
 import scipy
 
 from spma_jax.data.arrays import sample_per_class
-from spma_jax.incremental.strategy import Strategy
-from spma_jax.incremental.task_training import embed, network_only
-from spma_jax.training.inference import map_rows
-from spma_jax.training.procedure import Learner, Task
-from spma_jax.training.programs import jitted
+from spma_jax.experiment.incremental.diagnostics import stored_means
+from spma_jax.method import jitted
+from spma_jax.method.calls import Traced
+from spma_jax.model.learner import Learner
+from spma_jax.model.state import State
+from spma_jax.storage.records import Json
+from spma_jax.training.inference import features_of
+from spma_jax.training.task import Task
 
 _NEIGHBORS, _PER_CLASS, _MOST_CLASSES = 10, 40, 25
 _DRAWN_CLASSES, _BLOCK = 10, 128
 
 
-def diagnose(
-    strategy: Strategy, task: Task, before: Learner, model: Learner, is_drawn: bool
-) -> dict[str, Any]:
-    """`task` is the one that `before` learned last."""
+def diagnose(learner: Learner, task: Task, before: State, state: State, is_drawn: bool) -> Json:
+    """Returns what the step from `before` to `state` did to `task`, which `before` learned last."""
     chosen = sample_per_class(task.labels, _PER_CLASS)
     chosen = chosen[np.isin(task.labels[chosen], np.unique(task.labels)[:_MOST_CLASSES])]
     data, labels = task.train.unaugmented(), task.labels[chosen]
-    old, new = (
-        map_rows(embed, strategy.network, network_only(each), data, task.rows[chosen])
-        for each in (before, model)
-    )
-    found: dict[str, Any] = {"neighbors_kept": neighbors_kept(old, new)}
-    if (means := strategy.class_means(model)) is None:
+    old, new = (features_of(each.network, data, task.rows[chosen]) for each in (before, state))
+    found: Json = {"neighbors_kept": neighbors_kept(old, new)}
+    if (means := stored_means(state)) is None:
         return found
     if is_drawn:
-        found["transport_view"] = _view(new, labels, strategy.class_means(before), means)
-    if distances := getattr(type(strategy), "distances", None):
-        program = jitted(distances, strategy)
+        found["transport_view"] = _view(new, labels, stored_means(before), means)
+    if hasattr(learner.method, "distances"):  # GATF's family has Mahalanobis distances.
+        program = jitted(_distances, learner.traced)
 
         def lengths(rows: np.ndarray, centres: np.ndarray) -> np.ndarray:
             # In blocks of one shape, so that tasks of any size share the program.
             blocks = np.resize(rows, (-(-len(rows) // _BLOCK), _BLOCK, rows.shape[1]))
-            classes = model.memory._replace(means=centres)
+            classes = state.memory._replace(means=centres)
             return np.sqrt(np.concatenate([program(classes, b) for b in blocks])[: len(rows)])
 
         shares = margin_bound(lengths, np.asarray(means), new, labels)
@@ -47,8 +46,12 @@ def diagnose(
     return found
 
 
+def _distances(traced: Traced, memory: object, features: jax.Array) -> jax.Array:
+    return traced.method.distances(memory, features)  # type: ignore[attr-defined]
+
+
 def neighbors_kept(old: np.ndarray, new: np.ndarray) -> float:
-    """The mean share of a row's nearest neighbours that are the same in both."""
+    """Returns the mean share of a row's nearest neighbours that are the same in both."""
     if (count := min(_NEIGHBORS, len(old) - 1)) < 1:
         return 1.0
 
@@ -66,7 +69,7 @@ def margin_bound(
     features: np.ndarray,
     labels: np.ndarray,
 ) -> dict[str, np.ndarray]:
-    """Which rows are right by their classes' true means, by the stored ones, and for certain.
+    """Returns which rows are right by the true class means, by the stored ones, and for certain.
 
     `lengths(rows, means)` are Mahalanobis distances. By the triangle inequality, a mean that is
     off by e changes none of its distances by more than e.
@@ -87,8 +90,8 @@ def margin_bound(
     }
 
 
-def _view(features: np.ndarray, labels: np.ndarray, before: Any, after: Any) -> dict[str, Any]:
-    """Some classes' features and stored means, on the two axes that best show the means."""
+def _view(features: np.ndarray, labels: np.ndarray, before: chex.Array, after: chex.Array) -> Json:
+    """Returns some classes' features and stored means, on the two axes that best show the means."""
     classes = np.unique(labels)[:_DRAWN_CLASSES]
     features, labels = features[is_drawn := np.isin(labels, classes)], labels[is_drawn]
     means = {"before": np.asarray(before)[classes], "after": np.asarray(after)[classes]}

@@ -1,184 +1,202 @@
-"""The class-incremental protocol: each method learns one seed's tasks in turn."""
+"""The class-incremental protocol: each method learns one seed's tasks of new classes in turn."""
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import cast
 
 import jax
 import numpy as np
 
 from spma_jax.data.arrays import Domain, fingerprint
+from spma_jax.data.learned import Learned
 from spma_jax.data.sources import read_images
-from spma_jax.experiment.incremental import evaluation
-from spma_jax.experiment.incremental.shared_networks import SharedNetworks
+from spma_jax.experiment.incremental import diagnostics, evaluation
 from spma_jax.experiment.incremental.tasks import (
-    TaskSequence,
+    ClassTasks,
     class_order,
     require_test_images,
     task_sizes,
 )
-from spma_jax.experiment.plan import MethodPlan, Plan
-from spma_jax.incremental.run import Run, build_strategy, model_folder
-from spma_jax.incremental.strategy import Strategy, train_phases
-from spma_jax.incremental.task_training import TURNS
-from spma_jax.model.cross_validation import can_cross_validate, folds_of
+from spma_jax.experiment.plan import Plan
+from spma_jax.experiment.protocol import Protocol, Sequence
+from spma_jax.method import Sgd
+from spma_jax.model.calibration import Calibration, joined
+from spma_jax.model.cross_validation import Scored, cross_validated, folds_of
+from spma_jax.model.learner import Learner
+from spma_jax.model.scoring import Scorer, require_several_classes
+from spma_jax.model.state import State
 from spma_jax.settings.incremental import IncrementalSettings
-from spma_jax.storage import checkpoints
-from spma_jax.system.errors import UsageError
-from spma_jax.training.devices import Devices
-from spma_jax.training.loop import Trained, Trainer
-
-__all__ = ["Experiment", "model_folder", "predictor", "read_data", "training"]
+from spma_jax.storage.records import Json
+from spma_jax.system.errors import DivergedError
+from spma_jax.training.task import Task
 
 
-def read_data(settings: IncrementalSettings) -> tuple[Domain, dict[str, str]]:
-    domain = read_images(settings.data, settings.model.stem)
-    return domain, {"data.source": fingerprint(domain)}
+class Incremental(Protocol):
+    first_number, kept_folder = 1, "{}/kept"
 
-
-def predictor(_: Any, plan: Callable[[], MethodPlan], shape: Any, classes: int) -> Strategy:
-    return build_strategy(plan(), shape, classes)
-
-
-def training(plan: MethodPlan, shape: tuple[int, ...], is_update: bool) -> Any:
-    strategy = build_strategy(plan, shape, 2)
-    phases = [strategy.first] * (not is_update)
-    phases += strategy.later  # With one task, the model stores them for its updates.
-    trained = [
-        phase if phase.anti_collapse else replace(phase, anti_collapse_beta=1.0)
-        for phase in phases
-        if phase.epochs
-    ]
-    places = plan.preset._replay_size(plan.settings)
-    return trained, strategy.network, getattr(strategy, "classifier", None), places
-
-
-class Experiment:
-    """Creating one checks the plan against the devices, and writes nothing."""
-
-    def __init__(self, plan: Plan, devices: Devices) -> None:
-        self._plan, self._strategies = plan, {}
-        self._classes = sum(task_sizes(plan.settings, len(plan.data.class_names)))
-        for name, method in plan.methods.items():
-            shape = plan.stored_shape(method)
-            self._strategies[name] = strategy = build_strategy(method, shape, self._classes)
-            if strategy.first.rotation:
-                _check_rotation(strategy.first.batch_size, devices, shape)
-            strategy.check_batches(name, devices)
-            strategy.check_memory(name)
+    def __init__(self, plan: Plan) -> None:
+        super().__init__(plan)
+        self._settings = settings = cast(IncrementalSettings, plan.settings)
+        self.num_classes = sum(task_sizes(settings, len(plan.data.class_names)))
         for seed in plan.runs:
-            require_test_images(plan.settings, plan.data, seed)
+            require_test_images(settings, plan.data, seed)
 
-    def steps(self, seed: int, methods: Sequence[str]) -> int:
-        # Counting needs only the labels, and so neither copies images nor computes features.
-        data = self._data
-        train, test = (
-            replace(split, inputs=np.empty((len(split.labels), 0)))
-            for split in (data.train, data.test)
-        )
-        every = self._runs(seed, methods, replace(data, train=train, test=test))
-        runs = [run for run in every if not run.sharing.follows]
-        tasks = range(self._plan.settings.num_tasks)
-        phases = {p.folder: p.task.steps for run in runs for t in tasks for p in run.phases(t)}
-        return sum(phases.values())
+    @staticmethod
+    def read_data(settings: IncrementalSettings) -> tuple[Domain, dict[str, str]]:
+        domain = read_images(settings.data, settings.model.stem)
+        return domain, {"data.source": fingerprint(domain)}
 
-    def compute_features(self) -> None:
-        _ = self._features
-
-    def describe(self) -> dict[str, Any]:
-        """As `Domain.describe`, with only the test images of the classes that a run learns."""
-        settings, data = self._plan.settings, self._plan.data
+    def describe(self, learners: list[Learner]) -> Json:
+        """Returns `Domain.describe`, with only the test images of the classes that a run learns."""
+        settings, data = self._settings, self.plan.data
         orders = [class_order(settings, data.class_names, seed) for seed in settings.seeds]
 
         def count(labels: np.ndarray) -> int | str:
-            counts = {int(np.isin(labels, order[: self._classes]).sum()) for order in orders}
+            counts = {int(np.isin(labels, order[: self.num_classes]).sum()) for order in orders}
             return min(counts) if len(counts) == 1 else f"{min(counts)} to {max(counts)}"
 
-        uses_folds = [
-            data.is_reserve and self._cross_validates(m) for m in self._plan.methods.values()
-        ]
+        uses_folds = [data.is_reserve and learner.keeps_only_sums for learner in learners]
         scored_on = [] if all(uses_folds) else [[count(data.test.labels), data.test_origin]]
         if any(uses_folds):
             whole = self._data.rejoined()
             folds = folds_of(whole.train.labels, np.asarray(whole.train.digests))
             scored_on.append([count(whole.train.labels[folds >= 0]), "cross-validated"])
             data = whole if all(uses_folds) else data
-        return data.describe() | {"scored_on": scored_on, "learned": self._classes}
+        return data.describe() | {"scored_on": scored_on, "learned": self.num_classes}
 
-    def has_models(self, workdir: Path, seed: int, method: str) -> bool:
-        """Whether a finished run can be exported. If not, `run` then rebuilds what is lost."""
-        folder, last = model_folder(workdir, seed, method), self._plan.settings.num_tasks
-        earlier = range(1, last) if self._plan.settings.keep_tasks else ()
-        if any(checkpoints.is_lost(checkpoints.task_folder(folder, n)) for n in earlier):
-            checkpoints.delete(folder)  # Only learning the tasks again passes through that model.
-            return False
-        saved = checkpoints.latest_intact(folder)
-        return saved is not None and saved.step == last
-
-    def run(self, trainer: Trainer, seed: int, methods: Sequence[str]) -> Iterator[dict[str, Any]]:
-        """Yields each method's entry for results.json as it finishes."""
-        firsts: dict[str, Trained] = {}
-        for run in self._runs(seed, methods):
-            (phase,) = run.phases(0)
-            if phase.folder not in firsts:
-                firsts[phase.folder] = train_phases(trainer, [phase], None)
-            model, history = run.learn(trainer, firsts[phase.folder])
-            names = np.array(self._plan.data.class_names)[run.sequence.order]
-            tasks = [names[run.sequence.task_of_class == t].tolist() for t in range(len(history))]
-            order = {"class_order": run.sequence.order.tolist(), "tasks": tasks}
-            stored = sum(a.nbytes for a in jax.tree.leaves(run.strategy.learned_memory(model)))
-            cost = {} if run.plan.preset.revisits_old_tasks else {"stored_bytes": stored}
-            yield evaluation.summarise(history) | order | cost | run.example_counts()
-        checkpoints.delete(run.sharing.folder(trainer))
-
-    def _runs(
-        self, seed: int, methods: Sequence[str], given: Domain | None = None
-    ) -> Iterator[Run]:
-        plans = [self._plan.methods[name] for name in methods]
-        for plan, sharing in zip(plans, SharedNetworks.among(plans, seed), strict=True):
-            data = given or (self._features if plan.settings.stores_features else self._data)
-            if data.is_reserve and self._cross_validates(plan):
-                data = replace(data.rejoined(), test_origin="cross-validated")
-            sequence = TaskSequence(plan, data, seed, _starting_weights(self._plan, plan))
-            yield Run(plan, seed, self._strategies[plan.name], sequence, sharing)
-
-    def _cross_validates(self, method: MethodPlan) -> bool:
-        return can_cross_validate(method, self._plan.stored_shape(method))
+    def sequence(self, learner: Learner, seed: int, *, to_count: bool = False) -> Sequence:
+        data = (
+            self._features
+            if learner.recipe.settings.stores_features and not to_count
+            else self._data
+        )
+        if to_count:
+            train, test = (
+                replace(s, inputs=np.empty((len(s.labels), 0))) for s in (data.train, data.test)
+            )
+            data = replace(data, train=train, test=test)
+        if data.is_reserve and learner.keeps_only_sums:
+            data = replace(data.rejoined(), test_origin="cross-validated")
+        return ClassSequence(learner, ClassTasks(learner, data, seed))
 
     @functools.cached_property
     def _data(self) -> Domain:
-        data = self._plan.data
+        data = self.plan.data
         test = data.test.digested() if data.is_reserve else data.test
         return replace(data, train=data.train.digested(), test=test)
 
     @functools.cached_property
     def _features(self) -> Domain:
         """The data as the frozen backbone's features, without the classes that no seed learns."""
-        settings, data, extractor = self._plan.settings, self._data, self._plan.extractor
-        orders = [class_order(settings, data.class_names, seed) for seed in self._plan.runs]
-        used = np.array(orders)[:, : self._classes]
+        data, extractor = self._data, self.plan.backbone.extractor
+        orders = [class_order(self._settings, data.class_names, seed) for seed in self.plan.runs]
+        used = np.array(orders)[:, : self.num_classes]
         splits = data.train, data.test
         train, test = (split.take(np.flatnonzero(np.isin(split.labels, used))) for split in splits)
         assert extractor is not None
         return extractor.domain(replace(data, train=train, test=test))
 
 
-def _starting_weights(plan: Plan, method: MethodPlan) -> Any:
-    weights, model = plan.starting_weights(method), method.settings.model
-    is_trained_vit = model.pretrained and model.is_transformer and model.trainable == "all"
-    if not (method.preset.resets_last_norm and is_trained_vit):
-        return weights
-    norm = {"scale": np.ones(model.width, np.float32), "bias": np.zeros(model.width, np.float32)}
-    return {"params": weights["params"] | {"norm": norm}}
+class ClassSequence(Sequence):
+    def __init__(self, learner: Learner, tasks: ClassTasks) -> None:
+        super().__init__(learner, tasks.seed, tasks.count)
+        self._tasks, self._settings = tasks, tasks.settings
+        self._folded: dict[int, Scored] | None = None
+
+    def task(self, index: int) -> Task:
+        return self._tasks.task(index, self.learner.method.revisits_old_tasks)
+
+    def learned(self, index: int) -> Learned:
+        return self._tasks.learned(index)
+
+    def place(self, index: int) -> tuple[str, str]:
+        seed, position = self.seed, f"task {index + 1} of {self.count}"
+        if index == 0:
+            return f"seed{seed}/first/{_first_task_name(self.learner)}", f"seed {seed}, {position}"
+        return f"seed{seed}/{self.name}/task{index + 1}", f"seed {seed}, {self.name}, {position}"
+
+    def score(self, index: int, before: State | None, state: State) -> Json:
+        tasks, scorer = self._tasks, Scorer(self.learner.traced, state)
+        rows = tasks.test_rows(index)
+        if tasks.test_origin == "cross-validated":
+            guessed, labels, _ = self._cross_validated(state)[index]
+            _, finite = scorer.guesses(self.task(index).train, np.arange(1))
+        else:
+            labels = np.asarray(tasks.test.labels)[rows]
+            guessed, finite = scorer.guesses(tasks.test, rows)
+        if finite.min() < np.sum(tasks.task_of_class <= index):
+            raise DivergedError(
+                f"seed {self.seed}, {self.name}, task {index + 1} of {self.count} has non-finite scores"
+            )
+        if index == self.count - 1:
+            require_several_classes(guessed, labels, f"seed {self.seed}, {self.name}")
+        found: Json = {}
+        if self._settings.diagnostics:
+            found = evaluation.diagnose(self.learner, tasks, index, before, state)
+            if index and len(rows):
+                margins, is_new = (
+                    evaluation.margins(scorer, tasks.test, rows),
+                    tasks.task_of_class == index,
+                )
+                found |= diagnostics.old_against_new(guessed, margins, labels, is_new)
+        return evaluation.task_accuracies(guessed, labels, tasks.task_of_class) | {
+            "diagnostics": found
+        }
+
+    def calibration(self, index: int, state: State) -> Calibration | None:
+        tasks, scorer = self._tasks, Scorer(self.learner.traced, state)
+        folded = self._cross_validated(state).get(index) if self.learner.keeps_only_sums else None
+        if tasks.test_origin == "held-out":
+            held_out = scorer.calibration(tasks.test, tasks.test_rows(index))
+        else:
+            held_out = joined(*(scorer.calibration(*each) for each in tasks.held_out_so_far(index)))
+        return joined(folded and folded.calibration, held_out)
+
+    def summary(self, history: list[Json], state: State, workdir: Path) -> Json:
+        tasks, entry = self._tasks, evaluation.summarise(history)
+        names = np.array(tasks.class_names)[tasks.order]
+        entry["class_order"] = tasks.order.tolist()
+        entry["tasks"] = [names[tasks.task_of_class == t].tolist() for t in range(self.count)]
+        if not self.learner.method.revisits_old_tasks:
+            entry["stored_bytes"] = sum(
+                a.nbytes for a in jax.tree.leaves((state.memory, state.replay))
+            )
+        held_out = sum(len(tasks.held_out(index)) for index in range(self.count))
+        held_out += len(tasks.test.labels) if tasks.test_origin == "held-out" else 0
+        learned = len(tasks.learned(self.count - 1).labels)
+        return entry | {"learned_examples": learned, "held_out_examples": held_out}
+
+    def _cross_validated(self, state: State) -> dict[int, Scored]:
+        """Returns the left-out examples after each task that is scored or calibrated by them."""
+        if self._folded is None:
+            every = range(self.count)
+            is_each = self._tasks.test_origin == "cross-validated" or self._settings.keep_tasks
+            tasks = [(self.task(index), self._tasks.folds(index)) for index in every]
+            self._folded = cross_validated(
+                self.learner, state.network, None, tasks, every if is_each else every[-1:]
+            )
+        return self._folded
 
 
-def _check_rotation(batch_size: int, devices: Devices, shape: tuple[int, ...]) -> None:
-    if shape[0] != shape[1]:
-        raise UsageError(f"rotation needs square images, but these are {shape[0]}x{shape[1]}")
-    if batch_size % (TURNS * devices.size):
-        raise UsageError(
-            f"batch_size is {batch_size}, but with rotation it must be a multiple of "
-            f"{TURNS * devices.size}: {TURNS} turns of each image on each device"
-        )
+def _first_task_name(learner: Learner) -> str:
+    """Returns a name that spells out all that the first task reads, so that methods can share it."""
+    recipe, first, layers = learner.recipe, learner.first, learner.method.layers()
+    holdout, examples = recipe.preset["holdout"], recipe.preset["holdout_examples"]
+    parts = [f"holdout{holdout}", f"or{examples}" if examples and not holdout else ""]
+    if first is None:
+        parts.append("untrained")
+    elif recipe.digest and (
+        learner.method.overrides("first_phase") or learner.method.overrides("layers")
+    ):
+        parts.append(recipe.name)  # A user's code may have changed anything.
+    else:
+        optimizer = cast(Sgd, first.optimizer)
+        parts.append("fresh_norm" if layers.resets_last_norm else "")
+        parts.append(f"adam{optimizer.learning_rate}" if optimizer.adam else "")
+        parts += [
+            "rotation" if first.rotation else "",
+            "anti_collapse" if first.anti_collapse else "",
+        ]
+        parts.append("" if layers.projection else f"{layers.head.kind}{layers.head.temperature}")
+    return "-".join(filter(None, parts)) + recipe.folder_suffix()

@@ -1,24 +1,25 @@
 """The incremental protocol's data: one seed's class order, cut into tasks."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import cast
 
 import numpy as np
 
 from spma_jax.data.arrays import Domain, Split, first_per_class, share_per_class
-from spma_jax.data.dataset import Dataset, View
+from spma_jax.data.dataset import Dataset
 from spma_jax.data.groups import in_whole_groups
 from spma_jax.data.learned import Learned
-from spma_jax.experiment.plan import MethodPlan
 from spma_jax.model.cross_validation import folds_of
+from spma_jax.model.learner import Learner
 from spma_jax.settings.incremental import IncrementalSettings
 from spma_jax.system.errors import UsageError
-from spma_jax.training.procedure import Task, derive_rng, derive_seed
+from spma_jax.training.task import Task, derive_rng
 
 
 def task_sizes(settings: IncrementalSettings, available: int) -> list[int]:
-    """The number of classes in each task. Where they do not divide, earlier tasks get more."""
+    """Returns the number of classes in each task. Earlier tasks get any that are left over."""
     total = settings.data.num_classes or available
     if sizes := list(settings.task_sizes):
         if (
@@ -42,7 +43,7 @@ def task_sizes(settings: IncrementalSettings, available: int) -> list[int]:
 
 
 def class_order(settings: IncrementalSettings, names: Sequence[str], seed: int) -> np.ndarray:
-    """The source's classes, in the order that they are learned."""
+    """Returns the source's classes, in the order that they are learned."""
     data, available = settings.data, len(names)
     if data.class_order == "seed":
         return np.random.RandomState(seed).permutation(available)
@@ -54,25 +55,25 @@ def class_order(settings: IncrementalSettings, names: Sequence[str], seed: int) 
 
 
 def require_test_images(settings: IncrementalSettings, domain: Domain, seed: int) -> None:
-    """A class of one image has none, and so cannot fill a task on its own."""
+    """Refuses a task with no test image, such as one whose only class has one image."""
     names, sizes = domain.class_names, task_sizes(settings, len(domain.class_names))
     for classes in np.split(class_order(settings, names, seed), np.cumsum(sizes))[:-1]:
         if not np.isin(classes, domain.test.labels).any():
             raise UsageError(f"the task of {[names[k] for k in classes[:10]]} has no test image")
 
 
-class TaskSequence:
+class ClassTasks:
     """One seed's tasks, which count from 0. Labels count the classes in the order of learning."""
 
-    def __init__(self, plan: MethodPlan, domain: Domain, seed: int, pretrained: Any = None) -> None:
-        self._settings = settings = plan.settings
-        self._preset, self._seed, self._pretrained = plan.preset, seed, pretrained
-        self.test_origin, self.input_shape = domain.test_origin, domain.input_shape
+    def __init__(self, learner: Learner, domain: Domain, seed: int) -> None:
+        self.settings = settings = cast(IncrementalSettings, learner.recipe.settings)
+        self._learner, self.seed = learner, seed
+        self.test_origin, self.class_names = domain.test_origin, domain.class_names
         sizes = task_sizes(settings, len(domain.class_names))
         order = class_order(settings, domain.class_names, seed)
         self.order, place = order[: sum(sizes)], np.argsort(order).astype(np.int32)
         self.task_of_class = np.repeat(np.arange(len(sizes)), sizes)
-        self._view = View.for_training(settings.data, domain.input_shape)
+        self.count = len(sizes)
         self._train = replace(domain.train, labels=place[domain.train.labels], paths=None)
         self._test = Split(domain.test.inputs, place[domain.test.labels])
         self._rows = [
@@ -80,12 +81,17 @@ class TaskSequence:
             for index in range(len(sizes))
         ]
 
-    def test_data(self) -> Dataset:
-        used = np.flatnonzero(self._test.labels < len(self.order))
-        return self._dataset(self._test.take(used)).on_device().unaugmented()
+    @functools.cached_property
+    def test(self) -> Dataset:
+        used = self._test.take(np.flatnonzero(self._test.labels < len(self.order)))
+        return Dataset.of(used, self._learner.view).on_device().unaugmented()
+
+    def test_rows(self, last: int) -> np.ndarray:
+        """Returns the rows of `test` that are of the tasks up to that one."""
+        return np.flatnonzero(self.task_of_class[np.asarray(self.test.labels)] <= last)
 
     def task(self, index: int, with_earlier: bool = False) -> Task:
-        """That task's data, on the host. It holds earlier tasks' images only if asked to."""
+        """Returns that task's data, on the host, and only if asked the earlier tasks' too."""
         indices = range(index + 1) if with_earlier else [index]
         rows = np.concatenate([self._rows[i] for i in indices])
         held_out = np.concatenate([self._rows[i][self.held_out(i)] for i in indices])
@@ -94,36 +100,35 @@ class TaskSequence:
         capacity = sizes[0] if index == 0 else sum(sizes) if with_earlier else max(sizes[1:])
         is_everything = np.array_equal(rows, np.arange(len(self._train.labels)))
         data = self._train if is_everything else self._train.take(np.resize(rows, capacity))
-        return Task(
-            self._dataset(data),
-            np.flatnonzero(~np.isin(rows, held_out)),
-            self._settings.epochs,
-            self._settings.batch_size,
-            derive_seed(self._seed, f"task {index}"),
-            drop_last=True,
-            pretrained=self._pretrained,
-        )
+        learned = np.flatnonzero(~np.isin(rows, held_out))
+        return self._learner.task(Dataset.of(data, self._learner.view), learned, index, self.seed)
+
+    def held_out_so_far(self, last: int) -> Iterator[tuple[Dataset, np.ndarray]]:
+        """Yields the data and the `held_out` rows of each task up to that one that has any."""
+        for index in range(last + 1):
+            if len(rows := self.held_out(index)):
+                yield self.task(index).train.unaugmented().on_device(), rows
 
     def held_out(self, index: int) -> np.ndarray:
-        """The rows of the task's data that are not learned from."""
-        own, preset = self._examples(index), self._preset
-        rng = derive_rng(self._seed, f"held out {index}")
-        if preset.holdout or self.test_origin == "held-out":  # That hold-out calibrates too.
-            rows = share_per_class(own.labels, preset.holdout, rng)
+        """Returns the rows of the task's data that are not learned from."""
+        own, preset = self._examples(index), self._learner.recipe.preset
+        rng = derive_rng(self.seed, f"held out {index}")
+        if preset["holdout"] or self.test_origin == "held-out":  # That hold-out calibrates too.
+            rows = share_per_class(own.labels, preset["holdout"], rng)
         else:
             sizes, total = np.bincount(own.labels), sum(map(len, self._rows))
-            counts = np.minimum(-(-sizes * preset.holdout_examples // total), sizes // 10)
+            counts = np.minimum(-(-sizes * preset["holdout_examples"] // total), sizes // 10)
             rows = first_per_class(own.labels, counts, rng)
-        is_grouped = self._settings.data.group_equal and len(rows)
+        is_grouped = self.settings.data.group_equal and len(rows)
         return in_whole_groups(rows, own.digests, own.labels) if is_grouped else rows
 
     def folds(self, index: int) -> np.ndarray:
-        """The fold of each row that the task learns from."""
+        """Returns the fold of each row that the task learns from."""
         own = self._learned_in(index)
         return folds_of(own.labels, own.digests)
 
     def learned(self, last: int) -> Learned:
-        """The examples that are learned up to that task."""
+        """Returns the examples that are learned up to that task."""
         return Learned.of(*map(self._learned_in, range(last + 1)))
 
     def _learned_in(self, index: int) -> Learned:
@@ -132,6 +137,3 @@ class TaskSequence:
     def _examples(self, index: int) -> Learned:
         rows = self._rows[index]
         return Learned(np.asarray(self._train.digests)[rows], self._train.labels[rows])
-
-    def _dataset(self, split: Split) -> Dataset:
-        return Dataset.of(split, self._view)

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from spma_jax.data.arrays import Domain, fingerprint, row_digests
+from spma_jax.data.arrays import Domain, Inputs, fingerprint, row_digests
 from spma_jax.data.dataset import Dataset, View
 from spma_jax.data.labels import matched
 from spma_jax.data.readers.embedded import ribbon_domains
@@ -14,9 +14,10 @@ from spma_jax.data.selection import selected, unlearned
 from spma_jax.data.sources import read_images, read_more
 from spma_jax.settings.run import DataSettings
 from spma_jax.settings.shift import ShiftSettings
+from spma_jax.storage.records import Json
 from spma_jax.system.errors import UsageError
 from spma_jax.training.extraction import Extractor
-from spma_jax.training.procedure import derive_seed
+from spma_jax.training.task import derive_seed
 
 
 class Splits(NamedTuple):
@@ -39,8 +40,8 @@ class ShiftData:
     float_range: tuple[float, ...] = ()  # of the old domain
     is_synthetic: bool = False  # The new domain is the old one's images, shifted.
 
-    def describe(self) -> dict[str, Any]:
-        """As `Domain.describe`, and the counts of the images that each shift adds."""
+    def describe(self) -> Json:
+        """Returns `Domain.describe`, and the counts of the images that each shift adds."""
         domains, classes = (self.old, *self.new), len(self.class_names)
         old, *new = (np.bincount(d.train.labels, minlength=classes).tolist() for d in domains)
         sizes = [len(splits.test.labels) for splits in domains]
@@ -55,11 +56,11 @@ class ShiftData:
         return self.old.train.inputs.shape[1:]
 
     @property
-    def first_inputs(self) -> Any:
+    def first_inputs(self) -> Inputs:
         return self.old.train.inputs
 
     def seeded(self, seed: int) -> "ShiftData":
-        """The same arrays, with this run seed's draw of the synthetic shift's noise."""
+        """Returns the same arrays, with this run seed's draw of the synthetic shift's noise."""
         train_seed, test_seed = (derive_seed(seed, f"new {split}") for split in Splits._fields)
         new = (Splits(a.replace(seed=train_seed), b.replace(seed=test_seed)) for a, b in self.new)
         return replace(self, new=tuple(new))
@@ -73,7 +74,7 @@ class ShiftData:
 
 
 def read_data(settings: ShiftSettings) -> tuple[ShiftData, dict[str, str]]:
-    """The data, and a digest of it for each field that names some."""
+    """Returns the data, and a digest of it for each field that names some."""
     data, is_ribbon = settings.data, settings.data.source == "ribbon"
     if is_ribbon:
         old, *new = (selected(domain, data) for domain in ribbon_domains())

@@ -1,19 +1,23 @@
 """Scores a student of the shift protocol against its first teacher."""
 
 import statistics
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple, cast
 
 import jax
 import numpy as np
 
 from spma_jax import metrics
+from spma_jax.charts import build_chart_memory
 from spma_jax.data.arrays import sample_per_class
 from spma_jax.data.dataset import Dataset
 from spma_jax.experiment.shift.domains import ShiftData
-from spma_jax.networks.architectures import Outputs
-from spma_jax.shift.anchors import Anchors
-from spma_jax.training.inference import accuracy
+from spma_jax.method import Network
+from spma_jax.model.learner import Learner
+from spma_jax.model.state import State
+from spma_jax.settings.shift import ShiftSettings
+from spma_jax.storage.records import Json
+from spma_jax.system.errors import DivergedError
+from spma_jax.training.inference import features_of, map_rows
 
 _COMPARED_PER_CLASS = 200
 _SUPPORT_PER_CLASS = 80
@@ -25,6 +29,11 @@ _correlation = jax.jit(metrics.pairwise_distance_correlation)
 _support_inclusion = jax.jit(metrics.support_inclusion)
 
 
+class Outputs(NamedTuple):
+    features: np.ndarray
+    logits: np.ndarray
+
+
 class Outcome(NamedTuple):
     """One network's outputs on every test set."""
 
@@ -32,26 +41,30 @@ class Outcome(NamedTuple):
     new: tuple[Outputs, ...]
 
     @classmethod
-    def of(cls, network: Callable[[Dataset], Outputs], data: ShiftData) -> "Outcome":
-        return cls(network(data.old.test), tuple(network(domain.test) for domain in data.new))
+    def of(cls, network: Network, data: ShiftData) -> "Outcome":
+        old, *new = (
+            Outputs(*map_rows(_outputs, (), network, d.test)) for d in (data.old, *data.new)
+        )
+        return cls(old, tuple(new))
+
+
+def _outputs(network: Network, inputs: jax.Array) -> tuple[jax.Array, jax.Array]:
+    features = network.features(inputs)
+    return features, network.logits(features)
 
 
 def domain_accuracies(outcome: Outcome, data: ShiftData) -> list[float]:
     pairs = zip((outcome.old, *outcome.new), (data.old, *data.new), strict=True)
-    return [accuracy(outputs.logits, domain.test.labels) for outputs, domain in pairs]
+    return [float(np.mean(own.logits.argmax(1) == np.asarray(d.test.labels))) for own, d in pairs]
 
 
-def score_student(
-    teacher: Outcome, student: Outcome, on_anchors: np.ndarray, anchors: Anchors, data: ShiftData
-) -> dict[str, float]:
-    """A run's metrics. `on_anchors` is the student's features of the first teacher's `anchors`."""
+def score_student(teacher: Outcome, student: Outcome, data: ShiftData) -> dict[str, float]:
+    """Returns a run's metrics on the test sets."""
     old_before = domain_accuracies(teacher, data)[0]
     old_after, *new = domain_accuracies(student, data)
     new_after = statistics.fmean(new)
     compared = sample_per_class(np.asarray(data.old.test.labels), _COMPARED_PER_CLASS)
     on_test = teacher.old.features[compared], student.old.features[compared]
-    supported = sample_per_class(np.asarray(data.new[-1].test.labels), _SUPPORT_PER_CLASS)
-    new_features = student.new[-1].features[supported]
     return {
         "old_before": old_before,
         "old_after": old_after,
@@ -62,14 +75,32 @@ def score_student(
         "distance_correlation": float(_correlation(*on_test)),
         "compatibility_before": _compatibility(teacher, teacher, data),
         "compatibility": _compatibility(teacher, student, data),
-        "support_inclusion": float(_support_inclusion(new_features, anchors.charts)),
-        "anchor_cka": float(_cka(anchors.teacher.features, on_anchors)),
-        "anchor_distance_correlation": float(_correlation(anchors.teacher.features, on_anchors)),
+    }
+
+
+def score_on_anchors(
+    learner: Learner, teacher: State, student: State, outcome: Outcome, data: ShiftData, seed: int
+) -> dict[str, float]:
+    """Returns the metrics that rest on the teacher's stored examples. `outcome` is the student's."""
+    assert teacher.replay is not None
+    stored = teacher.replay.data(learner.view).unaugmented()
+    old, new = (features_of(state.network, stored) for state in (teacher, student))
+    if not np.isfinite(old).all():
+        raise DivergedError(f"the teacher of seed {seed} has non-finite features")
+    own = cast(ShiftSettings, learner.recipe.settings).anchors
+    charts = build_chart_memory(
+        old, num_charts=own.num_charts, rank=own.chart_rank, eps=own.chart_eps or None, seed=seed
+    )
+    supported = sample_per_class(np.asarray(data.new[-1].test.labels), _SUPPORT_PER_CLASS)
+    return {
+        "support_inclusion": float(_support_inclusion(outcome.new[-1].features[supported], charts)),
+        "anchor_cka": float(_cka(old, new)),
+        "anchor_distance_correlation": float(_correlation(old, new)),
     }
 
 
 def _compatibility(teacher: Outcome, querying: Outcome, data: ShiftData) -> float:
-    """How well the new domains' test images search the teacher's index of the old ones."""
+    """Returns how well the new domains' test images search the teacher's index of the old ones."""
 
     def some(outputs: Outputs, test: Dataset) -> tuple[np.ndarray, np.ndarray]:
         rows = sample_per_class(labels := np.asarray(test.labels), _COMPARED_PER_CLASS)
@@ -90,7 +121,10 @@ def recall_at_1(
     *,
     leave_one_out: bool,
 ) -> float:
-    """By the smallest angle. With `leave_one_out`, no query may find the row of its own number."""
+    """Returns the share of queries whose nearest row, by angle, has their label.
+
+    With `leave_one_out`, no query may find the row of its own number.
+    """
     gallery = gallery / np.maximum(np.linalg.norm(gallery, axis=1, keepdims=True), 1e-12)
     nearest = []
     for start in range(0, len(queries), _QUERIES_AT_ONCE):
@@ -101,8 +135,8 @@ def recall_at_1(
     return float(np.mean(gallery_labels[np.concatenate(nearest)] == query_labels))
 
 
-def feature_view(teacher: Outcome, student: Outcome, data: ShiftData) -> dict[str, Any]:
-    """Some old and newest test features, on the two principal axes of the teacher's old ones."""
+def feature_view(teacher: Outcome, student: Outcome, data: ShiftData) -> Json:
+    """Returns some old and newest test features, on the two main axes of the teacher's old ones."""
     labels = [np.asarray(domain.test.labels) for domain in (data.old, data.new[-1])]
     # The newest domain's classes come first, since it may lack some.
     every = np.arange(len(data.class_names))
@@ -112,7 +146,7 @@ def feature_view(teacher: Outcome, student: Outcome, data: ShiftData) -> dict[st
     mean = teacher.old.features[old].mean(0, np.float64)
     axes = np.linalg.svd(teacher.old.features[old] - mean)[2][:2].T
 
-    def seen_by(outcome: Outcome) -> dict[str, Any]:
+    def seen_by(outcome: Outcome) -> Json:
         features = {"old": outcome.old.features[old], "new": outcome.new[-1].features[new]}
         points = {name: np.nan_to_num((rows - mean) @ axes) for name, rows in features.items()}
         return {name: rows.round(3).tolist() for name, rows in points.items()}

@@ -1,214 +1,155 @@
 """The shift protocol: one teacher for each seed on the old data, then each method on the new."""
 
 import functools
-from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import cast
 
 import numpy as np
 
-from spma_jax.data.arrays import row_digests, share_per_class
+from spma_jax.data.arrays import row_digests
 from spma_jax.data.learned import Learned
-from spma_jax.experiment.plan import MethodPlan, Plan
-from spma_jax.experiment.shift.domains import ShiftData, read_data
-from spma_jax.experiment.shift.evaluation import (
-    Outcome,
-    domain_accuracies,
-    feature_view,
-    score_student,
-)
+from spma_jax.experiment.plan import Plan
+from spma_jax.experiment.protocol import Protocol, Sequence
+from spma_jax.experiment.shift import domains, evaluation
+from spma_jax.experiment.shift.domains import ShiftData
+from spma_jax.experiment.shift.evaluation import Outcome
 from spma_jax.model.calibration import Calibration, as_json, joined
+from spma_jax.model.learner import Learner
+from spma_jax.model.recipe import Recipe
+from spma_jax.model.scoring import require_several_classes
+from spma_jax.model.state import State
 from spma_jax.settings.shift import ShiftSettings
-from spma_jax.shift.anchors import Buffer
-from spma_jax.shift.student import Student
-from spma_jax.shift.teacher import Teacher
 from spma_jax.storage import checkpoints
-from spma_jax.storage.records import write_json
+from spma_jax.storage.records import Json, write_json
 from spma_jax.system import hosts
-from spma_jax.system.errors import UsageError
-from spma_jax.training.devices import Devices
-from spma_jax.training.inference import require_several_classes
-from spma_jax.training.loop import Phase, Trained, Trainer
-from spma_jax.training.procedure import Learner, Task, derive_rng, derive_seed
-
-__all__ = ["Experiment", "model_folder", "predictor", "read_data", "training"]
-
-_UNREAD_BY_THE_ANCHORS = ("epochs", "learning_rate", "losses.", "anchors.batch_size")
-_UNREAD_BY_THE_TEACHER = (*_UNREAD_BY_THE_ANCHORS, "anchors.")
+from spma_jax.training.replay import StoredExamples
+from spma_jax.training.task import Task, derive_rng
 
 
-def predictor(settings: ShiftSettings, _: Any, shape: tuple[int, ...], classes: int) -> Teacher:
-    """Every method predicts as the teacher does, and so needs no code of a user's for that."""
-    return Teacher.of(settings, shape, classes)
-
-
-def training(plan: MethodPlan, shape: tuple[int, ...], is_update: bool) -> Any:
-    settings, teacher = plan.settings, Teacher.of(plan.settings, shape, 2)
-    first = None if is_update else (teacher, settings.teacher_epochs, settings.teacher_holdout)
-    rates = settings.learning_rate, settings.weight_decay
-    schedule = settings.epochs, settings.batch_size
-    return first, teacher.model, rates, schedule, settings.anchors, settings.losses
-
-
-def model_folder(workdir: Path, seed: int, method: str) -> Path:
+class Shift(Protocol):
     # The method's own folder is a phase's, and Orbax allows nothing else in it.
-    return workdir / "checkpoints" / f"seed{seed}" / f"{method}-kept"
+    first_number, kept_folder = 0, "{}-kept"
+    read_data = staticmethod(domains.read_data)
 
+    def __init__(self, plan: Plan) -> None:
+        super().__init__(plan)
+        self.num_classes = len(plan.data.class_names)
+        self.teachers: dict[str, Outcome] = {}  # the latest one, by its folder
 
-class Experiment:
-    """Creating one checks the plan against the devices, and writes nothing."""
+    def describe(self, learners: list[Learner]) -> Json:
+        return self.plan.data.describe()
 
-    def __init__(self, plan: Plan, devices: Devices) -> None:
-        self._plan, data = plan, plan.data
-        self._students = {
-            name: Student(method, plan.stored_shape(method), len(data.class_names), devices)
-            for name, method in plan.methods.items()
-        }
-        for student in self._students.values():
-            self._teacher_phase(student, 0, data)
-
-    def steps(self, seed: int, methods: Sequence[str]) -> int:
-        students = [self._students[name] for name in methods]
-        data = self._plan.data  # Counting computes no features.
-        phases = [self._teacher_phase(each, seed, data) for each in students]
-        tasks = [task for student in students for task in _shifts(student, data, seed)]
-        return sum(task.steps for task in (*{p.folder: p.task for p in phases}.values(), *tasks))
-
-    def compute_features(self) -> None:
-        _ = self._features
-
-    def describe(self) -> dict[str, Any]:
-        return self._plan.data.describe()
-
-    def has_models(self, workdir: Path, seed: int, method: str) -> bool:
-        """Whether a finished run can be exported. If not, `run` then rebuilds what is lost."""
-        last, teacher = (model_folder(workdir, seed, name) for name in (method, "teacher"))
-        earlier = range(1, len(self._plan.data.new)) if self._plan.settings.keep_tasks else ()
-        others = [checkpoints.task_folder(last, n) for n in earlier]
-        others += [teacher] * (
-            not self._students[method].plan.folder_suffix(_UNREAD_BY_THE_TEACHER)
+    def sequence(self, learner: Learner, seed: int, *, to_count: bool = False) -> Sequence:
+        is_features = learner.recipe.settings.stores_features and not to_count
+        return DomainSequence(
+            self, learner, (self._features if is_features else self.plan.data).seeded(seed), seed
         )
-        return bool(checkpoints.latest_intact(last)) and not any(map(checkpoints.is_lost, others))
 
-    def run(self, trainer: Trainer, seed: int, methods: Sequence[str]) -> Iterator[dict[str, Any]]:
-        """Yields each method's entry for results.json as it finishes."""
-        teachers = {}
-        for name in methods:
-            student = self._students[name]
-            data = self._data(student).seeded(seed)
-            phase, plan = self._teacher_phase(student, seed, data), student.plan
-            if phase.folder not in teachers:
-                teachers[phase.folder] = self._train_teacher(trainer, phase, student, seed)
-            (teacher, teacher_seconds), before = teachers[phase.folder]
-            model = _with_buffer(teacher, phase.task, plan.settings.anchors.per_class, seed)
-            folder = f"seed{seed}/anchors{plan.folder_suffix(_UNREAD_BY_THE_ANCHORS)}"
-            anchors = first_anchors = student.anchors(trainer, folder, model, seed)
-            seconds, outcomes = 0.0, [before]
-            for number, task in enumerate(_shifts(student, data, seed), 1):
-                folder, title = f"seed{seed}/{name}", f"seed {seed}, {name}"
-                title += f", shift {number} of {len(data.new)}" if data.new[1:] else ""
-                if number > 1:
-                    folder += f"-shift{number}"
-                    anchors = student.anchors(trainer, f"{folder}-anchors", model, seed)
-                shift = student.phase(folder, title, task)
-                model, spent = student.adapt(trainer, shift, model, anchors)
-                seconds += spent
-                outcomes.append(Outcome.of(functools.partial(student.teacher.outputs, model), data))
-                kept = model_folder(trainer.workdir, seed, name)
-                notes = _notes(plan.settings, outcomes[-1], data, number)
-                if number == len(data.new):
-                    _require_several_classes(outcomes[-1], data, f"seed {seed}, {name}")
-                else:
-                    kept = checkpoints.task_folder(kept, number)
-                if number == len(data.new) or plan.settings.keep_tasks:
-                    checkpoints.save(kept, 0, model, notes=notes, learned=self._learned(number))
-            path = trainer.workdir / f"logs/seed{seed}/{name}/features.json"
-            view = feature_view(before, outcomes[-1], data)
-            hosts.from_leader(functools.partial(write_json, path, view, indent=None))
-            on_anchors = student.teacher.outputs(model, first_anchors.data).features
-            yield {
-                "metrics": score_student(before, outcomes[-1], on_anchors, first_anchors, data),
-                "accuracy_matrix": [domain_accuracies(outcome, data) for outcome in outcomes],
-                "seconds": {"teacher": teacher_seconds, "student": seconds},
-            }
-
-    def _train_teacher(
-        self, trainer: Trainer, phase: Phase, student: Student, seed: int
-    ) -> tuple[Trained, Outcome]:
-        trained = trainer.fit(phase, None)
-        data = self._data(student).seeded(seed)
-        outcome = Outcome.of(functools.partial(student.teacher.outputs, trained.learner), data)
-        if phase.folder.endswith("/teacher"):  # the config's own, which can be exported
-            per_class = self._plan.settings.anchors.per_class
-            notes = _notes(self._plan.settings, outcome, data, 0)
-            model = _with_buffer(trained.learner, phase.task, per_class, seed)
-            folder = model_folder(trainer.workdir, seed, "teacher")
-            checkpoints.save(folder, 0, model, notes=notes, learned=self._learned(0))
-        return trained, outcome
-
-    def _learned(self, shifts: int) -> Learned:
-        return Learned.of(*self._examples[: shifts + 1])
+    def shared_models(self, workdir: Path, seed: int, recipe: Recipe) -> list[Path]:
+        """Returns the teacher's folder, if the method has the config's own teacher."""
+        return [] if _teacher_suffix(recipe) else [self.model_folder(workdir, seed, "teacher")]
 
     @functools.cached_property
-    def _examples(self) -> list[Learned]:
+    def examples(self) -> list[Learned]:
         """The training examples of each domain. A synthetic shift has none of its own."""
-        data = self._plan.data
-        domains = [data.old] if data.is_synthetic else [data.old, *data.new]
-        return [Learned(row_digests(d.train.inputs), np.asarray(d.train.labels)) for d in domains]
-
-    def _teacher_phase(self, student: Student, seed: int, data: ShiftData) -> Phase:
-        plan = student.plan
-        settings, train = plan.settings, data.old.train
-        labels = np.asarray(train.labels)
-        held = share_per_class(labels, settings.teacher_holdout, derive_rng(seed, "held out"))
-        if settings.teacher_holdout and not len(held):
-            raise UsageError(f"teacher_holdout={settings.teacher_holdout} holds out no image")
-        task = Task(
-            train,
-            np.setdiff1d(np.arange(len(labels)), held),
-            settings.teacher_epochs,
-            settings.batch_size,
-            derive_seed(seed, "teacher"),
-            held_out=train.unaugmented().take(held) if len(held) else None,
-            pretrained=self._plan.starting_weights(plan),
-        )
-        folder = f"seed{seed}/teacher{plan.folder_suffix(_UNREAD_BY_THE_TEACHER)}"
-        return Phase(folder, f"seed {seed}, teacher", student.teacher, task)
-
-    def _data(self, student: Student) -> ShiftData:
-        return self._features if student.plan.settings.stores_features else self._plan.data
+        data = self.plan.data
+        each = [data.old] if data.is_synthetic else [data.old, *data.new]
+        return [Learned(row_digests(d.train.inputs), np.asarray(d.train.labels)) for d in each]
 
     @functools.cached_property
     def _features(self) -> ShiftData:
-        assert self._plan.extractor is not None
-        return self._plan.data.as_features(self._plan.extractor)
+        assert self.plan.backbone.extractor is not None
+        return self.plan.data.as_features(self.plan.backbone.extractor)
 
 
-def _shifts(student: Student, data: ShiftData, seed: int) -> list[Task]:
-    return [student.task(domain.train, number, seed) for number, domain in enumerate(data.new, 1)]
+class DomainSequence(Sequence):
+    """The teacher's task, and then each shift. Each shift's student is the next one's teacher."""
+
+    def __init__(self, protocol: Shift, learner: Learner, data: ShiftData, seed: int) -> None:
+        super().__init__(learner, seed, 1 + len(data.new))
+        self._protocol, self._data, self._domains = protocol, data, (data.old, *data.new)
+        self._latest: Outcome | None = None
+
+    def task(self, index: int) -> Task:
+        train = self._domains[index].train
+        return self.learner.task(train, np.arange(len(train.labels)), index, self.seed)
+
+    def learned(self, index: int) -> Learned:
+        return Learned.of(*self._protocol.examples[: index + 1])
+
+    def place(self, index: int) -> tuple[str, str]:
+        seed = self.seed
+        if index == 0:
+            return (
+                f"seed{seed}/teacher{_teacher_suffix(self.learner.recipe)}",
+                f"seed {seed}, teacher",
+            )
+        folder = f"seed{seed}/{self.name}" + (f"-shift{index}" if index > 1 else "")
+        position = f", shift {index} of {self.count - 1}" if self.count > 2 else ""
+        return folder, f"seed {seed}, {self.name}{position}"
+
+    def start(self, first: State, workdir: Path) -> None:
+        """Scores the teacher, and saves it for export if it is the config's own."""
+        protocol, folder = self._protocol, self.place(0)[0]
+        if folder not in protocol.teachers:
+            protocol.teachers = {folder: Outcome.of(first.network, self._data)}
+        self._first, self._teacher = first, protocol.teachers[folder]
+        for kept in protocol.shared_models(workdir, self.seed, self.learner.recipe):
+            saved, origin = (
+                checkpoints.latest_intact(kept),
+                checkpoints.origin_of(first.network.params),
+            )
+            settings, task = cast(ShiftSettings, protocol.plan.settings), self.task(0)
+            notes = {"origin": origin, "calibration": as_json(self._calibration(0, self._teacher))}
+            if not (saved and saved.notes == notes):
+                rng = derive_rng(self.seed, "anchors")
+                stored = StoredExamples.of_domain(
+                    task.train, task.rows, settings.anchors.per_class, rng
+                )
+                checkpoints.save(
+                    kept, 0, first.replace(replay=stored).as_stored(), 0, notes, self.learned(0)
+                )
+
+    def score(self, index: int, before: State | None, state: State) -> Json:
+        self._latest = outcome = Outcome.of(state.network, self._data) if index else self._teacher
+        if index == self.count - 1:
+            guessed = [outputs.logits.argmax(1) for outputs in (outcome.old, *outcome.new)]
+            labels = np.concatenate([splits.test.labels for splits in self._domains])
+            require_several_classes(
+                np.concatenate(guessed), labels, f"seed {self.seed}, {self.name}"
+            )
+        return {"accuracies": evaluation.domain_accuracies(outcome, self._data)}
+
+    def calibration(self, index: int, state: State) -> Calibration | None:
+        return self._calibration(index, self._latest or Outcome.of(state.network, self._data))
+
+    def summary(self, history: list[Json], state: State, workdir: Path) -> Json:
+        data, teacher = self._data, self._teacher
+        student = self._latest or Outcome.of(state.network, data)
+        path = workdir / f"logs/seed{self.seed}/{self.name}/features.json"
+        view = evaluation.feature_view(teacher, student, data)
+        hosts.from_leader(functools.partial(write_json, path, view, indent=None))
+        metrics = evaluation.score_student(teacher, student, data)
+        metrics |= evaluation.score_on_anchors(
+            self.learner, self._first, state, student, data, self.seed
+        )
+        seconds = [record["seconds"] for record in history]
+        return {
+            "metrics": metrics,
+            "accuracy_matrix": [record["accuracies"] for record in history],
+            "seconds": {"teacher": seconds[0], "student": sum(seconds[1:])},
+        }
+
+    def _calibration(self, index: int, outcome: Outcome) -> Calibration | None:
+        each = zip((outcome.old, *outcome.new), self._domains, self._data.test_origins, strict=True)
+        parts = [
+            Calibration.of(outputs.logits, outputs.logits, splits.test.labels)
+            for outputs, splits, origin in list(each)[: index + 1]
+            if self.learner.recipe.settings.calibrate and origin == "held-out"
+        ]
+        return joined(*parts)
 
 
-def _require_several_classes(outcome: Outcome, data: ShiftData, title: str) -> None:
-    guessed = [outputs.logits.argmax(1) for outputs in (outcome.old, *outcome.new)]
-    labels = [splits.test.labels for splits in (data.old, *data.new)]
-    require_several_classes(np.concatenate(guessed), np.concatenate(labels), title)
-
-
-def _notes(
-    settings: ShiftSettings, outcome: Outcome, data: ShiftData, shifts: int
-) -> dict[str, Any]:
-    """The calibration on the hold-outs of the domains so far. No real test set is used."""
-    domains = zip(
-        (outcome.old, *outcome.new), (data.old, *data.new), data.test_origins, strict=True
-    )
-    parts = [
-        Calibration.of(outputs.logits, outputs.logits, splits.test.labels)
-        for outputs, splits, origin in list(domains)[: shifts + 1]
-        if settings.calibrate and origin == "held-out"
-    ]
-    return {"calibration": as_json(joined(*parts))}
-
-
-def _with_buffer(teacher: Learner, task: Task, per_class: int, seed: int) -> Learner[Buffer]:
-    rng = derive_rng(seed, "anchors")
-    return teacher.replace(memory=Buffer.draw(task.train, task.rows, per_class, rng))
+def _teacher_suffix(recipe: Recipe) -> str:
+    is_own = recipe.digest and recipe.method.overrides("first_phase")  # It may change anything.
+    return f"-{recipe.name}" if is_own else recipe.folder_suffix()

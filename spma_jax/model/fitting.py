@@ -1,0 +1,159 @@
+"""Makes a new model of examples in memory."""
+
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from typing import get_args
+
+import numpy as np
+import optax
+
+from spma_jax.data.learned import Learned
+from spma_jax.method import Method
+from spma_jax.model.calibration import as_json
+from spma_jax.model.defaults import defaults, field_at, with_values
+from spma_jax.model.effects import refuse_unread
+from spma_jax.model.inputs import Examples, InputForm, several
+from spma_jax.model.labelled import Label, are_integers, labelled_inputs, listed_labels
+from spma_jax.model.loaded import Loaded, OwnCode
+from spma_jax.model.model import Model
+from spma_jax.model.own_method import OwnMethod
+from spma_jax.model.recipe import resolve
+from spma_jax.model.requirements import require_feasible
+from spma_jax.model.start import Backbone, for_data, with_pretrained
+from spma_jax.model.teaching import Lesson, trainer_in_memory
+from spma_jax.model.update_settings import as_changes, require_optimizer
+from spma_jax.networks.own import GivenBackbone, backbone_name
+from spma_jax.settings.fields import Role, Values, fields_of, value_at
+from spma_jax.settings.run import Backbone as BuiltInBackbone
+from spma_jax.settings.run import Settings
+from spma_jax.storage.model_file import ModelFile
+from spma_jax.system import messages
+from spma_jax.system.environment import versions
+from spma_jax.system.errors import UsageError
+from spma_jax.system.trees import named_arrays
+from spma_jax.training.devices import Devices
+
+# Where `fit` departs from the papers' configs: for any backbone, and then for a pretrained one.
+_USUAL: dict[str, Values] = {
+    "incremental": {"softmax_over": "seen", "rotation": False},
+    "shift": {},
+}
+_FOR_PRETRAINED: dict[str, Values] = {
+    "incremental": {
+        "first_learning_rate": 0.002,
+        "learning_rate": 0.002,
+        "head_rate_factor": 20.0,
+        "frozen_statistics": True,
+    },
+    "shift": {"teacher_learning_rate": 3e-4, "learning_rate": 1e-4},
+}
+
+
+def fit(
+    method: Method | type[Method],
+    x: Examples,
+    y: Iterable[Label],
+    *,
+    backbone: GivenBackbone | None = None,
+    optimizer: optax.GradientTransformation | None = None,
+    epochs: int = 20,
+    batch_size: int = 64,
+    seed: int = 0,
+    config: Mapping[str, object] | None = None,
+) -> Model:
+    """Returns a model that has learned its first task. `Model.update` teaches it the next.
+
+    Args:
+      method: one of `spma_jax.methods`, or a `Method` of your own.
+      x: an array of rows or images, or a list of paths or Pillow images. A module of your own
+        gets photos and uint8 images as (n, height, width, channels) in 0..1, and any other array
+        as it is, in float32.
+      y: each example's class, as integers or as text.
+      backbone: a Flax module that gives (n, d) features, which is left as it is: an NNX one, a
+        Linen one, or a pair of that and its variables. Or the name of pretrained weights, or of
+        a built-in network. Without one, rows get an MLP and images a ResNet-18, and a closed-form
+        head takes the rows themselves.
+      optimizer: one of optax's, which starts afresh in each task. It takes the place of the
+        method's own, and so of any learning rate among its settings.
+      epochs: of each task. Some baselines take their papers' share of them in later tasks.
+      batch_size: over all devices together.
+      seed: draws the fresh weights, the batches and the noise.
+      config: further config fields, as in `{"data.flip": True}`.
+
+    Raises:
+      ValueError: for a mistake in what it is given, before any training.
+      FloatingPointError: if training diverges.
+    """
+    require_optimizer(optimizer)
+    if isinstance(method, str):
+        raise UsageError(f"method must be a Method, such as spma_jax.methods.Lda(), not {method!r}")
+    own, x, y = OwnMethod.of(method), several(x), listed_labels(y)
+    base = _base_settings(own, backbone, x, epochs=epochs, batch_size=batch_size, seeds=(seed,))
+    changes = as_changes(config)
+    for path in changes:
+        if Role.RUNNER in field_at(base.protocol, path).roles or path.startswith("presets."):
+            raise UsageError(f"fit does not read {path}")
+    settings, weights, _ = with_pretrained(with_values(base, changes), None)
+    if not settings.epochs:
+        raise UsageError("epochs must be at least 1, got 0. Only an update can have none.")
+    draft = resolve(settings, own.name, own)
+    form = InputForm.chosen_for(x, settings)
+    domain = labelled_inputs(form, x, y, settings.data)
+    settings = for_data(settings, domain, draft.settings.stores_features, None)
+    recipe = resolve(settings, own.name, own)
+    module = backbone if settings.model.factory else None
+    start, names = Backbone.of(settings, [recipe], form.shape, weights, module), domain.class_names
+    learner = start.learner(recipe, len(names), optimizer)
+    if len(names) < 2 and learner.first:
+        raise UsageError(f"y has only one class, from which {own.name} can learn nothing")
+    refuse_unread(recipe, changes, base, lambda other: start.learner(other, 2, optimizer), domain)
+    require_feasible(learner, Devices.all())
+
+    domain = replace(domain, train=domain.train.digested())
+    with messages.with_bars():
+        rows = start.extractor.domain(domain, cached=False) if start.extractor else domain
+        lesson = Lesson(learner, rows, 0, None)
+        with trainer_in_memory(settings, lesson.steps) as trainer:
+            arrays, calibration, history = lesson.learn(trainer, start.weights_for(recipe))
+    if start.extractor:
+        arrays |= named_arrays({"batch_stats": start.extractor.network.batch_stats})
+    notes = {
+        "tasks": 1,
+        "updates": 0,
+        "added_in_update": [0] * len(names),
+        "image_counts": np.bincount(domain.train.labels, minlength=len(names)).tolist(),
+        "versions": versions(),
+        "calibration": as_json(calibration),
+        "integer_labels": are_integers(y),
+        "own_optimizer": optimizer is not None,
+    }
+    arrays |= Learned.of(domain.train).as_arrays()
+    digest = start.own.digest() if start.own else ""
+    stored = recipe.as_settings().without_paths()
+    file = ModelFile(stored, names, form.shape, digest, arrays, recipe.digest, notes)
+    code = OwnCode(start.own, own if recipe.digest else None, optimizer)
+    return Model(Loaded(file.with_applied_scale(), code, history))
+
+
+def _base_settings(
+    own: OwnMethod, backbone: GivenBackbone | None, x: object, **values: object
+) -> Settings:
+    """Returns the settings that the arguments of `fit` give, without its `config`."""
+    protocol, usual = own.kind.protocol, own.kind.Settings()
+    values |= _USUAL[protocol] | {"data.source": "x", "data.test_share": 0.0}
+    if protocol == "shift":
+        values["teacher_epochs"] = values["epochs"] or 1
+    for name, field in fields_of(own.kind.Settings).items():
+        if field.shared and getattr(usual, name) != value_at(defaults(protocol), field.shared):
+            values[field.shared] = getattr(usual, name)
+    if isinstance(backbone, str) and backbone in get_args(BuiltInBackbone):
+        values["model.backbone"] = backbone
+    elif isinstance(backbone, str | os.PathLike):
+        values |= _FOR_PRETRAINED[protocol]
+        values |= {"model.pretrained": backbone, "data.interpolation": "bicubic"}
+    elif backbone is not None:
+        values["model.factory"] = backbone_name(backbone)
+        if isinstance(x, np.ndarray) and x.ndim > 2 and x.dtype != np.uint8:
+            values["model.row_shape"] = x.shape[1:]
+    return with_values(defaults(protocol), values)

@@ -1,0 +1,87 @@
+"""Runs a trained state over a data set. Runs, models and commands all score through this."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from spma_jax.data.dataset import Dataset
+from spma_jax.method import Query, calls
+from spma_jax.method.calls import Traced
+from spma_jax.model.calibration import Calibration, even_sample, joined
+from spma_jax.model.state import State
+from spma_jax.system.errors import DivergedError
+from spma_jax.training.inference import map_rows
+
+_SCORES_AT_ONCE = 2**23
+
+
+def features(traced: Traced, state: State, inputs: jax.Array) -> jax.Array:
+    """Returns the (n, d) features that `scores` classifies."""
+    return state.network.features(inputs)
+
+
+def scores(traced: Traced, state: State, inputs: jax.Array) -> jax.Array:
+    """Returns (n, classes) scores. Higher is better, and a class not yet learned gets -inf."""
+    return _by_class(traced, state, features(traced, state, inputs), "scores")
+
+
+def assessment(traced: Traced, state: State, inputs: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Returns the scores, and how well each row fits each class, from one pass of the network."""
+    found = features(traced, state, inputs)
+    by_score = _by_class(traced, state, found, "scores")
+    if not traced.method.overrides("familiarity"):
+        return by_score, by_score
+    return by_score, _by_class(traced, state, found, "familiarity")
+
+
+def _by_class(traced: Traced, state: State, features: jax.Array, hook: str) -> jax.Array:
+    network, classes = state.network, len(state.seen)
+    logits = network.logits(features)[:, :classes] if "head" in network.params else None
+    query = Query(features, logits, state.memory)  # type: ignore[arg-type]
+    return jnp.where(state.seen, calls.by_class(traced.method, hook, query, classes), -jnp.inf)
+
+
+def _guesses(traced: Traced, state: State, inputs: jax.Array) -> tuple[jax.Array, jax.Array]:
+    found = scores(traced, state, inputs)
+    return found.argmax(1), jnp.isfinite(found).sum(1)
+
+
+class Scorer(NamedTuple):
+    """A method with a trained state. Each of its functions takes some rows of the data, or all."""
+
+    traced: Traced
+    state: State
+
+    def assess(
+        self, data: Dataset, rows: np.ndarray | None = None
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Returns the rows' scores, and how familiar each is as each class."""
+        return map_rows(assessment, (self.traced,), self.state.replace(replay=None), data, rows)
+
+    def guesses(
+        self, data: Dataset, rows: np.ndarray | None = None
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Returns each row's best class, and how many of its scores are finite."""
+        return map_rows(_guesses, (self.traced,), self.state.replace(replay=None), data, rows)
+
+    def blocks(self, rows: np.ndarray) -> list[np.ndarray]:
+        """Cuts rows into blocks whose scores easily fit in memory."""
+        size = max(_SCORES_AT_ONCE // len(self.state.seen), 1)
+        return [rows[start : start + size] for start in range(0, len(rows), size)]
+
+    def calibration(self, data: Dataset, rows: np.ndarray) -> Calibration | None:
+        """Returns the calibration on labelled rows that the state has not learned."""
+        labels = np.asarray(data.labels)
+        blocks = self.blocks(rows[even_sample(labels[rows])])
+        return joined(*(Calibration.of(*self.assess(data, each), labels[each]) for each in blocks))
+
+
+def require_several_classes(guessed: np.ndarray, labels: np.ndarray, title: str) -> None:
+    """Fails a classifier that gives one answer to examples of different classes."""
+    if len(np.unique(guessed)) == 1 < len(np.unique(labels)):
+        raise DivergedError(
+            f"{title} predicts one class for all {len(labels):,} examples. Try more epochs, or "
+            "another learning rate."
+        )
