@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping
 
 from ml_collections import ConfigDict
 
-from spma_jax.experiment.config.loading import as_written, to_settings
+from spma_jax.experiment.config.loading import Objects, as_written, to_settings
 from spma_jax.experiment.plan import Plan
 from spma_jax.model import effects
 from spma_jax.model.defaults import declared, defaults
@@ -40,6 +40,8 @@ class Choices:
         base = to_settings(as_written(settings.base)) if settings.base else None
         usual, now = values_of(base or defaults(settings.protocol)), values_of(settings)
         differing = {path: usual.get(path) for path in now if now[path] != usual.get(path)}
+        if Objects.of(config).backbone is not None:  # It counts as model.factory.
+            differing.pop("model.backbone", None)
         written = config.to_dict() if written is None else written
         # A completed config has every field, `base` among them, whatever its user has set.
         in_file = set() if "base" in written else leaves(written).keys() - set(flags)

@@ -24,6 +24,7 @@ from spma_jax.method.contexts import (
 from spma_jax.method.phases import Draw, Layers, Phase, Terms
 from spma_jax.networks.architectures import Network, Params
 from spma_jax.settings import PROTOCOLS
+from spma_jax.settings.run import Settings as Config
 from spma_jax.settings.fields import (
     Condition,
     Role,
@@ -141,7 +142,7 @@ class Method(Generic[Memory]):
 
     # Before any task
 
-    def config_changes(self, config: Settings) -> Values:
+    def config_changes(self, config: Config) -> Values:
         """Returns the config fields that the method sets for itself, by their dotted paths."""
         return {}
 

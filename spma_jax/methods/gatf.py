@@ -29,7 +29,7 @@ from spma_jax.method import (
     jitted,
     shared,
 )
-from spma_jax.methods._shared.distilled import Distilled, feature_map, task_gaussians
+from spma_jax.methods._shared.distilled import Distilled, feature_map, fitted, task_gaussians
 from spma_jax.settings.fields import Count, CountOrZero, Fraction, NonNegative, Rate, Weight
 from spma_jax.settings.incremental import Covariance, SampleCount
 from spma_jax.system.errors import UsageError
@@ -134,8 +134,7 @@ class Gatf(Distilled):
 
     def init_memory(self, setup: Setup) -> ClassGaussians:
         row, label = np.zeros((1, setup.feature_dim), np.float32), np.zeros(1, np.int32)
-        form = dict(covariance=self.settings.covariance, rank=self.settings.rank)
-        fit = functools.partial(gaussians.fit_gaussians, num_classes=setup.num_classes, **form)
+        fit = functools.partial(fitted, setup.num_classes, self.settings.covariance, self.settings.rank)
         return zeros_like(jax.eval_shape(fit, row, label))
 
     def init_params(self, setup: Setup) -> Params:
@@ -260,7 +259,7 @@ class AdaGauss(Gatf):
 
 
 def _fit_anchor(
-    solver: str, old: jax.Array, new: jax.Array, rho: jax.Array, where: jax.Array
+    solver: str, old: jax.Array, new: jax.Array, rho: float, where: jax.Array
 ) -> transport.AffineMap:
     return transport.fit_anchor(old, new, rho=rho, solver=solver, where=where)
 

@@ -19,7 +19,7 @@ from spma_jax.methods._shared.prototypes import unit
 
 class Mixture(NamedTuple):
     stored_share: chex.Array  # of the stored and the new examples together
-    directions: chex.Array | None = None  # iCaRL's, of each class's mean
+    directions: chex.Array = None  # iCaRL's, of each class's mean
 
 
 class Replay(Rehearsal[Mixture]):

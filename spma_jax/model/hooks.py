@@ -38,11 +38,11 @@ class Hooks:
 
     @property
     def old_network(self) -> Network | None:
-        return self.before and self.before.network.replace(architecture=self.architecture)
+        return self.before.network.replace(architecture=self.architecture) if self.before else None
 
     @property
     def stored(self) -> StoredExamples | None:
-        return self.before and self.before.replay
+        return self.before.replay if self.before else None
 
     def context(
         self, now: Snapshot, stored: StoredExamples | None, epoch: int | None = None
@@ -61,7 +61,7 @@ class Hooks:
         )
         if stored is None or not stored.count:
             return current
-        replayed = replace(self.task, train=stored.data(self.view), rows=np.arange(stored.count))
+        replayed = replace(self.task, train=stored.data(self.view), rows=np.arange(int(stored.count)))
         return replace(current, replay=replace(current, _task=replayed))
 
     def started(self, now: Snapshot) -> Snapshot:

@@ -270,8 +270,8 @@ class Learner:
         chosen = calls.selected_examples(self.method, current)
         order, logits = hosts.from_leader(lambda: chosen), None
         if self.method.stores_logits:
-            logits = current.network.logits(jnp.asarray(current.features(), jnp.float32))
-            logits = np.where(current.old_classes | current.new_classes, logits, 0)[order]
+            every = current.network.logits(jnp.asarray(current.features(), jnp.float32))
+            logits = np.where(current.old_classes | current.new_classes, every, 0)[order]
         return stored.with_classes(task.train, task.rows[order], logits)
 
 

@@ -95,7 +95,8 @@ class Loaded:
         """Resolves a built-in method, or the model's own if that was named at loading."""
         base, own = split_variant(name)[0], None
         if base == self.file.method and self.file.method_digest:
-            if not (own := self.own.method):
+            own = self.own.method
+            if own is None:
                 raise UsageError(
                     f"the model needs the method {base}. If you trust that code, name it yourself, "
                     "by --method=FILE.py:NAME or load_model(path, method=...)."

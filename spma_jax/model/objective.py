@@ -127,8 +127,8 @@ class MethodObjective(Objective):
                 assert old is not None
                 return step.gather(old.features(inputs[rows])) if known is None else known
 
-            own, *rest = step.gather((features[rows], labels[rows], mask[rows]))
-            return make_batch(own, network.logits(own), *rest, old_features, classes)
+            own, own_labels, is_real = step.gather((features[rows], labels[rows], mask[rows]))
+            return make_batch(own, network.logits(own), own_labels, is_real, old_features, classes)
 
         seen, count = old_classes | new_classes, len(parts[0][0])
         batch = batch_of(slice(count), seen if phase.softmax_over == "seen" else new_classes)

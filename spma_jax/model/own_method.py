@@ -1,7 +1,7 @@
 """A method that a user gives as an object, as a class, or as FILE.py:NAME."""
 
 import dataclasses
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 
@@ -26,8 +26,8 @@ class OwnMethod(NamedTuple):
         """Runs any file, and checks the method's settings."""
         code = UsersCode.parse(given, "a method of your own") if isinstance(given, str) else None
         try:
-            found = code.run() if code else given
-            method = found() if callable(found) and not isinstance(found, type) else found
+            found: Any = code.run() if code else given
+            method: Any = found() if callable(found) and not isinstance(found, type) else found
             kind = method if isinstance(method, type) else type(method)
             if not issubclass(kind, Method):
                 raise TypeError(f"it must be or make a spma_jax.Method, not {kind.__name__}")

@@ -19,8 +19,13 @@ from spma_jax.system import limits
 from spma_jax.system.errors import UsageError, brief, unknown
 
 Value = TypeVar("Value")
+Result = TypeVar("Result")
 Values = dict[str, Any]  # of config fields, by name or by dotted path
 Condition = Callable[[Any], object]  # of a value, or of the section that holds a field
+
+
+def _cached(function: Callable[[Value], Result]) -> Callable[[Value], Result]:
+    return functools.lru_cache(512)(function)  # type: ignore[return-value]
 
 
 class Role(enum.Flag):
@@ -122,7 +127,7 @@ class Section:
 AnySection = TypeVar("AnySection", bound=Section)
 
 
-@functools.lru_cache(512)
+@_cached
 def fields_of(section: type[Section]) -> dict[str, Field]:
     """Returns the declaration of each field of a section, by name."""
     hints, found = typing.get_type_hints(section, include_extras=True), {}
@@ -134,7 +139,7 @@ def fields_of(section: type[Section]) -> dict[str, Field]:
     return found
 
 
-@functools.cache
+@_cached
 def fields_by_path(section: type[Section]) -> dict[str, Field]:
     """Returns the declaration of every field in a section and below it, by its dotted path."""
     found = {}
@@ -161,7 +166,7 @@ def changed(section: AnySection, values: Mapping[str, Any], prefix: str = "") ->
     """Returns a copy of the section with checked new values, given nested or by dotted paths."""
     if not isinstance(values, Mapping):
         raise UsageError(f"config field {prefix[:-1]!r} is a section, but was set to {values!r}")
-    declared, changes = fields_of(type(section)), {}
+    declared, changes = fields_of(type(section)), Values()
     for name, value in nested(values).items():
         if name not in declared:
             raise unknown("config field", prefix + name, (prefix + known for known in declared))
@@ -189,7 +194,7 @@ def checked(path: str, value: object, kind: Any) -> Any:
         raise UsageError(f"{path} must be {wording}, got {brief(problem['input'])}") from None
 
 
-@functools.lru_cache(512)
+@_cached
 def _adapter(kind: Any) -> pydantic.TypeAdapter[object]:
     return pydantic.TypeAdapter(kind, config=pydantic.ConfigDict(allow_inf_nan=False))
 

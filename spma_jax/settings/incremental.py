@@ -75,7 +75,7 @@ class Holdout(Section):
 class IncrementalSettings(Settings):
     protocol = "incremental"
     methods = ("gatf", "gatf_released", "adagauss", "finetune")
-    model = ModelSettings(feature_dim=64)
+    model: ModelSettings = setting(ModelSettings(feature_dim=64), Role.COMMON | Role.FIXED)
     data: IncrementalData = setting(IncrementalData(), Role.COMMON)
     num_tasks: Count = setting(10, _SPLIT)  # If classes are left over, earlier tasks get one more.
     first_task_classes: CountOrZero = setting(0, _SPLIT)  # 0 gives the first task an even share.

@@ -1,7 +1,7 @@
 """The optimizers that a phase of training can have."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -70,7 +70,7 @@ class AdamW(Section):
 
 
 # An optax transformation is used as it is.
-Optimizer = Sgd | AdamW | optax.GradientTransformation
+Optimizer: TypeAlias = Sgd | AdamW | optax.GradientTransformation
 
 
 def milestone_epochs(epochs: int, shares: tuple[float, ...]) -> tuple[int, ...]:

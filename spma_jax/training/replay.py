@@ -13,7 +13,7 @@ class StoredExamples(NamedTuple):
 
     inputs: np.ndarray  # as the source holds them, and so never augmented
     labels: np.ndarray
-    count: np.ndarray
+    count: np.ndarray  # type: ignore[assignment]  # A tuple has a method of this name.
     logits: np.ndarray | None = None  # as each was stored, and 0 for the classes still to come
     domains: np.ndarray | None = None  # in a shift: 0 for the first data, 1 for the next, and so on
 

@@ -4,6 +4,7 @@ import abc
 import functools
 from typing import Any, NamedTuple, cast
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -18,7 +19,6 @@ from spma_jax.training.programs import Program, compiled
 from spma_jax.training.task import Step, Tree, device_share
 
 Terms = dict[str, jax.Array]  # scalars by name
-Array = np.ndarray | jax.Array
 _Packed = tuple[jax.Array, list[jax.Array]]
 
 
@@ -47,13 +47,13 @@ class Carry(NamedTuple):
 class Position(NamedTuple):
     """A step's batch and place in its task. A dispatch stacks its steps along a first axis."""
 
-    batch: Array  # rows of the data; -1 pads, and a batch of only padding changes nothing
-    step: Array  # from 0
-    epoch: Array
-    task_seed: Array
+    batch: chex.Array  # rows of the data; -1 pads, and a batch of only padding changes nothing
+    step: chex.Array  # from 0
+    epoch: chex.Array
+    task_seed: chex.Array
 
 
-def step_keys(task_seed: Array, step: Array) -> tuple[jax.Array, jax.Array]:
+def step_keys(task_seed: chex.Array, step: chex.Array) -> tuple[jax.Array, jax.Array]:
     """Returns this step's augmentation key, and the task's key, which is equal in every step."""
     view_key, task_key = jax.random.split(jax.random.key(task_seed))
     return jax.random.fold_in(view_key, step), task_key

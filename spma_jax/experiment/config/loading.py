@@ -160,7 +160,7 @@ def _execute(path: Path, variant: str) -> ConfigDict:
 def _complete(config: ConfigDict, resolved: Values) -> None:
     """Adds missing fields to `config` in place, so that references between fields stay live."""
     for name, value in resolved.items():
-        if isinstance(value, Mapping) and isinstance(config.get(name), ConfigDict):
+        if isinstance(value, dict) and isinstance(config.get(name), ConfigDict):
             _complete(config[name], value)
         elif name not in config or type(config[name]) is not type(value):
             # Also retypes a field: `weight_decay = 0` would refuse a later 0.1.

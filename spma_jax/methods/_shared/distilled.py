@@ -112,10 +112,10 @@ def task_gaussians(
     views, spare = plain_views(task).astype(np.float32), (0, task.capacity - len(task.labels))
     features = np.concatenate(np.pad(views, ((0, 0), spare, (0, 0))))
     labels = np.tile(np.pad(task.labels, spare, constant_values=-1), len(views))
-    return jitted(_fit, len(task.new_classes), covariance, rank)(features, labels)
+    return jitted(fitted, len(task.new_classes), covariance, rank)(features, labels)
 
 
-def _fit(
+def fitted(
     classes: int, covariance: str, rank: int, features: jax.Array, labels: jax.Array
 ) -> gaussians.ClassGaussians:
     return gaussians.fit_gaussians(

@@ -1,5 +1,7 @@
 """SPMA-OG's objective on the stored examples, for both protocols."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 
@@ -24,13 +26,13 @@ class RetentionSettings(MethodSettings):
     final_beta: Weight = 0.25  # The last epoch's factor on `anchor`.
 
 
-def anchor_terms(anchors: Batch, charts: ChartMemory, **options: float) -> dict[str, jax.Array]:
+def anchor_terms(anchors: Batch, charts: ChartMemory, **options: Any) -> dict[str, jax.Array]:
     """Returns the unweighted terms on a batch of stored examples. `options` are `retention_loss`'s."""
-    both = anchors.logits, anchors.old_logits
-    logits = [jnp.where(anchors.old_classes, each, _NO_CHANCE) for each in both]
+    logits = jnp.where(anchors.old_classes, anchors.logits, _NO_CHANCE)
+    old_logits = jnp.where(anchors.old_classes, anchors.old_logits, _NO_CHANCE)
     features = anchors.features, anchors.old_features
     _, terms = losses.retention_loss(
-        *features, *logits, charts, where=anchors.mask, return_terms=True, **options
+        *features, logits, old_logits, charts, where=anchors.mask, return_terms=True, **options
     )
     return {"anchor": anchors.cross_entropy()} | terms
 

@@ -1,15 +1,12 @@
 """A user's own Flax module as the backbone: given as an object, or made by `model.factory`."""
 
-import functools
-import inspect
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import chex
 import flax
 import flax.linen as nn
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from spma_jax.networks.architectures import Params
@@ -18,11 +15,8 @@ from spma_jax.settings.run import ModelSettings
 from spma_jax.system.errors import UsageError
 from spma_jax.system.users_code import UsersCode, digest_of_object
 
-if TYPE_CHECKING:
-    from flax import nnx
-
-# A Linen module may come with its variables. Text is FILE.py:FUNCTION, which returns one of these.
-GivenBackbone: TypeAlias = "nnx.Module | nn.Module | tuple[nn.Module, Params] | str"
+# An NNX or Linen module, a Linen one with its variables, or a FILE.py:FUNCTION that returns such.
+GivenBackbone = Callable[..., jax.Array] | tuple[nn.Module, Params] | str
 
 _PROBE_SIZE, _PROBE_TOLERANCE = 16, 0.02  # A backbone in bfloat16 rounds by so much.
 

@@ -19,7 +19,7 @@ def wrapped(module: object, model: ModelSettings) -> tuple[nn.Module, Params]:
     """Returns a Linen module that runs a copy of an NNX one, and its present variables."""
     if not isinstance(module, nnx.Module):
         raise TypeError(f"it must be a Flax NNX or Linen module, not {type(module).__name__}")
-    parts = _Parts(*nnx.split(nnx.clone(module), nnx.Param, nnx.RngState, ...))
+    parts = _Parts.of(nnx.clone(module))
     states = {"params": parts.params, "batch_stats": parts.statistics}
     variables = {name: {"module": nnx.to_pure_dict(state)} for name, state in states.items()}
     return NnxBackbone(parts, model), variables
@@ -31,6 +31,11 @@ class _Parts:
     params: nnx.State
     rngs: nnx.State
     statistics: nnx.State  # every other variable
+
+    @classmethod
+    def of(cls, module: nnx.Module) -> "_Parts":
+        graph, *states = nnx.split(module, nnx.Param, nnx.RngState, ...)
+        return cls(graph, *states)
 
 
 class NnxBackbone(nn.Module):
@@ -63,7 +68,7 @@ class NnxBackbone(nn.Module):
             features = module(inputs, **mode).astype("float32")
         finally:
             _training.reset(token)
-        statistics.value = nnx.to_pure_dict(nnx.split(module, nnx.Param, nnx.RngState, ...)[3])
+        statistics.value = nnx.to_pure_dict(_Parts.of(module).statistics)
         return features
 
     @nn.nowrap

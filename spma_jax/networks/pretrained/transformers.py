@@ -12,7 +12,7 @@ import numpy as np
 from spma_jax.networks.pretrained import checkpoint
 from spma_jax.networks.pretrained.checkpoint import Checkpoint, HubConfig, Tensors
 from spma_jax.networks.vit import ViT
-from spma_jax.settings.fields import freeze
+from spma_jax.settings.fields import changed
 from spma_jax.settings.run import ModelSettings
 from spma_jax.system.errors import UsageError
 
@@ -112,7 +112,7 @@ def read(tensors: Tensors, config: HubConfig, image_size: int) -> Checkpoint:
         "patch_size": patch_size,
         "norm_epsilon": config.get("layer_norm_eps", layout.norm_epsilon),
     }
-    module = ViT(freeze(ModelSettings(), architecture, "its config's "))
+    module = ViT(changed(ModelSettings(), architecture, "its config's "))
     their_name = functools.partial(_their_name, names)
     mean, std = checkpoint.scaling(config, layout.mean, layout.std)
     variables = checkpoint.filled(module, side, tensors, their_name)
