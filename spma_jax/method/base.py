@@ -24,7 +24,6 @@ from spma_jax.method.contexts import (
 from spma_jax.method.phases import Draw, Layers, Phase, Terms
 from spma_jax.networks.architectures import Network, Params
 from spma_jax.settings import PROTOCOLS
-from spma_jax.settings.run import Settings as Config
 from spma_jax.settings.fields import (
     Condition,
     Role,
@@ -34,6 +33,7 @@ from spma_jax.settings.fields import (
     fields_by_path,
     value_at,
 )
+from spma_jax.settings.run import Settings as Config
 from spma_jax.system.errors import UsageError
 
 # The scores and labels of made-up examples.

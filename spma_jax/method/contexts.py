@@ -33,7 +33,6 @@ class Setup(Generic[Memory]):
     params: Params  # zeros, shaped as a network's
     key: jax.Array = None  # type: ignore[assignment]  # for `init_params`: new in each task
     memory: Memory | None = None  # for `init_params`: what the last task's `end_task` returned
-    _seed: int = 0
 
 
 @dataclass(frozen=True)

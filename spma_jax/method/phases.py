@@ -46,7 +46,7 @@ class Phase(Section):
 
     def with_optimizer(self, **changes: object) -> Self:
         """Returns the phase with other values for some fields of its `Sgd` or `AdamW`."""
-        return self.replace(optimizer=replace(self.optimizer, **changes))  # type: ignore[arg-type]
+        return self.replace(optimizer=replace(self.optimizer, **changes))
 
     def make_optimizer(self) -> optax.GradientTransformation:
         """Returns its optimizer, which leaves whatever is frozen alone."""

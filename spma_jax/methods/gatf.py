@@ -134,11 +134,13 @@ class Gatf(Distilled):
 
     def init_memory(self, setup: Setup) -> ClassGaussians:
         row, label = np.zeros((1, setup.feature_dim), np.float32), np.zeros(1, np.int32)
-        fit = functools.partial(fitted, setup.num_classes, self.settings.covariance, self.settings.rank)
+        fit = functools.partial(
+            fitted, setup.num_classes, self.settings.covariance, self.settings.rank
+        )
         return zeros_like(jax.eval_shape(fit, row, label))
 
     def init_params(self, setup: Setup) -> Params:
-        residual = self.fresh_map(setup, "residual")
+        residual = self.fresh_map(jax.random.fold_in(setup.key, 1), setup.feature_dim)
         for layer in _ZEROED_LAYERS[self.settings.zero_init]:
             residual[layer] = optax.tree.zeros_like(residual[layer])
         return super().init_params(setup) | {"residual": residual}

@@ -61,7 +61,9 @@ class Hooks:
         )
         if stored is None or not stored.count:
             return current
-        replayed = replace(self.task, train=stored.data(self.view), rows=np.arange(int(stored.count)))
+        replayed = replace(
+            self.task, train=stored.data(self.view), rows=np.arange(int(stored.count))
+        )
         return replace(current, replay=replace(current, _task=replayed))
 
     def started(self, now: Snapshot) -> Snapshot:

@@ -231,7 +231,7 @@ class Learner:
         if not self.method.overrides("init_params"):
             return {}
         key, dim = jax.random.key(derive_seed(task_seed, "method")), self.architecture.feature_dim
-        setup = Setup(self.num_classes, dim, self.blank.network.params, key, memory, task_seed)
+        setup = Setup(self.num_classes, dim, self.blank.network.params, key, memory)
         params = calls.new_arrays(self.method, "init_params", setup)
         return jax.tree.map(lambda array: array.astype(np.float32), params)
 

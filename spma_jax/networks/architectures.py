@@ -6,13 +6,14 @@ from typing import Any, Literal, NamedTuple, cast
 
 import flax.linen as nn
 import jax
+import jax.numpy as jnp
 import numpy as np
 from flax import struct
 from jax.typing import ArrayLike
 
 from spma_jax._maths.rows import product, unit_rows
 from spma_jax.networks.backbones import Identity, ResNet
-from spma_jax.networks.layers import HE_FAN_OUT, UNIFORM_FAN_IN, Dense, Training, folded
+from spma_jax.networks.layers import HE_FAN_OUT, Dense, Training, folded
 
 Params = dict[str, Any]  # arrays, nested by name
 HeadKind = Literal["linear", "cosine"]
@@ -25,24 +26,25 @@ class Head(NamedTuple):
     temperature: float = 1.0  # divides the logits
 
     def init(self, dim: int, turns: int, classes: int, seed: ArrayLike) -> Params:
-        """Returns fresh weights, with an output for each turn of each class."""
-        module = Cosine(turns * classes) if self.kind == "cosine" else Dense(turns * classes)
-        return dict(module.init(jax.random.key(seed), np.zeros((1, dim), "f"))["params"])
+        """Returns fresh weights, with an output for each turn of each class.
+
+        A class's draw does not depend on how many there are, so an update starts as a run would.
+        """
+
+        def column(turn: jax.Array, label: jax.Array) -> jax.Array:
+            key = jax.random.fold_in(jax.random.fold_in(jax.random.key(seed), turn), label)
+            return dim**-0.5 * jax.random.uniform(key, (dim + 1,), "float32", minval=-1)
+
+        drawn = jax.vmap(column, out_axes=1)(*np.indices((turns, classes)).reshape(2, -1))
+        if self.kind == "cosine":
+            return {"kernel": drawn[:-1], "scale": jnp.ones((), "float32")}
+        return {"kernel": drawn[:-1], "bias": drawn[-1]}
 
     def logits(self, params: Params, features: jax.Array) -> jax.Array:
         if self.kind == "cosine":
             cosines = product(unit_rows(features), unit_rows(params["kernel"].T).T)
             return params["scale"] * cosines / self.temperature
         return (features @ params["kernel"] + params["bias"]) / self.temperature
-
-
-class Cosine(nn.Module):
-    features: int
-
-    @nn.compact
-    def __call__(self, rows: jax.Array) -> None:
-        self.param("kernel", UNIFORM_FAN_IN, (rows.shape[-1], self.features))
-        self.param("scale", nn.initializers.ones, (), "float32")
 
 
 class Embedding(nn.Module):

@@ -25,7 +25,7 @@ Condition = Callable[[Any], object]  # of a value, or of the section that holds 
 
 
 def _cached(function: Callable[[Value], Result]) -> Callable[[Value], Result]:
-    return functools.lru_cache(512)(function)  # type: ignore[return-value]
+    return functools.lru_cache(512)(function)
 
 
 class Role(enum.Flag):

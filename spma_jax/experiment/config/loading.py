@@ -5,7 +5,6 @@ import inspect
 import re
 import runpy
 import types
-from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 

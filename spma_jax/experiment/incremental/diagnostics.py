@@ -19,7 +19,10 @@ def stored_means(state: State) -> np.ndarray | None:
     """Returns the memory's `means`, if it has one for each class among the network's features."""
     memory = state.memory
     means = memory.get("means") if isinstance(memory, dict) else getattr(memory, "means", None)
-    is_each = getattr(means, "shape", ()) == (len(state.seen), state.network.architecture.feature_dim)
+    is_each = getattr(means, "shape", ()) == (
+        len(state.seen),
+        state.network.architecture.feature_dim,
+    )
     return means if is_each else None
 
 

@@ -56,13 +56,10 @@ class Distilled(Method):
         ]
 
     def init_params(self, setup: Setup) -> Params:
-        return {"distiller": self.fresh_map(setup, "distiller")}
+        return {"distiller": self.fresh_map(setup.key, setup.feature_dim)}
 
-    def fresh_map(self, setup: Setup, name: str) -> Params:
-        from spma_jax.training.task import derive_seed
-
-        key = jax.random.key(derive_seed(setup._seed, name))
-        return jitted(_fresh_map, setup.feature_dim, self.settings.expansion)(key)
+    def fresh_map(self, key: jax.Array, dim: int) -> Params:
+        return jitted(_fresh_map, dim, self.settings.expansion)(key)
 
     def loss(self, batch: Batch) -> Terms:
         if not is_on(weight := self.settings.anchoring):

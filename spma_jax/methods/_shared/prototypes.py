@@ -55,8 +55,9 @@ def draw_old_classes(batch: Batch, means: jax.Array) -> tuple[jax.Array, jax.Arr
     """Returns uniform labels among the old classes, and standard normal noise for each."""
     label_key, noise_key = jax.random.split(batch.key)
     # Past the classes come the outputs for their turned images.
-    odds = jnp.where(batch.old_classes[: len(means)], 0.0, -jnp.inf)
-    labels = jax.random.categorical(label_key, odds, shape=(_DRAWS,))
+    is_old = batch.old_classes[: len(means)]
+    ranks = jax.random.randint(label_key, (_DRAWS,), 0, is_old.sum())
+    labels = jnp.argsort(~is_old, stable=True)[ranks]
     return labels, jax.random.normal(noise_key, (_DRAWS, means.shape[1]))
 
 
