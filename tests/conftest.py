@@ -58,15 +58,15 @@ def no_report(request):
 def one_class_passes():
     """Most runs here test the machinery in a few steps, which may be too few to learn anything."""
     with pytest.MonkeyPatch.context() as patch:
-        for module in ("incremental.run", "shift.protocol"):
-            patch.setattr(f"spma_jax.{module}.require_several_classes", lambda *_: None)
+        for module in ("incremental", "shift"):
+            patch.setattr(f"spma_jax.experiment.{module}.protocol.require_several_classes", lambda *_: None)
         yield
 
 
 @pytest.fixture
 def any_fields(monkeypatch):
     """Lets one set of fields serve several methods in turn, though each ignores some."""
-    monkeypatch.setattr("spma_jax.experiment.runner.refuse_unread_in_run", lambda *_: None)
+    monkeypatch.setattr("spma_jax.experiment.choices.Choices.refuse_unread", lambda *_: None)
 
 
 @pytest.fixture(scope="session")

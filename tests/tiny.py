@@ -9,8 +9,8 @@ import numpy as np
 
 import spma_jax
 from spma_jax.experiment.config.loading import override
-from spma_jax.experiment.plan import plan_method
 from spma_jax.model.defaults import defaults
+from spma_jax.model.recipe import resolve
 from spma_jax.storage import checkpoints
 from spma_jax.training.progress import Progress
 
@@ -75,9 +75,9 @@ def digits(changes=None):
     return config(changes, "digits_incremental")
 
 
-def plan(name, **fields):
-    """Of an incremental method, under the protocol's defaults."""
-    return plan_method(replace(defaults("incremental"), **fields), name)
+def recipe(name, **fields):
+    """Returns an incremental method's, under the protocol's defaults."""
+    return resolve(replace(defaults("incremental"), **fields), name)
 
 
 def flags(workdir, changes=None, name="ribbon_shift"):

@@ -9,14 +9,14 @@ from pathlib import Path
 
 import jax
 
-import spma_jax
+from spma_jax import __version__
 from spma_jax.system.cpu_tuning import usable_cores
 
 _PACKAGES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy", "scikit-learn")
 
 
 def versions() -> dict[str, str]:
-    own = {"spma_jax": spma_jax.__version__, "python": platform.python_version()}
+    own = {"spma_jax": __version__, "python": platform.python_version()}
     return own | {name: metadata.version(name) for name in _PACKAGES}
 
 
@@ -62,7 +62,7 @@ def unused_gpu_warning() -> str | None:
 
 def _commit() -> str | None:
     """Returns the commit of the checkout that the package runs from, or None outside one."""
-    git_folder = Path(spma_jax.__file__).parents[1] / ".git"
+    git_folder = Path(__file__).parents[2] / ".git"
     command = ["git", f"--git-dir={git_folder}", "describe", "--always", "--dirty", "--abbrev=40"]
     try:
         described = subprocess.run(command, cwd=git_folder.parent, capture_output=True, text=True)
