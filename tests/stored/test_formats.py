@@ -10,9 +10,8 @@ import safetensors.numpy
 from ml_collections import ConfigDict
 
 import spma_jax
-from spma_jax.experiment.config.choices import values_of
 from spma_jax.model.defaults import defaults
-from spma_jax.settings.fields import leaves
+from spma_jax.settings.fields import leaves, values_of
 from spma_jax.storage.format1 import format1_values
 from tests.deploy.commands import command, export
 from tests.stored import heads
