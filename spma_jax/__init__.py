@@ -1,4 +1,4 @@
-"""Continual learning in JAX: methods that you fit on arrays, their losses, and their experiments."""
+"""Continual learning in JAX: methods to fit on arrays, their losses, and their experiments."""
 
 import importlib
 from typing import TYPE_CHECKING, Any

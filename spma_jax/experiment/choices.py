@@ -71,7 +71,7 @@ class Choices:
                 else Role.LAUNCH not in roles.get(path, Role.LAUNCH)
             )
         }
-        # All of a user's own methods share one preset, so it can follow the stored values of only one.
+        # A user's own methods share one preset, which can follow the stored values of only one.
         files = [entry for entry in given.methods if names_a_file(entry)]
         for name in started:
             is_only_own = len(files) == 1 and f"/{files[0]}".endswith(f"/{name}")

@@ -170,7 +170,7 @@ def _chosen(flag: str, given: _Choice | None, finished: list[_Choice]) -> _Choic
 
 
 def _settings(record: Json, name: str, seed: int) -> tuple[Settings, str]:
-    """Returns the settings to store in a method's model, and the digest of any code of the user's."""
+    """Returns the settings to store in a method's model, and the digest of a user's method."""
     method, digest = (
         split_variant(name)[0],
         record["identity"].get(name, {}).get(content_key(name), ""),

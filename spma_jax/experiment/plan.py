@@ -37,7 +37,7 @@ def make_plan(
     read_data: Callable[[Any], tuple[Any, dict[str, str]]],
     stored: Identity | None,
 ) -> Plan:
-    """Returns the plan of the settings. `stored` is the identity of the workdir, unless it is new."""
+    """Returns the plan of the settings. `stored` is the workdir's identity, unless it is new."""
     given, shared = given.resolved(), stored and stored.get("shared", {})
     report_idle_axes(given)
     entries = _entries(given, objects)

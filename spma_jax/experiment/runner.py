@@ -178,7 +178,7 @@ def _require_equal_hosts(plan: Plan) -> None:
 
 
 def _missing(plan: Plan, experiment: _Experiment, folder: Workdir) -> dict[int, list[str]]:
-    """Returns the methods to train, by seed. With all finished, they are those whose model is lost."""
+    """Returns the methods to train, by seed: the unfinished, or else those whose model is lost."""
     finished = {run_key(run): run for run in folder.results()["runs"]}
     runs = [(seed, name) for seed, names in plan.runs.items() for name in names]
     wanted = [run for run in runs if run not in finished]

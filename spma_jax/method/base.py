@@ -155,7 +155,7 @@ class Method(Generic[Memory]):
         return phase
 
     def later_phases(self, phase: Phase) -> Sequence[Phase]:
-        """Returns the phases of each later task, given the config's one. None freezes the network."""
+        """Returns each later task's phases, given the config's one. With [], nothing trains."""
         return [phase]
 
     def init_memory(self, setup: Setup[Memory]) -> Memory:
@@ -243,7 +243,7 @@ class Method(Generic[Memory]):
 
     @property
     def training_key(self) -> str:
-        """Text that is equal for methods whose networks train alike, and so need train only once."""
+        """Text that is equal for methods whose networks train alike, so a run trains them once."""
         return ""
 
     def overrides(self, hook: str) -> bool:

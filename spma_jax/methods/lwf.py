@@ -1,4 +1,4 @@
-"""Learning without Forgetting, and the base of the methods that train by it and move class means."""
+"""Learning without Forgetting, and the base of the methods that add moved class means to it."""
 
 import abc
 from dataclasses import fields

@@ -66,7 +66,7 @@ def _spelled(new: list[str], staying: list[str], model: Loaded) -> tuple[str, ..
 
 
 def _with_classes(model: Loaded, is_kept: np.ndarray) -> ModelFile:
-    """Returns the file with only those classes. Their axes are the ones that a further class grows."""
+    """Returns the file with only those classes. An axis is of classes if a further one grows it."""
     file, count = model.file, len(is_kept)
     larger = model.backbone.learner(model.learner.recipe, count + 1).blank.shapes()
     # Earlier formats hold a head even where nothing reads it.

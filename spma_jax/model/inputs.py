@@ -134,7 +134,7 @@ def several(examples: Any, one_shape: tuple[int, ...] = ()) -> np.ndarray | list
         return list(items)
     if items.ndim == 1 or (one_shape and is_one_input(items.shape, one_shape)):
         raise UsageError(
-            f"an array of {items.shape} is one example without its batch axis. Pass x[None], or [x]."
+            f"an array of {items.shape} is one example without its batch axis. Pass x[None]."
         )
     return items
 

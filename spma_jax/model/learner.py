@@ -59,7 +59,7 @@ class Learner:
         backbone: nn.Module | None = None,
         optimizer: optax.GradientTransformation | None = None,
     ) -> "Learner":
-        """Returns the learner of a recipe, with the user's own `backbone` and `optimizer`, if any."""
+        """Returns the learner of a recipe, with any `backbone` and `optimizer` of the user's."""
         architecture = architecture_of(recipe, stored_shape, num_classes, backbone)
         first, later = phases_of(recipe, len(stored_shape) > 1, optimizer)
         return cls(recipe, architecture, first, later, stored_shape, num_classes)
@@ -190,7 +190,7 @@ class Learner:
         return Snapshot(params, before.network.batch_stats, before.memory)
 
     def finish(self, trained: Trained, before: State | None, task: Task) -> tuple[State, float]:
-        """Lets the method end the task. Returns the new state, and the seconds of the whole task."""
+        """Lets the method end the task. Returns the new state, and the whole task's seconds."""
         started, snapshot, method = time.monotonic(), trained.snapshot, self.method
         start, task = before or self.blank, task.on_device()
         hooks = replace(self.hooks(before, task), architecture=self.kept_architecture)

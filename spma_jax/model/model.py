@@ -79,7 +79,7 @@ class Answer:
 
     @functools.cached_property
     def is_known(self) -> np.ndarray:
-        """(n,) mask. It is False for an example of no known class, and for 1 - `keep` of the others."""
+        """(n,) mask: False for an example of no known class, and for 1 - `keep` of the others."""
         return required(self._calibration).threshold(self._keep) <= self.familiarity
 
 
@@ -109,7 +109,7 @@ class Model:
         return _unpickled, (self._loaded.file, cloudpickle.dumps(self._loaded.own), self.history)
 
     def classify(self, images: Examples, *, keep: float = KEPT_SHARE) -> Answer:
-        """Returns each example's label, probabilities and familiarity, from one pass of the network.
+        """Returns each example's label, probabilities and familiarity, from one forward pass.
 
         `keep` is the share of known classes' examples that `is_known` lets through.
         """

@@ -65,7 +65,7 @@ class OwnMethod(NamedTuple):
 
 
 class WithSpmaTerms(Er):
-    """Runs a method that is not made for shifts: its loss takes the place of the new data's term."""
+    """Runs a method that is not made for shifts: its loss replaces the new data's term."""
 
     method: Method
 

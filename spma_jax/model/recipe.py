@@ -46,7 +46,7 @@ class Recipe:
         return as_identifier(self.built_in) or OWN
 
     def folder_suffix(self, ignored: Role = Role.LATER) -> str:
-        """Returns an ending for a shared folder's name, which stands for its changes to the rest."""
+        """Returns a digest of its changes, but for `ignored` fields, to end a folder's name."""
         fields = fields_by_path(type(self.settings))
         changes = [item for item in self.changes.items() if not fields[item[0]].roles & ignored]
         return f"-{hashlib.sha256(repr(changes).encode()).hexdigest()[:8]}" if changes else ""

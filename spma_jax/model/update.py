@@ -215,8 +215,8 @@ def _in_models_terms(given: Domain, old: ModelFile, settings: Settings, source: 
         return after_known(given, old.class_names)
     if new := [name for name in given.class_names if name not in old.class_names]:
         raise UsageError(
-            f"{source} has the classes {new[:10]}, which the model lacks. {old.method} learns known "
-            "classes in new conditions. For new ones, begin with Gatf, Lda or IncrementalSpmaOg."
+            f"{source} has the classes {new[:10]}, which the model lacks. {old.method} learns "
+            "known classes in new conditions. For new ones, use Gatf, Lda or IncrementalSpmaOg."
         )
     return given.matched_to(old.class_names, source, "the model")
 

@@ -136,7 +136,7 @@ def can_fold(network: Network) -> bool:
 
 
 def with_folded_norms(network: Network) -> Network:
-    """Returns a ResNet with each BatchNorm folded into its kernel, which only infers, but faster."""
+    """Returns a ResNet with each BatchNorm folded into its kernel, for faster inference."""
     dtype = cast(ResNet, network.architecture.embedding.backbone).dtype
     weights = folded(network.params["network"], network.batch_stats, dtype)
     return network.replace(params={"network": weights}, batch_stats={})

@@ -126,7 +126,7 @@ class Settings(Section):
         return is_frozen and not self.data.is_augmented
 
     def without_paths(self) -> Self:
-        """Returns the settings with only the names of files. Models get shared, and paths should not."""
+        """Returns the settings without the folders of files, which a shared model must not tell."""
         names: Values = {}
         for path, field in fields_by_path(type(self)).items():
             if Role.PATH in field.roles:

@@ -19,8 +19,8 @@ def require_known_format(record: object, origin: Path) -> None:
         raise UsageError(f"{origin} was not written by spma_jax. Choose another folder.")
     if version > FORMAT_VERSION:
         raise UsageError(
-            f"{origin} has format version {version}, and this spma_jax reads up to {FORMAT_VERSION}. "
-            "Upgrade spma_jax."
+            f"{origin} has format version {version}, and this spma_jax reads up to "
+            f"{FORMAT_VERSION}. Upgrade spma_jax."
         )
 
 

@@ -54,7 +54,7 @@ def with_bars() -> Iterator[None]:
 
 
 def progress_bar(*arguments: object, hidden: bool = False, **options: object) -> tqdm:
-    """Returns a tqdm bar, which is drawn only inside `shown` or `with_bars`, and never to a file."""
+    """Returns a tqdm bar, which is drawn only inside `shown` or `with_bars`, and to no file."""
     is_shown = any(isinstance(handler, _AboveTheBars) for handler in _LIBRARY.handlers)
     is_watched = sys.stderr.isatty() or "ipykernel" in sys.modules
     disable = hidden or not (is_watched and (is_shown or _wants_bars.get()))

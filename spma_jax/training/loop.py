@@ -62,7 +62,7 @@ class Recorder(contextlib.ExitStack):
         """Takes one step's terms."""
 
     def is_due(self, steps: range) -> bool:
-        """Returns True to have `save` called after these steps. It is after the last in any case."""
+        """Returns True to have `save` called after these steps, as it always is after the last."""
         return False
 
     def save(self, step: int, snapshot: Snapshot, seconds: float) -> None:

@@ -79,7 +79,7 @@ def milestone_epochs(epochs: int, shares: tuple[float, ...]) -> tuple[int, ...]:
 
 
 def built(optimizer: Optimizer, is_held: IsHeld, holds_norms: bool) -> optax.GradientTransformation:
-    """Returns the optimizer as optax's. `holds_norms` holds each scale and offset of the network."""
+    """Returns the optimizer as optax's. `holds_norms` holds the backbone's scales and offsets."""
 
     def held(updates: Params, epoch: jax.Array) -> Params:
         paths = [_names(path) for path, _ in jax.tree.leaves_with_path(updates)]

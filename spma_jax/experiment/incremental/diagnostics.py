@@ -42,7 +42,7 @@ def old_against_new(
 
 
 def covariance_health(classes: ClassGaussians) -> dict[str, float]:
-    """Returns the classes' median rank and condition number. A singular covariance counts as 1e6."""
+    """Returns the classes' median rank and condition number, which is 1e6 if singular."""
     values, _ = _spectra(classes, np.asarray(classes.counts) > 0)
     ranks = np.sum(values > _RESOLUTION * values[:, :1], axis=1)
     is_full = ranks == values.shape[1]

@@ -126,9 +126,8 @@ class ClassSequence(Sequence):
             labels = np.asarray(tasks.test.labels)[rows]
             guessed, finite = scorer.guesses(tasks.test, rows)
         if finite.min() < np.sum(tasks.task_of_class <= index):
-            raise DivergedError(
-                f"seed {self.seed}, {self.name}, task {index + 1} of {self.count} has non-finite scores"
-            )
+            title = f"seed {self.seed}, {self.name}, task {index + 1} of {self.count}"
+            raise DivergedError(f"{title} has non-finite scores")
         if index == self.count - 1:
             require_several_classes(guessed, labels, f"seed {self.seed}, {self.name}")
         found: Json = {}
@@ -180,7 +179,7 @@ class ClassSequence(Sequence):
 
 
 def _first_task_name(learner: Learner) -> str:
-    """Returns a name that spells out all that the first task reads, so that methods can share it."""
+    """Returns a name that spells out all that the first task reads, so methods can share it."""
     recipe, first, layers = learner.recipe, learner.first, learner.method.layers()
     holdout, examples = recipe.preset["holdout"], recipe.preset["holdout_examples"]
     parts = [f"holdout{holdout}", f"or{examples}" if examples and not holdout else ""]

@@ -81,7 +81,7 @@ def score_student(teacher: Outcome, student: Outcome, data: ShiftData) -> dict[s
 def score_on_anchors(
     learner: Learner, teacher: State, student: State, outcome: Outcome, data: ShiftData, seed: int
 ) -> dict[str, float]:
-    """Returns the metrics that rest on the teacher's stored examples. `outcome` is the student's."""
+    """Returns the metrics on the teacher's stored examples. `outcome` is the student's."""
     assert teacher.replay is not None
     stored = teacher.replay.data(learner.view).unaugmented()
     old, new = (features_of(state.network, stored) for state in (teacher, student))

@@ -97,7 +97,7 @@ def _fresh_map(dim: int, expansion: int, key: jax.Array) -> Params:
 
 
 def plain_views(task: CurrentTask, old: bool = False) -> np.ndarray:
-    """Returns (views, n, d) features: of the examples and, if training flips them, their mirrors."""
+    """Returns (views, n, d) features of the examples, and of their mirrors if training flips."""
     views = (False, True) if task.is_mirrored else (False,)
     return np.stack([task.features(old=old, mirrored=mirrored) for mirrored in views])
 

@@ -59,7 +59,7 @@ def with_task(classes: Pooled, task: CurrentTask) -> Pooled:
 
 
 def drawn_scores(classes: Pooled, weights: np.ndarray, biases: np.ndarray | None = None) -> Drawn:
-    """Returns a linear head's scores of draws from the classes' Gaussians, and the draws' labels."""
+    """Returns a linear head's scores of draws from the classes' Gaussians, and their labels."""
     means, counts, spread = classes
     known, rng = np.flatnonzero(counts), np.random.RandomState(0)
     draws = np.clip(_MOST_SCORES // len(counts), _FEWEST_DRAWS, _MOST_DRAWS)

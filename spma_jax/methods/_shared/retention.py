@@ -27,7 +27,7 @@ class RetentionSettings(MethodSettings):
 
 
 def anchor_terms(anchors: Batch, charts: ChartMemory, **options: Any) -> dict[str, jax.Array]:
-    """Returns the unweighted terms on a batch of stored examples. `options` are `retention_loss`'s."""
+    """Returns the unweighted terms on stored examples. `options` are `retention_loss`'s."""
     logits = jnp.where(anchors.old_classes, anchors.logits, _NO_CHANCE)
     old_logits = jnp.where(anchors.old_classes, anchors.old_logits, _NO_CHANCE)
     features = anchors.features, anchors.old_features
