@@ -33,17 +33,19 @@ plugins:
             docstring_options: {warn_missing_types: false}
             docstring_section_style: list
             extensions: [scripts/docs_comments.py]
-            filters: ["!^_"]
+            filters: ["!^_", "!^(architecture|build|init|Settings|settings)$"]
             heading_level: 3
             members_order: source
             separate_signature: true
             show_bases: false
+            show_labels: false
             show_root_toc_entry: false
             show_source: false
 
 nav:
   - index.md
   - Tutorials:
+      - Learning from arrays: arrays.md
       - A first experiment: first_experiment.md
       - A model from your photos: tutorial.md
       - After training, in Python: examples/after_training.md

@@ -6,8 +6,14 @@ import griffe
 
 
 class CommentsAsDocstrings(griffe.Extension):
-    """Shows the comment that ends an attribute's line as that attribute's description."""
+    """Shows an attribute's comment, at its end or directly above it, as its description."""
 
     def on_attribute_instance(self, *, attr: Any, **_: Any) -> None:
-        if comment := attr.source.partition("  # ")[2]:
+        if attr.docstring:
+            return
+        above, lines = "", attr.lines_collection[attr.filepath][: attr.lineno - 1]
+        while lines and (line := lines.pop().strip()).startswith("# "):
+            above = f"{line.removeprefix('# ')} {above}"
+        if comment := attr.source.partition("  # ")[2].partition("\n")[0] or above:
+            comment = comment.rpartition("  # ")[2]  # It may follow one for the type checker.
             attr.docstring = griffe.Docstring(comment[0].upper() + comment[1:], parent=attr)

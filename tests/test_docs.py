@@ -1,5 +1,6 @@
 """The README and the manual say what the code does."""
 
+import inspect
 import re
 import runpy
 import shlex
@@ -7,9 +8,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from sklearn.datasets import load_digits
+from sklearn.neighbors import NearestCentroid
 
-from spma_jax.model.defaults import defaults
-from spma_jax.settings.fields import flatten
+import spma_jax
+from spma_jax.methods import BY_NAME
+from spma_jax.model.defaults import declared
 from tests import vits
 from tests.deploy.commands import command, rows
 from tests.photos import write_classes
@@ -21,11 +25,87 @@ def snippets(page, language):
     return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
 
 
-def test_the_readmes_python_runs():
-    (snippet,), names = snippets("README.md", "python"), {}
-    exec(snippet, names)
-    assert names["loss"] > 0
-    assert names["gradient"].shape == names["features"].shape
+def run_as_shown(page, capsys):
+    """Runs a page's Python, whose comments must give what it prints. Returns its variables."""
+    code, names = "\n".join(snippets(page, "python")), {"__name__": "__main__"}
+    exec(code, names)
+    stated = re.findall(r"(?m)^print\(.*  # (.*)$", code)
+    for printed, comment in zip(capsys.readouterr().out.splitlines(), stated, strict=True):
+        for word, expected in zip(printed.split(), comment.split(), strict=True):
+            if "." in expected:  # Rounding differs between CPUs, and training magnifies it.
+                assert float(word) == pytest.approx(float(expected), abs=0.05), comment
+            else:
+                assert word == expected
+    return names
+
+
+def test_the_readmes_python_runs(tmp_path, monkeypatch, capsys, one_device):
+    monkeypatch.chdir(tmp_path)
+    run_as_shown("README.md", capsys)
+    assert spma_jax.load_model("digits.model").class_names == tuple("0123456789")
+
+
+@pytest.mark.slow
+def test_the_tutorial_on_arrays_runs(tmp_path, monkeypatch, capsys, one_device):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("MPLBACKEND", "agg")
+    names = run_as_shown("docs/arrays.md", capsys)
+    names["plt"].close()
+    assert (tmp_path / "task2.png").is_file()
+    assert not names["results"]["failed"]
+
+
+@pytest.fixture(scope="module")
+def guide():
+    """The classes that the guide to a method of your own defines."""
+    names, imports = {"__name__": "__main__"}, "import jax.numpy as jnp, numpy as np, spma_jax"
+    exec("\n".join([imports, *snippets("docs/own_method.md", "python")]), names)
+    return names
+
+
+def in_two_tasks(method, **options):
+    """Returns a model of the digits, and its labels for those that it has not learned."""
+    x, y = load_digits(return_X_y=True)
+    first, second = (np.flatnonzero((y[:600] < 5) == is_first) for is_first in (True, False))
+    model = spma_jax.fit(method, x[first], y[first], **options).update(x[second], y[second])
+    return model, model.classify(x[600:]).labels
+
+
+def test_the_guides_closed_form_head_finds_the_nearest_centroid(guide):
+    x, y = load_digits(return_X_y=True)
+    _, labels = in_two_tasks(guide["Centroids"](), config={"data.standardize": "never"})
+    with pytest.warns(UserWarning, match="zero standard deviation"):
+        expected = NearestCentroid().fit(x[:600], y[:600]).predict(x[600:])
+    np.testing.assert_array_equal(labels, expected)
+
+
+@pytest.mark.slow
+def test_the_guides_projection_keeps_more_than_fine_tuning(guide, one_device):
+    y = load_digits().target[600:]
+    plain, projected = (in_two_tasks(kind())[1] for kind in (spma_jax.Method, guide["AGem"]))
+    assert (projected == y)[y < 5].mean() > (plain == y)[y < 5].mean() + 0.1
+
+
+@pytest.mark.slow
+def test_the_guides_phases_both_train(guide, one_device):
+    model, _ = in_two_tasks(guide["HeadFirst"](), epochs=4)
+    _, head, network = (len(terms["total"]) for terms in model.history.values())
+    assert network == 2 * head
+
+
+def test_the_guide_has_every_hook_or_leaves_it_to_the_reference():
+    listed = re.findall(r"(?m)^\| `(\w+)\(", (ROOT / "docs/own_method.md").read_text())
+    hooks = {name for name, value in vars(spma_jax.Method).items() if inspect.isfunction(value)}
+    rare = {"drawn_scores", "after_removal", "named", "overrides"}
+    assert set(listed) == {name for name in hooks - rare if not name.startswith("_")}
+
+
+def test_the_manual_names_each_methods_class():
+    table = (ROOT / "docs/methods.md").read_text().split("## In Python")[1].split("\n## ")[0]
+    shown = set()
+    for names, classes in re.findall(r"(?m)^\| (.*) \| (.*) \|$", table):
+        shown |= {*zip(*(re.findall(r"`(\w+)`", cell) for cell in (names, classes)), strict=True)}
+    assert shown == {(n, kind.__name__) for each in BY_NAME.values() for n, kind in each.items()}
 
 
 @pytest.mark.slow
@@ -60,8 +140,7 @@ def test_the_guide_to_the_losses_runs():
 def test_the_reference_describes_every_config_field(protocol):
     tables = runpy.run_path(ROOT / "scripts/docs_hooks.py")["config_tables"]
     page = tables((ROOT / "docs/config.md").read_text())
-    described = {
-        name for name, meaning in re.findall(r"(?m)^\| `(\S+)` \|.*\| (.*) \|$", page) if meaning
-    }
-    paths = {re.sub(r"^presets\.\w+\.", "", path) for path in flatten(defaults(protocol))}
-    assert paths - described == {"presets.own"}
+    meanings = re.findall(r"(?m)^\| `(\S+)` \|.*\| (.*) \|$", page)
+    paths = {re.sub(r"^presets\.\w+\.", "", path) for path in declared(protocol)}
+    assert not paths - {name for name, _ in meanings}
+    assert not [name for name, meaning in meanings if not meaning]
