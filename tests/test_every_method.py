@@ -9,11 +9,11 @@ import numpy as np
 import pytest
 
 import spma_jax
-from spma_jax.experiment.incremental.tasks import TaskSequence
+from spma_jax import methods
+from spma_jax.experiment.incremental.protocol import ClassSequence
 from spma_jax.experiment.pool import pool
 from spma_jax.experiment.report.tables import tables
-from spma_jax.incremental import methods
-from spma_jax.incremental.run import Run
+from spma_jax.experiment.run import Run
 from spma_jax.storage.model_file import read_model_file
 from spma_jax.storage.workdir import run_key
 from tests import tiny
@@ -22,8 +22,10 @@ from tests.deploy.commands import command, export
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("any_fields")]
 
 ARRAYS = tiny.image_arrays(per_class=8, classes=4)
-BASELINES = [name for name in methods.BASELINES if isinstance(methods.METHODS[name], type)]
-BASELINES.remove("replay")  # iCaRL has all of it.
+# GATF has tests of its own, and iCaRL has all of replay.
+ELSEWHERE = ("gatf", "gatf_released", "adagauss", "replay", *methods.FOR_PRETRAINED)
+INCREMENTAL = [name for name in methods.BY_NAME["incremental"] if name not in ELSEWHERE]
+REHEARSAL = ("replay", "icarl", "wa", "der_pp", "spma_og")
 FROZEN = ("fetril", "fecam")
 SHIFT = ("er_kd", "der_pp@replay=256")
 # The terms beside the cross-entropy that must not vanish.
@@ -47,8 +49,8 @@ def config(name, home):
     if name in SHIFT:
         return tiny.config(fields | {"teacher_epochs": 1, "learning_rate": 0.01})
     fields |= {"num_tasks": 2, "data.num_classes": 4, "rotation": True, "diagnostics": False}
-    fields |= {f"presets.{own}.batch_share": 0.5 for own in methods.REHEARSAL}
-    fields |= {f"presets.{own}.epoch_share": 1 for own in methods.REHEARSAL} | {"memory.size": 8}
+    fields |= {f"presets.{own}.batch_share": 0.5 for own in REHEARSAL}
+    fields |= {f"presets.{own}.epoch_share": 1 for own in REHEARSAL} | {"memory.size": 8}
     return tiny.digits(fields | {"milestones": "", "presets.adc.attack_images": 4})
 
 
@@ -60,22 +62,23 @@ def kept(workdir, name):
 
 def wipe_old_images(patch):
     """Spoils the first task's training images before the second task's data is made."""
-    make_task = TaskSequence.task
+    make_task = ClassSequence.task
 
     def task(sequence, index, *arguments):
         if index and sequence is getattr(task, "learning", None):
-            sequence._train.inputs[sequence._train.labels < 2] = 77
+            train = sequence._tasks._train
+            train.inputs[train.labels < 2] = 77
         return make_task(sequence, index, *arguments)
 
     def learn(run, *arguments, learn=Run.learn):
         task.learning = run.sequence
         return learn(run, *arguments)
 
-    patch.setattr(TaskSequence, "task", task)
+    patch.setattr(ClassSequence, "task", task)
     patch.setattr(Run, "learn", learn)
 
 
-@pytest.mark.parametrize("name", [*BASELINES, "gatf_plus", *SHIFT])
+@pytest.mark.parametrize("name", [*INCREMENTAL, *SHIFT])
 def test_a_method_resumes_spans_devices_exports_and_reports(name, home, one_block, monkeypatch):
     """Each workdir serves all methods of a protocol, so that they share what they can."""
     settings = config(name, home)

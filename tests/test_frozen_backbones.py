@@ -7,8 +7,7 @@ import pytest
 import spma_jax
 from spma_jax import cli
 from spma_jax.experiment.config.loading import override
-from spma_jax.experiment.export import export
-from spma_jax.incremental.methods import slca
+from spma_jax.methods import slca
 from spma_jax.networks.frozen import KEY
 from spma_jax.storage import checkpoints
 from spma_jax.storage.model_file import read_model_file
@@ -98,7 +97,7 @@ def _kill(*_):
 
 def test_the_model_needs_nothing_else_and_learns_a_single_class(folder):
     assert run({"data.train_per_class": 4})[0]["a_last"] == 1
-    export("run", None, None).write(folder / "model")
+    spma_jax.export("run", "model")
     (folder / "vit").rename(folder / "gone")
     update("more", "--check=photos")
     model = spma_jax.load_model("updated")
@@ -136,7 +135,7 @@ def assert_frozen_once(folder, arrays, trains):
 )
 def test_incremental_methods_train_export_and_update(method, trainable, folder):
     run(INCREMENTAL | {"methods": method, "model.trainable": trainable})
-    export("run", None, None).write(folder / "model")
+    spma_jax.export("run", "model")
     arrays = update("more")
     if trainable == "all":
         assert "params.network.backbone.block0.expand.kernel" in arrays
@@ -152,7 +151,7 @@ def test_shift_methods_train_export_and_update(method, trainable, folder, comput
     changes = {"methods": method, "model.trainable": trainable, "data.new_sources": "dark"}
     run(SHIFT | changes, name="photos_shift")
     assert sum(computed) == (80 if trainable == "none" else 0)
-    export("run", None, None).write(folder / "model")
+    spma_jax.export("run", "model")
     assert_frozen_once(folder, update("dark"), trains=trainable != "none")
 
 
@@ -164,7 +163,9 @@ def test_a_run_with_lora_resumes_to_the_same_model(folder, monkeypatch):
         tiny.signal_after(patch, 6)
         run(changes)
     run(changes)
-    assert export("run", None, None).checksum() == export("whole", None, None).checksum()
+    for workdir in ("run", "whole"):
+        spma_jax.export(workdir, f"{workdir}.model")
+    assert read_model_file("run.model").checksum() == read_model_file("whole.model").checksum()
 
 
 FACTORY = """
@@ -192,7 +193,7 @@ def test_a_factory_can_be_frozen_and_bring_its_weights(name, folder):
     (folder / "net.py").write_text(FACTORY)
     changes = {"model.pretrained": "", "model.factory": f"net.py:{name}", "data.image_size": 8}
     assert run(changes)[0]["a_last"] == 1
-    export("run", None, None).write(folder / "model")
+    spma_jax.export("run", "model")
     model = spma_jax.load_model("model", factory=f"net.py:{name}")
     features = model.features(np.full((1, 8, 8, 3), 255, np.uint8))
     assert np.allclose(features, 2) == (name == "with_weights")

@@ -9,10 +9,10 @@ from sklearn.linear_model import Ridge
 import spma_jax
 from spma_jax import cli
 from spma_jax.experiment.config.loading import override
-from spma_jax.experiment.export import export
-from spma_jax.incremental.methods.lda import Lda, oracle_shrinkage
-from spma_jax.incremental.methods.pooled import Pooled, with_rows
-from spma_jax.incremental.methods.ridge import best_penalty
+from spma_jax.methods._shared.pooled import Pooled, with_rows
+from spma_jax.methods.lda import Lda, oracle_shrinkage
+from spma_jax.methods.ridge import best_penalty
+from spma_jax.storage.model_file import read_model_file
 from tests import rows as heads
 
 pytestmark = pytest.mark.usefixtures("one_device")
@@ -40,7 +40,7 @@ def trained(folder, rows=slice(None), num_tasks=1):
         override(config, f"presets.{field}", str(value))
     spma_jax.run(config, folder / "run")
     for method in METHODS:
-        export(folder / "run", method, None).write(folder / method)
+        spma_jax.export(folder / "run", folder / method, method=method)
     return folder
 
 
@@ -78,7 +78,7 @@ def test_lda_reaches_a_class_of_five_and_spares_one_of_hundreds():
     rows, queries = (means[y] + rng.normal(size=(len(y), 100)) for y in (labels, tested))
     blank = Pooled(np.zeros((2, 100)), np.zeros(2, int), np.zeros((100, 100)))
     memory = Lda().solved(with_rows(blank, rows, labels))
-    correct = (queries @ memory["weights"].T + memory["biases"]).argmax(1) == tested
+    correct = (queries @ memory.weights.T + memory.biases).argmax(1) == tested
     assert correct[:500].mean() > 0.6
     assert correct[500:].mean() > 0.97
 
@@ -91,7 +91,7 @@ def test_the_estimated_shrinkage_is_scikit_learns():
 
 @pytest.mark.parametrize("method", ["ridge", "ranpac"])
 def test_ridge_and_ranpac(at_once, method):
-    layer = export(at_once / "run", method, None).arrays.get("memory.method.projection")
+    layer = read_model_file(at_once / method).arrays.get("memory.method.projection")
     rows, queries = (x if layer is None else (x @ layer).clip(0) for x in (ROWS, QUERIES))
     theirs = Ridge(FIXED[f"{method}.penalty"], fit_intercept=False)
     sizes = np.bincount(LABELS)

@@ -7,49 +7,45 @@ import optax
 import pytest
 
 from spma_jax.data.dataset import Dataset, View
-from spma_jax.incremental.run import build_strategy
+from spma_jax.model.learner import Learner
 from spma_jax.settings.run import ModelSettings
-from spma_jax.training.procedure import Step, Task
+from spma_jax.training.task import Task
 from tests import tiny
+from tests.incremental.steps import step_terms, untrained
 
 pytestmark = pytest.mark.usefixtures("one_block")
 
 ARRAYS = tiny.image_arrays(size=4, per_class=4, classes=4)
 DATA = Dataset(ARRAYS["x_train"], ARRAYS["y_train"], 0, View())
 FIRST, SECOND = (
-    Task(DATA, np.flatnonzero(DATA.labels // 2 == index), 1, 8, np.uint32(index))
-    for index in (0, 1)
+    Task(DATA, np.flatnonzero(DATA.labels // 2 == index), np.uint32(index)) for index in (0, 1)
 )
 SETTINGS = dict(model=ModelSettings(width=4), precision="float32", warmup=0)
 
 
-def after_first_task(name):
-    strategy = build_strategy(tiny.plan(name, **SETTINGS), (4, 4, 3), 4)
-    trained = strategy.first.start_task(None, FIRST)
-    return strategy, trained, strategy.end_task(trained, None, FIRST)
+def learner_of(name):
+    return Learner.of(tiny.recipe(name, **SETTINGS), (4, 4, 3), 4)
 
 
 def second_task(name):
-    """The procedure, a learner that has moved from the old network, and each term's gradient."""
-    strategy, _, model = after_first_task(name)
-    procedure, rng = strategy.later[0], np.random.RandomState(0)
-    learner = procedure.start_task(model, SECOND)
-    params = jax.tree.map(lambda x: np.float32(x + rng.normal(0, 0.1, x.shape)), learner.params)
+    """The optimizer, parameters that have moved from the old ones, and each term's gradient."""
+    learner, rng = learner_of(name), np.random.RandomState(0)
+    (job,), _ = untrained(learner, SECOND, before=untrained(learner, FIRST)[1])
+    start = jax.device_put(job.start)
+    params = jax.tree.map(lambda x: np.float32(x + rng.normal(0, 0.1, x.shape)), start.params)
     inputs, labels = DATA.inputs[SECOND.rows] / np.float32(255), DATA.labels[SECOND.rows]
-    step = Step(inputs, labels, np.ones(8, bool), 0, 0, jax.random.key(0), None)
+    step = inputs, labels, np.ones(8, bool), 0, 0, jax.random.key(0)
 
     def terms(params):
-        report = procedure.loss(learner.replace(params=params, memory=memory), step)[1]
-        return report.terms, report.batch_stats
+        return step_terms(job, start, params, *step)
 
-    memory = jax.device_put(learner.memory)
     gradients, batch_stats = jax.jit(jax.jacrev(terms, has_aux=True))(params)
-    return procedure, learner.replace(params=params), gradients, batch_stats
+    return job.objective.optimizer(), params, gradients, batch_stats
 
 
 def test_pass_trains_its_first_task_by_adam_only_if_given_a_rate():
     def first_optimizer(name):
-        found = build_strategy(tiny.plan(name, **SETTINGS), (4, 4, 3), 4).first.optimizer_settings
+        found = learner_of(name).first.optimizer
         return found.adam, found.learning_rate, found.clip_norm
 
     assert (
@@ -72,17 +68,16 @@ BOTH = {"network", "head"}
 )
 @pytest.mark.slow
 def test_each_term_has_a_gradient_and_only_efc_freezes_batch_norm(name, expected):
-    procedure, learner, gradients, batch_stats = second_task(name)
+    optimizer, params, gradients, batch_stats = second_task(name)
     reached = {
         term: {part for part, gradient in parts.items() if optax.tree.norm(gradient) > 0}
         for term, parts in gradients.items()
     }
     assert reached == expected | {"cross_entropy": BOTH}
 
-    optimizer = procedure.optimizer()
-    slopes, state = gradients["cross_entropy"], optimizer.init(learner.params)
+    slopes, state = gradients["cross_entropy"], optimizer.init(params)
     updates, _ = jax.jit(optimizer.update)(
-        slopes, state, learner.params, epoch=0, gradient_norm=optax.tree.norm(slopes)
+        slopes, state, params, epoch=0, gradient_norm=optax.tree.norm(slopes)
     )
     stem = updates["network"]["backbone"]["stem"]
     moved = [stem["scale"].any(), stem["bias"].any(), batch_stats["backbone"]["stem"]["mean"].any()]
@@ -94,12 +89,12 @@ def test_each_term_has_a_gradient_and_only_efc_freezes_batch_norm(name, expected
 
 @pytest.mark.parametrize("name", ["ewc", "pass", "efc", "fetril", "fecam", "adc", "dpcr"])
 def test_a_statistics_pass_neither_moves_batch_norm_nor_uses_the_batchs(name):
-    strategy, trained, first = after_first_task(name)
-    later = strategy.later[0].start_task(first, SECOND) if strategy.later else first
-    model = strategy.end_task(later, first, SECOND)
-    chex.assert_trees_all_equal(model.batch_stats, trained.batch_stats)
-    chex.assert_trees_all_equal(model.params["network"], trained.params["network"])
+    learner = learner_of(name)
+    (job,), first = untrained(learner, FIRST)
+    _, state = untrained(learner, SECOND, first)
+    chex.assert_trees_all_equal(state.network.batch_stats, job.start.batch_stats)
+    chex.assert_trees_all_equal(state.network.params["network"], job.start.params["network"])
     if name != "ewc":
-        features = strategy.features(trained, DATA.inputs / np.float32(255))
+        features = state.network.features(DATA.inputs / np.float32(255))
         means = [features[DATA.labels == label].mean(0) for label in range(4)]
-        np.testing.assert_allclose(model.memory.method["means"], means, atol=1e-4)
+        np.testing.assert_allclose(state.memory.means, means, atol=1e-4)

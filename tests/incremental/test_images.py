@@ -24,7 +24,8 @@ def test_the_whole_recipe_on_images(tmp_path, one_device, one_block, monkeypatch
 
     # In the warm-up the network's weights stay, and its BatchNorm statistics move.
     arrays = tiny.saved(tmp_path / "run", "seed1/gatf/task2/network").arrays
-    old = {n.replace("memory.old.", ""): a for n, a in arrays.items() if "memory.old." in n}
+    old = tiny.saved(tmp_path / "run", "seed1/gatf/kept").arrays
+    old = {name: array for name, array in old.items() if not name.startswith("memory.")}
     moved = {name for name in old if not np.array_equal(old[name], arrays[name])}
     assert moved == {name for name in old if "batch_stats" in name} != set()
 
@@ -32,7 +33,7 @@ def test_the_whole_recipe_on_images(tmp_path, one_device, one_block, monkeypatch
     assert run["accuracies"][0] > 0.8
     # Nine images of each class, and their mirrors.
     resumed = tiny.saved(tmp_path / "run", "seed1/gatf/kept").arrays
-    assert resumed["memory.counts"].tolist() == [18] * 3
+    assert resumed["memory.method.counts"].tolist() == [18] * 3
     spma_jax.run(config, tmp_path / "unbroken")
     chex.assert_trees_all_equal(
         resumed, tiny.saved(tmp_path / "unbroken", "seed1/gatf/kept").arrays

@@ -9,7 +9,9 @@ from scipy.spatial.distance import cdist
 from spma_jax.data.dataset import Dataset
 from spma_jax.experiment.incremental import neighborhoods
 from spma_jax.experiment.incremental.neighborhoods import margin_bound, neighbors_kept
-from spma_jax.training.procedure import Learner, Task
+from spma_jax.method import Network
+from spma_jax.model.state import State
+from spma_jax.training.task import Task
 
 ROWS = np.random.RandomState(0).normal(size=(200, 5))
 
@@ -21,15 +23,14 @@ def test_a_rigid_move_keeps_all_neighbours_and_a_shuffle_keeps_them_by_chance():
 
 
 def test_a_change_to_only_the_last_images_of_a_class_is_seen(monkeypatch):
-    def map_rows(function, network, learner, data, rows):
-        return learner.params["network"][rows]
+    def state(features):
+        return State(Network(features, {}, SimpleNamespace(feature_dim=5)), [True], {}, None)
 
-    monkeypatch.setattr(neighborhoods, "map_rows", map_rows)
-    strategy = SimpleNamespace(network=None, class_means=lambda model: None)
-    task = Task(Dataset(ROWS, np.zeros(200, np.int32), 0, None), np.arange(200), 1, 1, 0)
+    monkeypatch.setattr(neighborhoods, "features_of", lambda network, _, rows: network.params[rows])
+    task = Task(Dataset(ROWS, np.zeros(200, np.int32), 0, None), np.arange(200), 0)
     changed = np.concatenate([ROWS[:100], ROWS[:99:-1]])
-    before, after = (Learner({"network": features}, {}) for features in (ROWS, changed))
-    assert neighborhoods.diagnose(strategy, task, before, after, False)["neighbors_kept"] < 0.7
+    before, after = state(ROWS), state(changed)
+    assert neighborhoods.diagnose(None, task, before, after, False)["neighbors_kept"] < 0.7
 
 
 def test_the_bound_is_sound_and_is_tight_with_no_drift():

@@ -38,9 +38,10 @@ def unbroken(tmp_path_factory):
 
 def test_a_checkpoint_holds_all_that_transport_needs(unbroken):
     kept, network, _ = unbroken[0]
-    assert {"memory.means", "memory.covariances", "memory.counts"} < kept.keys()
-    for part in ("memory.old.params", "memory.anchor", "params.residual", "params.distiller"):
-        assert any(name.startswith(f"learner.{part}.") for name in network)
+    assert {f"memory.method.{name}" for name in ("means", "covariances", "counts")} < kept.keys()
+    assert any(name.startswith("params.network.") for name in kept)  # the next task's old network
+    for part in ("memory.anchor", "params.method.residual", "params.method.distiller"):
+        assert any(name.startswith(f"{part}.") for name in network)
 
 
 # In the first task and at its end; before and after a refresh; in an adapter; in the last task.

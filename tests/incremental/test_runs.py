@@ -8,8 +8,9 @@ import numpy as np
 import pytest
 
 import spma_jax
-from spma_jax.experiment.incremental.tasks import TaskSequence
-from spma_jax.incremental.run import Run
+from spma_jax.experiment.incremental.protocol import ClassSequence
+from spma_jax.experiment.incremental.tasks import ClassTasks
+from spma_jax.model.learner import Learner
 from tests import tiny
 from tests.deploy.commands import command, export
 
@@ -45,8 +46,9 @@ def test_the_ablation_rows_share_one_first_task(tmp_path, trained_phases):
         tiny.saved(tmp_path, f"seed1/gatf@finetuned/task2/{stage}").arrays
         for stage in ("network", "adapter")
     )
-    changed = {name for name in before if not np.array_equal(before[name], after[name])}
-    parts = {name.split(".")[2] for name in changed if name.startswith("learner.")}
+    learned = (name for name in before if not name.startswith("optimizer."))
+    changed = {name for name in learned if not np.array_equal(before[name], after[name])}
+    parts = {name.replace("method.", "").split(".")[1] for name in changed}
     assert parts == {"residual", "anchor"}
 
 
@@ -54,14 +56,14 @@ def test_no_old_image_and_no_diagnostic_reaches_learning(tmp_path, monkeypatch):
     method = {"methods": "gatf@finetuned"}
     clean = spma_jax.run(tiny.digits(method), tmp_path / "clean")["runs"][0]
     spma_jax.run(tiny.digits(method | {"diagnostics": False}), tmp_path / "blind")
-    record = Run._record
+    score = ClassSequence.score
 
-    def corrupt_and_record(run, index, *arguments):
-        train = run.sequence._train
+    def corrupt_and_score(sequence, index, *arguments):
+        train = sequence._tasks._train
         train.inputs[train.labels < 2 * (index + 1)] = 77
-        return record(run, index, *arguments)
+        return score(sequence, index, *arguments)
 
-    monkeypatch.setattr(Run, "_record", corrupt_and_record)
+    monkeypatch.setattr(ClassSequence, "score", corrupt_and_score)
     corrupt = spma_jax.run(tiny.digits(method), tmp_path / "corrupt")["runs"][0]
     states = (kept(tmp_path / name, "gatf@finetuned") for name in ("clean", "blind", "corrupt"))
     chex.assert_trees_all_equal(*states)
@@ -71,7 +73,7 @@ def test_no_old_image_and_no_diagnostic_reaches_learning(tmp_path, monkeypatch):
 
 def test_held_out_images_reach_neither_the_weights_nor_the_gaussians(tmp_path, monkeypatch):
     (clean,) = spma_jax.run(tiny.digits(), tmp_path / "clean")["runs"]
-    make_task = TaskSequence.task
+    make_task = ClassTasks.task
 
     def corrupt_task(*arguments):
         task = make_task(*arguments)
@@ -81,7 +83,7 @@ def test_held_out_images_reach_neither_the_weights_nor_the_gaussians(tmp_path, m
             task.train.inputs[held_out] ^= 0xAA
         return task
 
-    monkeypatch.setattr(TaskSequence, "task", corrupt_task)
+    monkeypatch.setattr(ClassTasks, "task", corrupt_task)
     (corrupt,) = spma_jax.run(tiny.digits(), tmp_path / "corrupt")["runs"]
     chex.assert_trees_all_equal(kept(tmp_path / "clean"), kept(tmp_path / "corrupt"))
     scores = [run["diagnostics"][-1]["held_out_accuracy"] for run in (clean, corrupt)]
@@ -89,14 +91,14 @@ def test_held_out_images_reach_neither_the_weights_nor_the_gaussians(tmp_path, m
 
 
 def test_nothing_compiles_after_the_second_of_many_uneven_tasks(tmp_path, monkeypatch, caplog):
-    counts, learn_task = [], Run._train
+    counts, learn_task = [], Learner.train_later
     compiled = lambda: sum("Compiling" in record.message for record in caplog.records)  # noqa: E731
 
     def count_and_learn(*arguments):
         counts.append(compiled())
         return learn_task(*arguments)
 
-    monkeypatch.setattr(Run, "_train", count_and_learn)
+    monkeypatch.setattr(Learner, "train_later", count_and_learn)
     changes = {"data.num_classes": 10, "num_tasks": 5, "first_task_classes": 4}
     with jax.log_compiles():
         (run,) = spma_jax.run(tiny.digits(changes), tmp_path)["runs"]
@@ -119,7 +121,7 @@ def test_classes_of_one_image_in_tasks_smaller_than_a_batch(tmp_path, trained_ph
     (run,) = spma_jax.run(config, tmp_path)["runs"]
     assert len(trained_phases) == 4 * config.epochs
     assert run["accuracies"][0] > 0.5
-    assert kept(tmp_path)["memory.counts"].tolist() == [1] * 6
+    assert kept(tmp_path)["memory.method.counts"].tolist() == [1] * 6
     chex.assert_tree_all_finite(kept(tmp_path))
 
 

@@ -6,11 +6,11 @@ import chex
 import pytest
 
 import spma_jax
-from spma_jax.experiment.config.variants import TRAINED_BY_LWF
 from tests import tiny
 
 pytestmark = pytest.mark.slow
 
+TRAINED_BY_LWF = ("lwf", "sdc", "ldc", "adc", "dpcr")
 FIELDS = {"presets.adc.attack_images": 4, "diagnostics": False}
 
 

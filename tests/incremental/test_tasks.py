@@ -12,9 +12,10 @@ from spma_jax.data.sources import read_images
 from spma_jax.experiment.config.loading import to_settings
 from spma_jax.experiment.incremental import diagnostics
 from spma_jax.experiment.incremental.evaluation import summarise, task_accuracies
-from spma_jax.experiment.incremental.tasks import TaskSequence, class_order, task_sizes
-from spma_jax.experiment.plan import plan_method
+from spma_jax.experiment.incremental.tasks import ClassTasks, class_order, task_sizes
 from spma_jax.gaussians import ClassGaussians
+from spma_jax.model.learner import Learner
+from spma_jax.model.recipe import resolve
 from tests import tiny
 
 
@@ -46,12 +47,17 @@ def test_a_task_holds_its_own_classes_less_a_tenth_of_each():
     settings = to_settings(tiny.digits({"data.class_order": "seed", "data.num_classes": 7}))
     domain = read_images(settings.data)
     domain = replace(domain, train=domain.train.digested())
-    sequence = TaskSequence(plan_method(settings, "gatf"), domain, seed=1)
+
+    def tasks(method):
+        learner = Learner.of(resolve(settings, method), domain.input_shape, num_classes=7)
+        return ClassTasks(learner, domain, seed=1)
+
+    sequence = tasks("gatf")
     task = sequence.task(1)
     assert np.bincount(task.train.labels[task.rows]).tolist() == [0, 0, 0, 18, 18]
     originals = domain.train.inputs[domain.train.labels == sequence.order[3]]
     np.testing.assert_array_equal(task.train.inputs[task.train.labels == 3], originals)
-    assert len(TaskSequence(plan_method(settings, "lwf"), domain, seed=1).task(1).rows) == 40
+    assert len(tasks("lwf").task(1).rows) == 40
 
 
 def test_a_share_loses_no_row_to_rounding():
@@ -108,7 +114,7 @@ def test_drift_tail_error_rank_and_condition():
         ({"methods": "finetune@full"}, "finetune has no variant 'full'"),
         ({"methods": "lwf@distilation=1"}, "Did you mean 'distillation'?"),
         ({"methods": "lwf@head=mlp"}, "head in lwf@head=mlp must be"),
-        ({"methods": "lwf@milestones=[0.5]@temperature=1"}, "must hold no ["),
+        ({"methods": "lwf@milestones=[0.5]@temperature=1"}, "needs a name with no ["),
         ({"methods": "own"}, "unknown method 'own'"),
         ({"methods": "efc", "batch_size": 4}, "batch_share give efc batches of 1 images"),
         ({"presets.gatf.solver": "lasso"}, "presets.gatf.solver must be"),

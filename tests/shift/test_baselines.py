@@ -7,21 +7,23 @@ import pytest
 
 import spma_jax
 from spma_jax.experiment.shift import evaluation
-from spma_jax.shift.methods import METHODS
-from spma_jax.shift.methods.spma import Spma
+from spma_jax.method import AdamW, Phase
+from spma_jax.methods import LpFt
 from tests import tiny
+
+WEIGHTS = ("params.", "memory.head.")
 
 
 def test_lp_ft_moves_the_head_alone_and_then_all():
-    optimizer = Spma(None, 0.1, 0.0, METHODS["lp_ft"], None, 1, 2, steps=4).optimizer()
-    params = {"head": 0.0, "latent": 0.0}
+    optimizer = LpFt().make_optimizer(Phase(AdamW(0.1), epochs=2, batch_size=1), steps=4)
+    params = {"head": np.float32(0), "network": np.float32(0)}
 
     def step(state, _):
-        return optimizer.update({"head": -1.0, "latent": -1.0}, state, params)[::-1]
+        return optimizer.update(dict.fromkeys(params, np.float32(-1)), state, params, epoch=0)[::-1]
 
     moves = jax.lax.scan(step, optimizer.init(params), length=4)[1]
     expected = [[1, 1, 0.1, 0.1], [0, 0, 0.1, 0.1]]
-    np.testing.assert_allclose([moves["head"], moves["latent"]], expected, rtol=1e-4)
+    np.testing.assert_allclose([moves["head"], moves["network"]], expected, rtol=1e-4)
 
 
 @pytest.mark.slow
@@ -30,7 +32,7 @@ def test_wise_ft_blends_and_l2_sp_stays_near(tmp_path):
         tiny.config({"methods": "plain_ft,wise_ft@teacher_share=0.25,l2_sp@l2_sp=30"}), tmp_path
     )
     start, plain, blend, held = (
-        np.concatenate([a.ravel() for n, a in sorted(arrays.items()) if n.startswith("params")])
+        np.concatenate([a.ravel() for n, a in sorted(arrays.items()) if n.startswith(WEIGHTS)])
         for name in ("teacher", "plain_ft", "wise_ft@teacher_share=0.25", "l2_sp@l2_sp=30")
         for arrays in [tiny.saved(tmp_path, f"seed7/{name}-kept").arrays]
     )

@@ -6,10 +6,23 @@ import pytest
 from spma_jax import metrics
 from spma_jax.charts import build_chart_memory
 from spma_jax.data.dataset import Dataset
+from spma_jax.experiment.config.loading import to_settings
 from spma_jax.experiment.shift.domains import ShiftData, Splits
-from spma_jax.experiment.shift.evaluation import Outcome, feature_view, score_student
-from spma_jax.networks.architectures import Outputs
-from spma_jax.shift.anchors import Anchors
+from spma_jax.experiment.shift.evaluation import (
+    Outcome,
+    Outputs,
+    feature_view,
+    score_on_anchors,
+    score_student,
+)
+from spma_jax.method import Head, Network
+from spma_jax.model.learner import Learner
+from spma_jax.model.recipe import resolve
+from spma_jax.model.state import State
+from spma_jax.networks.architectures import Architecture, Embedding
+from spma_jax.networks.backbones import Identity
+from spma_jax.training.replay import StoredExamples
+from tests import tiny
 
 LABELS = np.repeat([0, 1], 400)
 IS_LATE = np.arange(800) % 400 >= 200
@@ -25,10 +38,19 @@ def outcome(features):
     return Outcome(outputs, (outputs,))
 
 
+def scores():
+    """The stored examples are the teacher's features, and go through a network unchanged."""
+    settings = to_settings(tiny.config({"anchors.num_charts": 2, "anchors.chart_rank": 1}))
+    learner, student = Learner.of(resolve(settings, "spma"), (4,), 2), outcome(STUDENT)
+    network = Network({"network": {}}, {}, Architecture(Embedding(Identity()), Head(), (4,)))
+    state = State(network, np.ones(2, bool), {}, StoredExamples(np.float32(TEACHER), LABELS, 800))
+    on_anchors = score_on_anchors(learner, state, state, student, DATA, seed=0)
+    return score_student(outcome(TEACHER), student, DATA) | on_anchors
+
+
 def test_the_scores_of_a_sample_are_near_those_of_the_whole_test_set():
     charts = build_chart_memory(TEACHER, num_charts=2, rank=1)
-    anchors = Anchors(TEST, outcome(TEACHER).old, charts)
-    found = score_student(outcome(TEACHER), outcome(STUDENT), STUDENT, anchors, DATA)
+    found = scores()
     whole = {
         "cka": float(metrics.linear_cka(TEACHER, STUDENT)),
         "distance_correlation": float(metrics.pairwise_distance_correlation(TEACHER, STUDENT)),
@@ -37,7 +59,7 @@ def test_the_scores_of_a_sample_are_near_those_of_the_whole_test_set():
     }
     assert max(whole.values()) < 0.6  # On each class's first images, all four are above 0.9.
     assert {name: found[name] for name in whole} == pytest.approx(whole, abs=0.1)
-    assert found == score_student(outcome(TEACHER), outcome(STUDENT), STUDENT, anchors, DATA)
+    assert found == scores()
 
 
 def test_the_picture_of_the_features_shows_images_from_all_of_a_class():

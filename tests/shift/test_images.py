@@ -45,19 +45,19 @@ def test_the_student_trains_batch_norm_scales_but_not_its_statistics(folder):
     teacher, student = (
         tiny.saved(folder / "run", f"seed7/{p}").arrays for p in ("teacher", "spma_og")
     )
-    statistics = [name for name in teacher if name.startswith("learner.batch_stats")]
+    statistics = [name for name in teacher if name.startswith("batch_stats")]
     assert len(statistics) == 8
     assert all(np.array_equal(teacher[name], student[name]) for name in statistics)
-    assert teacher["learner.batch_stats.backbone.stem.mean"].any()
-    scale = "learner.params.backbone.stem.scale"
+    assert teacher["batch_stats.backbone.stem.mean"].any()
+    scale = "params.network.backbone.stem.scale"
     assert not np.array_equal(teacher[scale], student[scale])
 
 
 def test_anchors_are_stored_as_the_untouched_uint8_images(folder):
-    anchors = tiny.saved(folder / "run", "seed7/anchors").arrays
+    anchors = tiny.saved(folder / "run", "seed7/teacher-kept").arrays
     originals = {image.tobytes() for image in tiny.image_arrays(per_class=8)["x_train"]}
-    assert {image.tobytes() for image in anchors["data.inputs"]} < originals
-    assert np.bincount(anchors["data.labels"]).tolist() == [4, 4, 4]
+    assert {image.tobytes() for image in anchors["memory.replay.inputs"]} < originals
+    assert np.bincount(anchors["memory.replay.labels"]).tolist() == [4, 4, 4]
 
 
 def test_data_is_known_by_its_content_and_not_its_path(folder, trained_phases):

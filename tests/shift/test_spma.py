@@ -7,16 +7,18 @@ import pytest
 
 import spma_jax
 from spma_jax import losses, metrics
+from spma_jax.charts import ChartMemory, build_chart_memory
 from spma_jax.data.augment import image_ops
-from spma_jax.data.dataset import Dataset
 from spma_jax.experiment.config.loading import to_settings
 from spma_jax.experiment.shift import domains as shift_data
-from spma_jax.experiment.shift import protocol as shift
-from spma_jax.networks.architectures import Outputs
-from spma_jax.shift.anchors import Replay
-from spma_jax.shift.teacher import Teacher
+from spma_jax.experiment.shift.evaluation import Outputs
+from spma_jax.method import ReplayStep
+from spma_jax.methods.spma import Anchors, SpmaOg, Teaching
+from spma_jax.model.best_epoch import BestEpoch
+from spma_jax.model.recipe import resolve
 from tests import tiny
 from tests.deploy.commands import export
+from tests.incremental.methods import planted
 
 pytestmark = pytest.mark.usefixtures("one_device")
 
@@ -89,47 +91,52 @@ def test_only_new_images_are_shifted_and_only_training_images_augmented(tmp_path
     assert flips(data.new[0].train, shift_all(train)) > 0
 
 
-def test_loss_settings_reach_the_losses(tmp_path, monkeypatch):
+def test_loss_settings_reach_the_losses():
+    now, old = planted.network(np.diag([1.0, 2, 0.5])), planted.network()
+    rows, labels = planted.clouds([[0, 0.5, 0], [0, 0, 0.5]], 0, count=4)
+    every = np.ones(planted.CLASSES, bool)
+    anchors = planted.batch(now, old, rows, labels, every, old_classes=every)
+    features = anchors.features, anchors.old_features
+    charts = build_chart_memory(anchors.old_features, num_charts=2, rank=1, eps=0.1)
+    batch = planted.batch(now, old, rows, labels, every, memory=Teaching(charts), replay=anchors)
+
+    def terms(changes):
+        method = resolve(to_settings(tiny.config(changes)), "spma").method
+        return {name: term.value for name, term in method.loss(batch).items() if name in expected}
+
     expected = {
-        "distillation_loss": {"temperature": 3},
-        "smoothness_loss": {"num_neighbors": 2, "temperature": 0.5},
-        "chart_loss": {"temperature": 4},
-        "support_loss": {"strict": True},
+        "distillation": losses.distillation_loss(anchors.logits, anchors.old_logits, temperature=3),
+        "smoothness": losses.smoothness_loss(*features, num_neighbors=2, temperature=0.5),
+        "chart": losses.chart_loss(*features, charts, temperature=4),
+        "support": losses.support_loss(batch.features, charts, strict=True),
     }
-    seen = {}
-    for name in expected:
-
-        def record(*_, where, name=name, **options):
-            seen[name] = options
-            return 0.0
-
-        monkeypatch.setattr(losses, name, record)
-    config = tiny.config({"losses.num_neighbors": 2, "losses.strict_support": True})
-    config.losses.distillation_temperature, config.losses.chart_temperature = 3.0, 4.0
-    config.losses.smoothness_temperature = 0.5
-    spma_jax.run(config, tmp_path)
-    assert seen == expected
+    changes = {"losses.num_neighbors": 2, "losses.strict_support": True}
+    changes |= {"losses.distillation_temperature": 3, "losses.chart_temperature": 4}
+    changes |= {"losses.smoothness_temperature": 0.5}
+    chex.assert_trees_all_close(terms(changes), expected, rtol=1e-5)
+    assert not any(np.isclose(term, expected[name], 1e-3) for name, term in terms({}).items())
 
 
 @pytest.mark.slow
-def test_each_metric_is_measured_on_its_own_data(tmp_path, monkeypatch):
-    calls, score = [], shift.score_student
-    monkeypatch.setattr(shift, "score_student", lambda *call: calls.append(call) or score(*call))
+def test_each_metric_is_measured_on_its_own_data(tmp_path):
     (run,) = spma_jax.run(tiny.config(), tmp_path)["runs"]
-    ((*_, anchors, data),) = calls
+    data, _ = shift_data.read_data(to_settings(tiny.config()))
+    anchors = tiny.saved(tmp_path, "seed7/teacher-kept").arrays["memory.replay.inputs"]
+    student = tiny.saved(tmp_path, "seed7/spma").arrays
+    charts = ChartMemory(*(student[f"memory.charts.{name}"] for name in ChartMemory._fields))
 
-    def outputs(method, dataset):
+    def outputs(method, *inputs):
         model = spma_jax.load_model(export(tmp_path, tmp_path / method, f"--method={method}"))
-        return Outputs(model.features(dataset.inputs), model.predict(dataset.inputs))
+        return [Outputs(model.features(each), model.predict(each)) for each in inputs]
 
-    old, new, kept = (outputs("spma", d) for d in (data.old.test, data.new[0].test, anchors.data))
-    teacher = outputs("teacher", data.old.test)
+    old, new, kept = outputs("spma", data.old.test.inputs, data.new[0].test.inputs, anchors)
+    teacher, taught = outputs("teacher", data.old.test.inputs, anchors)
     expected = {
         "old_after": np.mean(old.logits.argmax(1) == data.old.test.labels),
         "new_after": np.mean(new.logits.argmax(1) == data.new[0].test.labels),
-        "support_inclusion": metrics.support_inclusion(new.features, anchors.charts),
+        "support_inclusion": metrics.support_inclusion(new.features, charts),
     }
-    pairs = {"": (teacher, old), "anchor_": (anchors.teacher, kept)}
+    pairs = {"": (teacher, old), "anchor_": (taught, kept)}
     for prefix, (x, y) in pairs.items():
         expected[f"{prefix}cka"] = metrics.linear_cka(x.features, y.features)
         correlation = metrics.pairwise_distance_correlation(x.features, y.features)
@@ -137,14 +144,20 @@ def test_each_metric_is_measured_on_its_own_data(tmp_path, monkeypatch):
     chex.assert_trees_all_close(
         {name: run["metrics"][name] for name in expected}, expected, atol=1e-5
     )
-    on_old = metrics.support_inclusion(old.features, anchors.charts)
+    on_old = metrics.support_inclusion(old.features, charts)
     assert on_old != expected["support_inclusion"]
 
 
 def test_replay_cycles_through_every_anchor_and_reshuffles():
-    replay = Replay(Dataset(None, np.zeros(12), None, None), None, count=np.int32(10))
-    batches = jax.vmap(lambda step: replay.batch(jax.random.key(0), step, 4))(np.arange(6))
-    rows, masks = map(np.asarray, batches)
+    anchors = Anchors(jax.numpy.arange(12), count=np.int32(10), features=jax.numpy.zeros((12, 2)))
+
+    def draw(index):
+        step = ReplayStep(
+            12, index, jax.random.key(index), jax.random.key(0), Teaching(None, anchors)
+        )
+        return SpmaOg(replay_batch_size=4).draw_replay(step)[:2]
+
+    rows, masks = map(np.asarray, jax.vmap(draw)(np.arange(6)))
     assert masks.sum(1).tolist() == [4, 4, 2] * 2
     first, second = rows[masks].reshape(2, 10).tolist()
     assert sorted(first) == sorted(second) == list(range(10))
@@ -152,17 +165,22 @@ def test_replay_cycles_through_every_anchor_and_reshuffles():
 
 
 def test_the_teacher_keeps_its_best_held_out_epoch(tmp_path, monkeypatch):
-    epochs, best_epoch, scores = [], Teacher._best_epoch, iter([0.2, 0.9, 0.5])
+    epochs, start_epoch, scores = [], BestEpoch.start_epoch, iter([4, 16, 9])
 
-    def record(self, learner, held_out):
-        epochs.append(jax.device_get(learner.params["head"]["kernel"]))
-        assert len(held_out.labels) == 18
-        return best_epoch(self, learner, held_out)
+    def record(self, task):
+        """Relabels the held-out examples, so that the epoch gets its score of them right."""
+        if task.epoch == 0:
+            return start_epoch(self, task)
+        network, data = task.network, self.held_out
+        epochs.append(jax.device_get(network.params["head"]["kernel"]))
+        assert len(data.labels) == 18
+        guesses = network.logits(network.features(data.inputs)).argmax(1)
+        labels = guesses + (np.arange(18) >= next(scores))
+        return start_epoch(BestEpoch(data.replace(labels=labels)), task)
 
-    monkeypatch.setattr(Teacher, "_best_epoch", record)
-    monkeypatch.setattr("spma_jax.shift.teacher.accuracy", lambda *_: next(scores))
+    monkeypatch.setattr(BestEpoch, "start_epoch", record)
     spma_jax.run(tiny.config({"teacher_holdout": 0.2, "methods": "plain_ft"}), tmp_path)
-    kept = tiny.saved(tmp_path, "seed7/teacher").arrays["learner.params.head.kernel"]
+    kept = tiny.saved(tmp_path, "seed7/teacher-kept").arrays["memory.head.kernel"][:, 0]
     assert [np.array_equal(kept, kernel) for kernel in epochs] == [False, True, False]
 
 

@@ -1,7 +1,5 @@
 """What `spma_plus` adds: its optimiser, and anchors that move."""
 
-from dataclasses import replace
-
 import chex
 import jax
 import jax.numpy as jnp
@@ -9,34 +7,33 @@ import numpy as np
 import pytest
 
 import spma_jax
-from spma_jax.shift.methods import METHODS
-from spma_jax.shift.methods.spma import Spma
-from spma_jax.training.procedure import Step
+from spma_jax.method import AdamW, Phase, ReplayStep
+from spma_jax.methods import SpmaOg, SpmaPlus
+from spma_jax.methods.spma import Anchors, Teaching
 from tests import tiny
-
-PLUS = METHODS["spma_plus"]
 
 
 def test_a_falling_rate_rises_to_its_peak_and_falls_to_nothing():
-    def rates(preset):
+    def rates(method):
         # Under a constant gradient, each of Adam's updates is the rate itself.
-        optimizer = Spma(None, 0.1, 0.0, preset, None, 1, 2, steps=100).optimizer()
+        optimizer = method.make_optimizer(Phase(AdamW(0.1), epochs=2, batch_size=1), steps=100)
+        params, gradients = {"head": np.float32(0)}, {"head": np.float32(-1)}
 
         def step(state, _):
-            return optimizer.update(-1.0, state, 0.0)[::-1]
+            return optimizer.update(gradients, state, params, epoch=0)[::-1]
 
-        return np.asarray(jax.lax.scan(step, optimizer.init(0.0), length=100)[1])
+        return np.asarray(jax.lax.scan(step, optimizer.init(params), length=100)[1]["head"])
 
-    np.testing.assert_allclose(rates(METHODS["spma_og"]), 0.1, rtol=1e-4)
+    np.testing.assert_allclose(rates(SpmaOg()), 0.1, rtol=1e-4)
     expected = np.interp(np.arange(100), [-1, 5, 100], [0, 0.4, 0])
-    np.testing.assert_allclose(rates(replace(PLUS, muon=False)), expected, rtol=1e-4)
+    np.testing.assert_allclose(rates(SpmaPlus(muon=False)), expected, rtol=1e-4)
 
 
 def test_muon_evens_out_a_kernels_directions_and_leaves_dense_layers_to_adam():
     matrix = (np.random.RandomState(0).randn(36, 4) * [1, 1, 0.1, 0.1]).astype(np.float32)
     gradients = {"kernel": matrix.reshape(3, 3, 4, 4), "dense": matrix}
-    optimizer = Spma(None, 0.25, 0.0, replace(PLUS, falling_rate=False), None, 1, 1, 1).optimizer()
-    updates, _ = jax.jit(optimizer.update)(gradients, optimizer.init(gradients), gradients)
+    optimizer = SpmaPlus(falling_rate=False).make_optimizer(Phase(AdamW(0.25), 1, 1), steps=1)
+    updates, _ = jax.jit(optimizer.update)(gradients, optimizer.init(gradients), gradients, epoch=0)
     kernel = np.reshape(updates["kernel"], (36, 4))
     assert np.linalg.cond(kernel) < 2 < 10 < np.linalg.cond(matrix)
     assert np.sqrt(np.mean(kernel**2)) == pytest.approx(0.2, rel=0.35)
@@ -45,12 +42,12 @@ def test_muon_evens_out_a_kernels_directions_and_leaves_dense_layers_to_adam():
 
 
 def test_each_anchor_moves_by_up_to_an_eighth_and_anew_in_each_step():
-    student = Spma(None, 0.1, 0.0, PLUS, None, anchor_batch_size=256, epochs=1, steps=2)
+    memory, key = Teaching(None, Anchors(jnp.arange(256), 256, None)), jax.random.key(0)
     images = jnp.zeros((256, 16, 16, 1)).at[:, 8, 8].set(1)
 
     def places(index):
-        step = Step(None, None, None, index, 0, key := jax.random.key(0), None)
-        return np.argwhere(student._jittered(images, step, key))[:, 1:3] - 8
+        draw = SpmaPlus(replay_batch_size=256).draw_replay(ReplayStep(256, index, key, key, memory))
+        return np.argwhere(jax.vmap(draw.transform)(images, jnp.arange(256)))[:, 1:3] - 8
 
     assert {*map(tuple, places(0))} == {(y, x) for y in range(-2, 3) for x in range(-2, 3)}
     assert (places(0) != places(1)).any()

@@ -6,7 +6,8 @@ import pytest
 import scipy.spatial
 
 import spma_jax
-from spma_jax.incremental.methods.gatf_plus import Pooled, distances, moved, with_rows
+from spma_jax.methods import GatfPlus
+from spma_jax.methods._shared.pooled import Pooled, moved, with_rows
 from spma_jax.storage.model_file import read_model_file
 from tests import tiny
 from tests.deploy.commands import command, export
@@ -48,7 +49,7 @@ def test_distances_are_scipys_under_the_shrunk_covariance():
     expected = scipy.spatial.distance.cdist(
         ROWS[:9], CLASSES.means[:3], "mahalanobis", VI=np.linalg.inv(shrunk)
     )
-    found = distances(np.float32(ROWS[:9]), CLASSES, 0.5)
+    found = GatfPlus(shrinkage=0.5).distances(CLASSES, np.float32(ROWS[:9]))
     np.testing.assert_allclose(found[:, :3], expected**2, rtol=1e-4)
     assert np.isposinf(found[:, 3]).all()
 
@@ -56,7 +57,7 @@ def test_distances_are_scipys_under_the_shrunk_covariance():
 @pytest.mark.parametrize("count", [3, 4])
 def test_a_singular_covariance_still_tells_classes_apart(count):
     rows, labels = ROWS[:count], LABELS[:count]
-    found = distances(np.float32(rows), with_rows(BLANK, rows, labels), 0)
+    found = GatfPlus(shrinkage=0).distances(with_rows(BLANK, rows, labels), np.float32(rows))
     assert found.argmin(1).tolist() == labels.tolist()
 
 
@@ -84,8 +85,8 @@ def test_an_update_merges_known_classes_and_counts_each_image_once(tmp_path):
     model, new = export(tmp_path / "run", tmp_path / "model"), tmp_path / "new"
     assert command("update", model, f"--data={tmp_path / 'all.npz'}", f"--output={new}") == 0
     kept = read_model_file(new).arrays
-    assert kept["memory.counts"].tolist() == [20, 20, 20, 20]
+    assert kept["memory.method.counts"].tolist() == [20, 20, 20, 20]
     model, images = spma_jax.load_model(new), arrays["x_test"]
     assert np.mean(model.predict(images).argmax(1) == arrays["y_test"]) > 0.9
     fourth = model.features(arrays["x_train"][arrays["y_train"] == 3])
-    np.testing.assert_allclose(fourth.mean(0), kept["memory.means"][3], atol=1e-5)
+    np.testing.assert_allclose(fourth.mean(0), kept["memory.method.means"][3], atol=1e-5)

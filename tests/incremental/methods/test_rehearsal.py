@@ -3,7 +3,6 @@
 import json
 from dataclasses import replace
 
-import jax
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
@@ -11,24 +10,20 @@ from scipy.special import log_softmax, softmax
 
 import spma_jax
 from spma_jax import losses
-from spma_jax.incremental.methods import REHEARSAL
-from spma_jax.incremental.methods.rehearsal import herded
-from spma_jax.method import Batch
+from spma_jax.methods.incremental_spma_og import Charts
+from spma_jax.methods.replay import Mixture, herded
 from tests import tiny
+from tests.incremental.methods import planted
 from tests.incremental.methods.planted import OLD, clouds, method, network
 
+REHEARSAL = ("replay", "icarl", "wa", "der_pp", "spma_og")
 NOW, BEFORE = network(matrix=np.diag([1.0, 2, 0.5])), network()
 NEW, STORED = clouds([[2.0, 0, 0], [-2, 0, 0]], 2, 6), clouds([[0, 1.0, 0], [0, 0, 1]], 0, 4)
 
 
 def batch(memory, **stored):
-    def of(rows, labels, classes):
-        features, mask = NOW.features(rows), np.ones(len(rows), bool)
-        shared = classes, OLD, ~OLD, NOW, BEFORE, memory, {}, jax.random.key(0), 0
-        old = lambda: BEFORE.features(rows)  # noqa: E731
-        return Batch(features, NOW.logits(features), labels, mask, old, *shared)
-
-    return replace(of(*NEW, ~OLD), replay=replace(of(*STORED, OLD | ~OLD), **stored))
+    replay = planted.batch(NOW, BEFORE, *STORED, OLD | ~OLD, memory=memory, **stored)
+    return planted.batch(NOW, BEFORE, *NEW, memory=memory, replay=replay)
 
 
 def logits(net, rows):
@@ -55,7 +50,7 @@ def test_the_loss_is_that_of_one_shuffled_set(name, weights):
     rows, labels = map(np.concatenate, zip(NEW, STORED, strict=True))
     old, new = (logits(net, rows)[:, OLD] / 2 for net in (BEFORE, NOW))
     distillation = -np.sum(softmax(old, 1) * log_softmax(new, 1), 1).mean()
-    total = sum(method(name).loss(batch({"stored_share": 8 / 20})).values())
+    total = sum(method(name).loss(batch(Mixture(stored_share=8 / 20))).values())
     assert_allclose(
         total, np.dot(weights, [cross_entropies(rows, labels).mean(), distillation]), 1e-5
     )
@@ -63,7 +58,7 @@ def test_the_loss_is_that_of_one_shuffled_set(name, weights):
 
 def test_der_pp_matches_the_logits_that_it_stored_on_one_half_and_labels_on_the_other():
     stored = np.where(OLD, logits(BEFORE, STORED[0]), 0)
-    terms = method("der_pp").loss(batch({}, _stored_logits=stored))
+    terms = method("der_pp").loss(batch({}, stored_logits=stored))
     errors = np.square(logits(NOW, STORED[0]) - stored)[:4, OLD]
     assert_allclose(terms["logit_matching"], 0.3 * errors.mean(), 1e-5)
     assert_allclose(terms["replayed"], 0.5 * cross_entropies(*STORED)[4:].mean(), 1e-5)
@@ -72,12 +67,15 @@ def test_der_pp_matches_the_logits_that_it_stored_on_one_half_and_labels_on_the_
 def test_spma_og_keeps_the_anchors_as_the_public_loss_does():
     features, old = NOW.features(STORED[0]), BEFORE.features(STORED[0])
     charts = spma_jax.charts.build_chart_memory(old, num_charts=2, rank=1)
-    first = batch({"charts": charts._asdict()})
-    terms = method("spma_og").loss(first)
+
+    def weighted(epoch):
+        terms = method("spma_og").loss(replace(batch(Charts(charts)), epoch=epoch))
+        return {name: term[0] * term[1] for name, term in terms.items() if name != "cross_entropy"}
+
+    terms, last = weighted(0), weighted(4)
     outputs = (logits(net, STORED[0])[:, OLD] for net in (NOW, BEFORE))
     retention = sum(terms[name] for name in ("distillation", "geometry", "smoothness", "chart"))
     assert_allclose(retention, losses.retention_loss(features, old, *outputs, charts), 1e-4)
-    last = method("spma_og").loss(replace(first, epoch=4, _epochs=5))
     assert_allclose([last[n] / terms[n] for n in ("anchor", "geometry")], [0.25, 0.1], 1e-5)
 
 
