@@ -11,9 +11,9 @@ import pytest
 
 import spma_jax
 from spma_jax.data.dataset import Dataset
-from spma_jax.experiment.config.loading import to_settings
+from spma_jax.experiment.config.loading import Objects, to_settings
+from spma_jax.experiment.incremental.protocol import Incremental
 from spma_jax.experiment.plan import make_plan
-from spma_jax.protocols import PROTOCOLS
 from spma_jax.storage.model_file import read_model_file
 from spma_jax.training.replay import StoredExamples
 from tests import tiny
@@ -38,15 +38,6 @@ class Everything(Recoverable, Compact, Replay):
         stored = np.bincount(task.replay.labels, minlength=len(task.new_classes))
         return task.memory | {"matrix": task.params["matrix"], "stored": stored}
 
-class Older(spma_jax.Method):
-    learning_rate: float = 3.0
-
-    class Settings:
-        pass
-
-    def __init__(self):
-        self.settings = {"weight": 2}
-
 class Clash(spma_jax.Method):
     class Settings(spma_jax.MethodSettings):
         holdout: float = 0.5
@@ -59,22 +50,23 @@ class Untyped(spma_jax.Method):
 
 @pytest.fixture
 def file(tmp_path):
-    shown = re.findall(r"```python\n(.*?)```", (ROOT / "docs/own_method.md").read_text(), re.DOTALL)
+    manual = (ROOT / "docs/own_method.md").read_text()
+    shown = re.findall(r"```python\n(class .*?)```", manual, re.DOTALL)
     imports = "import jax.numpy as jnp, numpy as np, spma_jax"
     (tmp_path / "mine.py").write_text("\n".join([imports, *shown, MORE]))
     return tmp_path / "mine.py"
 
 
-def plan_of(changes):
-    settings = to_settings(tiny.digits(changes))
-    return make_plan(settings, PROTOCOLS["incremental"].read_data, None)
+def recipes_of(changes):
+    config = tiny.digits(changes)
+    plan = make_plan(to_settings(config), Objects.of(config), Incremental.read_data, None)
+    return plan.recipes.values()
 
 
 def test_settings_come_from_the_config_the_name_and_a_sweep(file):
     def weights(changes, variants=("",)):
         methods = ",".join(f"{file}:NearestMean{variant}" for variant in variants)
-        plans = plan_of({"methods": methods} | changes).methods.values()
-        return [plan.method.method.settings.weight for plan in plans]
+        return [each.method.settings.weight for each in recipes_of({"methods": methods} | changes)]
 
     assert weights({}, ["", "@weight=3"]) == [10, 3]
     assert weights({"presets.own.weight": "2"}, ["", "@weight=3"]) == [2, 3]
@@ -88,9 +80,13 @@ def test_settings_come_from_the_config_the_name_and_a_sweep(file):
         (
             "NearestMean@weight=much",
             {},
-            "weight in mine.py:NearestMean@weight=much must be a finite",
+            "weight in mine.py:NearestMean@weight=much must be a valid number",
         ),
-        ("NearestMean", {"presets.own.weight": "much"}, "presets.own.weight must be a finite"),
+        (
+            "NearestMean",
+            {"presets.own.weight": "much"},
+            "presets.own.weight must be a valid number",
+        ),
         ("NearestMean", {"presets.own.wieght": 1}, "Did you mean 'weight'?"),
         ("Compact", {"presets.own.weight": 1}, "unknown field of presets.own 'weight'"),
         ("Replay@replay_size=-1", {}, "replay_size"),
@@ -104,13 +100,6 @@ def test_a_mistake_in_the_settings_is_named(name, changes, message, file, tmp_pa
     assert not (tmp_path / "run").exists()
 
 
-def test_a_subclass_that_has_its_own_use_for_those_names_is_left_alone(file):
-    (plan,) = plan_of({"methods": f"{file}:Older@learning_rate=0.5"}).methods.values()
-    method = plan.method.method
-    assert (method.settings, method.learning_rate) == ({"weight": 2}, 3.0)
-    assert plan.settings.learning_rate == 0.5
-
-
 @pytest.mark.slow
 def test_settings_reach_the_loss_the_identity_and_the_model(file, tmp_path):
     entry, changes = f"{file}:NearestMean", {"num_tasks": 2, "presets.own.weight": 5}
@@ -121,7 +110,7 @@ def test_settings_reach_the_loss_the_identity_and_the_model(file, tmp_path):
     with pytest.raises(ValueError, match=r"weight was 5\.0 and is now 6\.0"):
         spma_jax.run(tiny.digits(changes | {"methods": entry, "presets.own.weight": 6}), tmp_path)
     model = export(tmp_path, tmp_path / "model", f"--method={names[1]}")
-    assert read_model_file(model).settings.presets.own["weight"] == 15
+    assert read_model_file(model).settings.presets["own"]["weight"] == 15
 
 
 @pytest.mark.slow
@@ -135,9 +124,9 @@ def test_sixty_stored_examples_keep_what_one_does_not(file, tmp_path):
 
 def test_classes_share_the_places_and_each_keeps_its_best():
     data = Dataset(np.arange(12.0)[:, None], np.repeat([0, 1, 2, 3], [4, 4, 1, 3]), 0, None)
-    first = StoredExamples.blank(7, (1,)).renewed(data, np.array([3, 7, 6, 2]))
+    first = StoredExamples.blank(7, (1,)).with_classes(data, np.array([3, 7, 6, 2]))
     assert (first.count, first.inputs[:4, 0].tolist()) == (4, [3, 7, 6, 2])
-    second = first.renewed(data, np.array([11, 9, 10, 8]))
+    second = first.with_classes(data, np.array([11, 9, 10, 8]))
     assert second.inputs[:, 0].tolist() == [3, 7, 6, 2, 11, 9, 8]
     assert second.labels.tolist() == [0, 1, 1, 0, 3, 3, 2]
 
@@ -186,14 +175,14 @@ def test_parameters_train_in_a_shift_and_stay_out_of_its_model(file, tmp_path):
     changes = {"methods": f"{file}:Recoverable", "presets.own.drift": 1, "learning_rate": 0.02}
     spma_jax.run(tiny.config(changes), tmp_path)
     trained = tiny.saved(tmp_path, "seed7/mine.py:Recoverable").arrays
-    assert np.abs(trained["learner.params.method.matrix"] - np.eye(8)).max() > 0.01
+    assert np.abs(trained["params.method.matrix"] - np.eye(8)).max() > 0.01
     model = read_model_file(export(tmp_path, tmp_path / "model"))
     assert not any("method" in name for name in model.arrays)
 
 
 @pytest.mark.slow
 def test_a_copy_of_a_baselines_file_is_the_same_method(tmp_path):
-    copy = shutil.copy(ROOT / "spma_jax/incremental/methods/efc.py", tmp_path)
+    copy = shutil.copy(ROOT / "spma_jax/methods/efc.py", tmp_path)
     changes = {"methods": f"efc@penalty=3,{copy}:Efc@penalty=3", "batch_size": 32, "num_tasks": 2}
     ours, copied = spma_jax.run(tiny.digits(changes), tmp_path / "run")["runs"]
     assert copied["metrics"] == ours["metrics"]

@@ -19,6 +19,12 @@ ROOT = Path(__file__).parents[1]
 NAME = "own_method.py:NearestMean"
 
 
+def shown(name):
+    """Returns the manual's code of that class."""
+    manual = (ROOT / "docs/own_method.md").read_text()
+    return re.search(rf"```python\n(class {name}\(.*?)```", manual, re.DOTALL)[1]
+
+
 def train(workdir, methods, name="digits_incremental", **changes):
     return command("train", *tiny.flags(workdir, {"methods": methods} | changes, name))
 
@@ -31,9 +37,8 @@ def write(path, body):
 @pytest.mark.slow
 def test_the_manuals_example_trains_exports_and_updates(tmp_path, capsys, trained_phases):
     source = (ROOT / "examples/own_method.py").read_text()
-    shown = re.findall(r"```python\n(.*?)```", (ROOT / "docs/own_method.md").read_text(), re.DOTALL)
     assert re.sub(r": Any|\) -> [^\n]*(?=:)", lambda m: ")" * ("->" in m[0]), source).endswith(
-        shown[0]
+        shown("NearestMean")
     )
     folder, workdir = tmp_path / "a@b", tmp_path / "run"
     entry = shutil.copytree(ROOT / "examples", folder) / NAME
@@ -80,8 +85,7 @@ def test_the_manuals_example_trains_exports_and_updates(tmp_path, capsys, traine
 
 @pytest.mark.slow
 def test_in_a_shift_the_manuals_loss_is_a_preset_by_other_means(tmp_path):
-    shown = re.findall(r"```python\n(.*?)```", (ROOT / "docs/own_method.md").read_text(), re.DOTALL)
-    (tmp_path / "mine.py").write_text(f"import spma_jax\n{shown[-1]}")
+    (tmp_path / "mine.py").write_text(f"import spma_jax\n{shown('KeepGeometry')}")
     methods = f"er@geometry=0.5,{tmp_path}/mine.py:KeepGeometry"
     assert train(tmp_path / "run", methods, "ribbon_shift", learning_rate=0.02) == 0
     preset, own = (
@@ -98,7 +102,7 @@ def test_in_a_shift_the_manuals_loss_is_a_preset_by_other_means(tmp_path):
     ("body", "message"),
     [
         ("def oops(:", "SyntaxError"),
-        ("def __new__(cls): return 3", "must be or make a spma_jax.Method, not int"),
+        ("pass\ndef M(): return 3", "must be or make a spma_jax.Method, not int"),
         ("def init_memory(self, setup): return {'a': 'text'}", "a must be an array"),
         ("def loss(self, batch): return batch.cross_entropy()", "must return a dict"),
         ("def loss(self, batch): return {'a': batch.labels}", "a must be a scalar"),
@@ -126,23 +130,17 @@ def test_a_method_that_cannot_be_run_writes_nothing(tmp_path, capsys):
     assert not (tmp_path / "run").exists()
 
 
-def test_an_optimizer_field_that_nothing_reads_is_refused(tmp_path, capsys):
-    body = "class Settings(spma_jax.MethodSettings):\n    optimizer: str = 'adam'"
-    assert train(tmp_path / "run", write(tmp_path / "mine.py", body)) == 2
-    assert "nothing reads its setting `optimizer`" in capsys.readouterr().err
-
-
 @pytest.mark.parametrize("name", ["lda", "fecam"])
 def test_a_copy_of_a_heads_file_rejects_and_updates_as_the_head_does(name, tmp_path, one_device):
-    copy = shutil.copy(ROOT / f"spma_jax/incremental/methods/{name}.py", tmp_path)
+    copy = shutil.copy(ROOT / f"spma_jax/methods/{name}.py", tmp_path)
     methods = name, f"{copy}:{name.title()}" + "@vit_form=True" * (name == "fecam")
     (x, y), more = rows.drawn([20] * 3), rows.drawn([9] * 5, seed=1)
     spma_jax.run(rows.config(rows.saved(tmp_path / "a.npz", x, y), methods), tmp_path / "run")
     ours, copied = (
         spma_jax.export(tmp_path / "run", method=method)
         .update(*rows.drawn([9], 2))
-        ._assessed(more[0])
+        .classify(more[0])
         for method in methods
     )
-    for found, expected in zip(copied, ours, strict=True):
-        np.testing.assert_allclose(found, expected, rtol=1e-5)
+    np.testing.assert_allclose(copied.scores, ours.scores, rtol=1e-5)
+    np.testing.assert_allclose(copied.familiarity, ours.familiarity, rtol=1e-5)

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import spma_jax
-from spma_jax.storage.model_file import read_model_file
+from spma_jax.storage.model_file import EXAMPLES, read_model_file
 from tests import photos, tiny, vits
 from tests.deploy.commands import KNOWN, command, export, rows, train
 
@@ -159,8 +159,8 @@ def test_removing_a_class_leaves_the_others_scores_and_drops_its_images(method, 
     before, after = map(read_model_file, (path, tmp_path / "edited"))
     assert 4 * after.stored_examples == 3 * before.stored_examples
     if before.stored_examples:
-        inputs, labels = (before.arrays[before.examples_prefix + n] for n in ("inputs", "labels"))
-        left = after.arrays[after.examples_prefix + "inputs"]
+        inputs, labels = (before.arrays[EXAMPLES + n] for n in ("inputs", "labels"))
+        left = after.arrays[EXAMPLES + "inputs"]
         np.testing.assert_array_equal(left[: after.stored_examples], inputs[labels != 1])
         assert not left[after.stored_examples :].any()
 

@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 
 import spma_jax
-from spma_jax.networks.factory import UsersBackbone
 from spma_jax.networks.layers import Training
+from spma_jax.networks.own.linen_module import LinenBackbone
+from spma_jax.settings.run import ModelSettings
 from tests import tiny
 from tests.deploy.commands import command, export, train
 
@@ -86,7 +87,7 @@ def test_a_users_module_goes_through_a_shift(home, net, tmp_path):
     teacher, student = (
         tiny.saved(tmp_path / "run", f"seed7/{n}").arrays for n in ("teacher", "er")
     )
-    kernel = "learner.params.backbone.module.Conv_0.kernel"
+    kernel = "params.network.backbone.module.Conv_0.kernel"
     assert not np.array_equal(teacher[kernel], student[kernel])
 
 
@@ -131,7 +132,7 @@ def test_a_users_batch_norm_sees_no_padding():
         def __call__(self, rows, train):
             return nn.BatchNorm(use_running_average=not train)(rows)
 
-    backbone, rows = UsersBackbone(Normed()), np.float32([[1], [3], [100]])
+    backbone, rows = LinenBackbone(Normed(), ModelSettings()), np.float32([[1], [3], [100]])
     variables, training = backbone.init(jax.random.key(0), rows), Training(rows[:, 0] < 9)
     found, _ = backbone.apply(variables, rows, training, mutable=["batch_stats"])
     np.testing.assert_allclose(found[:2, 0], [-1, 1], atol=1e-4)

@@ -36,7 +36,7 @@ def test_gatf_adds_a_class_merges_a_known_one_and_resumes(
 
     old, new = read_model_file(gatf_model), read_model_file(tmp_path / "whole")
     assert new.class_names == (*old.class_names, "aardvark")
-    added = new.arrays["memory.counts"] - np.append(old.arrays["memory.counts"], 0)
+    added = new.arrays["memory.method.counts"] - np.append(old.arrays["memory.method.counts"], 0)
     assert added.tolist() == [
         {"aardvark": 10, KNOWN[0]: 2}.get(name, 0) for name in new.class_names
     ]
@@ -63,7 +63,7 @@ def test_an_spma_update_equals_a_further_source_of_the_run(home, spma_model, tmp
     chex.assert_trees_all_equal(read_model_file(tmp_path / "updated").arrays, sequence)
 
     counts = np.zeros((4, 3), int)
-    np.add.at(counts, (sequence["memory.labels"], sequence["memory.domains"]), 1)
+    np.add.at(counts, (sequence["memory.replay.labels"], sequence["memory.replay.domains"]), 1)
     assert counts.tolist() == [[3, 2, 0], *[[2, 2, 1]] * 3]  # The dark domain lacks class 0.
     (run,) = json.loads((tmp_path / "run/results.json").read_text())["runs"]
     teacher, first, second = run["accuracy_matrix"]
