@@ -257,7 +257,8 @@ def name_of(method: Method) -> str:
 def stated_settings(method: Method) -> Values:
     """Returns the settings that a method was given, which prevail over a config's."""
     usual, stated = vars(method.Settings()), vars(method).get("_stated", ())
-    return {n: v for n, v in vars(method.settings).items() if n in stated or v != usual.get(n)}
+    given = vars(vars(method).get("settings", method.Settings()))
+    return {n: v for n, v in given.items() if n in stated or v != usual.get(n)}
 
 
 def is_built_in(method: Method) -> bool:

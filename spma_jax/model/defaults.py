@@ -71,7 +71,7 @@ def preset_of(kind: type[Method], protocol: str) -> Preset:
         added = _unshared(Holdout(holdout_examples=kind.holdout_examples))
     else:  # There, replay and SPMA's terms join the loss of a method that is not made for shifts.
         added = {} if kind.protocol == "shift" else _unshared(Er.Settings())
-    if taken := own.keys() & added.keys():
+    if taken := added.keys() & set(dir(kind.Settings)):
         raise UsageError(f"the protocol has a setting {min(taken)!r} itself. Rename yours.")
     return added | own
 

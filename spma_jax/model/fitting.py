@@ -97,11 +97,14 @@ def fit(
     settings, weights, _ = with_pretrained(with_values(base, changes), None)
     if not settings.epochs:
         raise UsageError("epochs must be at least 1, got 0. Only an update can have none.")
-    draft = resolve(settings, own.name, own)
+    draft = resolve(settings, own.name, own, changes)
     form = InputForm.chosen_for(x, settings)
+    for path in () if form.has_images else changes:
+        if Role.IMAGES in field_at(base.protocol, path).roles:
+            raise UsageError(f"{path} needs images: photos, or an array of uint8")
     domain = labelled_inputs(form, x, y, settings.data)
     settings = for_data(settings, domain, draft.settings.stores_features, None)
-    recipe = resolve(settings, own.name, own)
+    recipe = resolve(settings, own.name, own, changes)
     module = backbone if settings.model.factory else None
     start, names = Backbone.of(settings, [recipe], form.shape, weights, module), domain.class_names
     learner = start.learner(recipe, len(names), optimizer)

@@ -1,7 +1,7 @@
 """A method that a user gives as an object, as a class, or as FILE.py:NAME."""
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_origin
 
 import jax
 
@@ -9,7 +9,7 @@ from spma_jax.method import Batch, Method, MethodSettings, Params, Setup, Terms,
 from spma_jax.method.base import name_of, stated_settings
 from spma_jax.method.calls import with_settings
 from spma_jax.methods import BY_NAME, Er
-from spma_jax.settings.fields import Values, changed
+from spma_jax.settings.fields import Values, changed, fields_of
 from spma_jax.system.errors import UsageError
 from spma_jax.system.users_code import UsersCode, digest_of_object
 
@@ -83,7 +83,9 @@ def _require_plain_settings(kind: type[Method]) -> None:
     if not (isinstance(kind.Settings, type) and issubclass(kind.Settings, MethodSettings)):
         raise TypeError("its `Settings` must be a subclass of spma_jax.MethodSettings")
     for name, value in (values := dataclasses.asdict(kind.Settings())).items():
-        if not isinstance(value, int | float | str | tuple | None):
+        declared = fields_of(kind.Settings)[name].kind
+        is_container = (get_origin(declared) or declared) in (list, dict, set)
+        if is_container or not isinstance(value, int | float | str | tuple | None):
             raise TypeError(
                 f"Settings.{name} must be declared as bool, int, float, str or a tuple of one"
             )

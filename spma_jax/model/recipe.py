@@ -201,7 +201,14 @@ def _bound(given: Method | type[Method], name: str, preset: Values, settings: Se
             values[field] = preset[field]
         elif each.shared in known:
             values[field] = value_at(settings, each.shared)
-    return calls.with_settings(given, given.Settings(**values), split_variant(name)[0])
+    try:
+        own = given.Settings(**values)
+    except UsageError as error:
+        raise UsageError(f"{name}: {error}") from error
+    has_init = isinstance(given, Method) and type(given).__init__ is not Method.__init__
+    if has_init and vars(given).get("settings", own) != own:  # It has read other values.
+        raise UsageError(f"only the config gives `settings` to {name}, so name the class itself")
+    return calls.with_settings(given, own, split_variant(name)[0])
 
 
 def _for_protocol(method: Method, name: str, preset: Values, settings: Settings) -> Method:

@@ -60,7 +60,11 @@ def digest_of_object(own: object, *more: object) -> str:
         ):
             members = [getattr(member, "fget", member) for member in vars(kind).values()]
             functions = [inspect.unwrap(each) for each in members if inspect.isfunction(each)]
-            parts += [_code_of(each) for each in functions if each.__module__ == kind.__module__]
+            # Those that a dataclass generates differ between Python's versions.
+            written = [
+                each for each in functions if "__create_fn__" not in each.__code__.co_qualname
+            ]
+            parts += [_code_of(each) for each in written if each.__module__ == kind.__module__]
             parts += _plain_attributes(dict(vars(kind)))
     return f"{type(own).__name__} in code:{_digest(parts)}"
 
