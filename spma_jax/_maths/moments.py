@@ -112,7 +112,9 @@ def push_samples(
         with jax.default_matmul_precision("highest"):
             moved = replicated(adapter_fn(means[index] + product(noise, root)))
         moved = as_rows("adapter_fn's result", moved, leading=(num_samples,))
-        mean, matrix, _ = _moments(moved, jnp.ones(num_samples, bool))
+        # XLA would otherwise reduce this constant while it compiles, and warn of the time.
+        every_row = jax.lax.optimization_barrier(jnp.ones(num_samples, bool))
+        mean, matrix, _ = _moments(moved, every_row)
         return mean, forms.in_form_of(covariance, matrix)
 
     blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(push, 0))
