@@ -92,7 +92,7 @@ def model_file(
         if task is not None and task != (last := _last_task(run, protocol, method)):
             source = checkpoints.task_folder(source, task)
             if not 1 <= task < last or not source.exists():
-                advice = "The run needs --config.keep_tasks=True." * (1 <= task < last)
+                advice = "The run needs --config.keep_tasks=True." if 1 <= task < last else ""
                 raise UsageError(
                     f"no model of task {task} was kept; the last is {last}. {advice}".strip()
                 )

@@ -147,7 +147,7 @@ def changes_for(preset_name: str, values: Values) -> list[str]:
 
 
 def _require_folder_name(name: str) -> None:
-    """The name becomes a folder's, and Orbax reads its path as a pattern."""
+    """Refuses a name that cannot be a folder's. Orbax reads a path as a pattern."""
     if set(name) & set("[\\/") or not name.strip(". "):
         raise UsageError(f"the method {name!r} needs a name with no [, / or backslash")
     if len(name.encode()) > _LONGEST_NAME:

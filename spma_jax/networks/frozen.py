@@ -4,7 +4,7 @@ They lie among the batch statistics, where no optimizer reaches them. The loop a
 take them out, so that a step has one copy of them and a checkpoint none.
 """
 
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import flax.linen as nn
 import jax
@@ -12,8 +12,7 @@ import jax.numpy as jnp
 
 from spma_jax.networks.layers import Training
 from spma_jax.networks.vit import ADAPTERS, ViT
-
-Tree = TypeVar("Tree")
+from spma_jax.system.trees import Tree
 
 KEY = "frozen_backbone_variables"
 
@@ -40,7 +39,7 @@ class FrozenBackbone(nn.Module):
         return cast(jax.Array, self.module.apply(variables, inputs, training, rngs=rngs))
 
 
-def with_frozen(tree: Tree, variables: Any) -> Tree:
+def with_frozen(tree: Tree, variables: object) -> Tree:
     """Puts `variables` in the place of each frozen backbone's in the tree."""
 
     def replaced(node: Any) -> Any:
@@ -54,10 +53,10 @@ def without_frozen(tree: Tree) -> Tree:
 
 
 def frozen_in(tree: Any) -> Any:
-    """The variables of the tree's frozen backbone, or None if it has none."""
+    """Returns the variables of the tree's frozen backbone, or None if it has none."""
     nodes = jax.tree.leaves(tree, is_leaf=_holds_frozen)
     return next((node[KEY] for node in nodes if _holds_frozen(node)), None)
 
 
-def _holds_frozen(node: Any) -> bool:
+def _holds_frozen(node: object) -> bool:
     return isinstance(node, dict) and KEY in node

@@ -64,7 +64,7 @@ class PhaseLog:
 
 
 def parsed_line(text: bytes) -> dict[str, float] | None:
-    """A line of terms.jsonl, or None for a damaged one."""
+    """Returns a line of terms.jsonl, or None for a damaged one."""
     try:
         line = json.loads(text)
         return line if line["step"] > 0 and all(map(math.isfinite, line.values())) else None

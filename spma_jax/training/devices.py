@@ -1,14 +1,13 @@
 """The devices of a run, and how arrays are laid out on them."""
 
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
 from spma_jax.system.errors import UsageError
-
-Tree = TypeVar("Tree")
+from spma_jax.system.trees import Tree
 
 AXIS_NAME = "devices"
 

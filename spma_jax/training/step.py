@@ -14,9 +14,10 @@ from spma_jax.data.dataset import Dataset
 from spma_jax.networks.architectures import Params
 from spma_jax.networks.frozen import with_frozen, without_frozen
 from spma_jax.settings.fields import Section
+from spma_jax.system.trees import Tree
 from spma_jax.training.devices import Devices
 from spma_jax.training.programs import Program, compiled
-from spma_jax.training.task import Step, Tree, device_share
+from spma_jax.training.task import Step, device_share
 
 Terms = dict[str, jax.Array]  # scalars by name
 _Packed = tuple[jax.Array, list[jax.Array]]

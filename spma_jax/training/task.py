@@ -2,14 +2,12 @@
 
 import zlib
 from dataclasses import dataclass, replace
-from typing import TypeVar
 
 import jax
 import numpy as np
 
 from spma_jax.data.dataset import Dataset
-
-Tree = TypeVar("Tree")
+from spma_jax.system.trees import Tree
 
 
 def derive_seed(seed: int | np.uint32, purpose: str) -> np.uint32:

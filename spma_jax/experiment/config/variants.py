@@ -32,14 +32,14 @@ def with_papers_settings(config: ConfigDict) -> ConfigDict:
 
 
 def with_twenty_tasks(config: ConfigDict, *, released_script: bool = False) -> None:
-    """GATF's released scripts for 20 tasks drop the cycle terms, and fine-tune the adapter."""
+    """Sets 20 tasks. For those, GATF's released scripts drop the cycle terms and fine-tune."""
     config.num_tasks = 20
     if released_script:
         config.update(presets={"gatf_released": {"cycle": 0.0, "finetune_adapter": True}})
 
 
 def published_vit_protocol(**data: object) -> ConfigDict:
-    """Ten tasks on a frozen ViT-B/16, as RanPAC's tables have them. `data` sets those fields."""
+    """Returns a config of ten tasks on a frozen ViT-B/16, as in RanPAC's tables."""
     config = ConfigDict()
     config.protocol = "incremental"
     config.methods = ("ncm", "lda", "ridge", "fecam", "ranpac")
