@@ -54,7 +54,7 @@ def test_values_arrive_as_typed(line, name, value):
         ("cache --clear=1", "Choose from"),
     ],
 )
-def test_a_wrong_command_line_exits_2_with_one_line(line, message, capsys):
+def test_a_wrong_command_line_exits_2_with_one_line(line, message, capsys, bucket):
     assert cli.main(line.split()) == 2
     (error,) = capsys.readouterr().err.splitlines()
     assert message in error

@@ -21,13 +21,13 @@ from tests import tiny
         ("--config.seeds=7,7", "no repeats"),
         ("--config.seeds=-1", "seeds must be between 0 and"),
         ("--config.epochs=0", "epochs must be at least 1"),
-        ("--config.epochs=1.5", "epochs must be a whole number"),
+        ("--config.epochs=1.5", "epochs must be a valid integer"),
         ("--config.epochs", "needs a value"),
         ("--config.learning_rate=nan", "learning_rate must be a finite number"),
-        ("--config.data.flip=maybe", "data.flip must be True or False"),
+        ("--config.data.flip=maybe", "data.flip must be a valid boolean"),
         ("--config.batch_size=15", "batch_size is 15, which 2 devices cannot share"),
         ("--config.anchors.batch_size=7", "anchors.batch_size is 7"),
-        ("--config.presets.spma.replay=0", "presets.spma.anchor needs anchors"),
+        ("--config.presets.spma.replay=0", "anchor needs anchors"),
         ("--config.teacher_holdout=0.01", "holds out no image"),
         ("--config.model.factory=net.py", "must be FILE.py:NAME"),
         ("--config.model.pretrained=resnet.pth", "is a pickle"),
@@ -49,6 +49,12 @@ def test_a_mistake_exits_2_with_one_line_and_writes_nothing(flag, message, tmp_p
     (line,) = capsys.readouterr().err.splitlines()
     assert message in line
     assert not (tmp_path / "run").exists()
+
+
+def test_a_mistake_in_a_preset_names_its_method(tmp_path):
+    config = tiny.config({"methods": "plain_ft,spma", "presets.spma.replay": 0})
+    with pytest.raises(ValueError, match=r"\bspma\b"):
+        spma_jax.run(config, tmp_path)
 
 
 @pytest.mark.slow

@@ -6,9 +6,8 @@ import pytest
 import spma_jax
 from spma_jax.experiment.config.loading import to_settings
 from spma_jax.experiment.incremental.tasks import class_order, task_sizes
-from spma_jax.experiment.plan import plan_method
-from spma_jax.incremental.methods import FOR_PRETRAINED
-from spma_jax.settings.run import preset_field
+from spma_jax.methods import FOR_PRETRAINED
+from spma_jax.model.recipe import resolve
 
 
 @pytest.mark.parametrize(
@@ -26,18 +25,19 @@ def test_a_benchmark_has_equal_tasks(name, classes, stored_side, tasks):
 @pytest.mark.parametrize("name", ["cifar100", "tiny_imagenet"])
 def test_gatfs_script_for_twenty_tasks_drops_the_cycle_and_fine_tunes_the_adapter(name):
     ten, twenty = (
-        plan_method(to_settings(spma_jax.get_config(config)), "gatf_released").preset
+        resolve(to_settings(spma_jax.get_config(config)), "gatf_released").preset
         for config in (f"{name}_incremental", f"{name}_incremental:twenty")
     )
-    assert (ten.cycle, ten.finetune_adapter) == (2, False)
-    assert vars(twenty) == vars(ten) | {"cycle": 0, "finetune_adapter": True}
+    assert (ten["cycle"], ten["finetune_adapter"]) == (2, False)
+    assert twenty == ten | {"cycle": 0, "finetune_adapter": True}
 
 
 @pytest.mark.parametrize(("variant", "expected"), [("", (0.3, 0.01)), (":twenty", (1, 0.1))])
 def test_adagauss_has_its_scripts_weight_and_adapter_rate_on_cub(variant, expected):
     settings = to_settings(spma_jax.get_config(f"cub200_incremental{variant}"))
-    plan = plan_method(settings, "adagauss")
-    assert (plan.preset.anchoring, plan.settings.transport.finetune_learning_rate) == expected
+    recipe = resolve(settings, "adagauss")
+    rate = recipe.settings.transport.finetune_learning_rate
+    assert (recipe.preset["anchoring"], rate) == expected
 
 
 def test_each_pacs_row_is_among_equally_many_tried_on_validation_images():
@@ -52,7 +52,7 @@ def test_each_pacs_row_is_among_equally_many_tried_on_validation_images():
 
 def test_the_pacs_budget_runs_from_one_stored_image_to_64():
     settings = to_settings(spma_jax.get_config("pacs_shift:budget"))
-    budgets = [plan_method(settings, row).settings.anchors.per_class for row in settings.methods]
+    budgets = [resolve(settings, row).settings.anchors.per_class for row in settings.methods]
     assert Counter(budgets) == {1: 2, 4: 2, 16: 2, 64: 2}
 
 
@@ -70,12 +70,11 @@ def test_imagenet100_is_learned_in_the_papers_order():
 )
 def test_the_baselines_variant_has_every_method_on_the_same_images(name):
     settings, plain = (to_settings(spma_jax.get_config(name + v)) for v in (":baselines", ""))
-    assert {*map(preset_field, settings.methods), "own"} == vars(settings.presets).keys() - {
-        *FOR_PRETRAINED
-    }
+    presets = {*map(settings.preset_name, settings.methods)}
+    assert presets == settings.presets.keys() - {"own", *FOR_PRETRAINED}
     for method in settings.methods:
-        found, usual = (plan_method(each, method).preset for each in (settings, plain))
-        assert vars(found) == vars(usual) | (
+        found, usual = (resolve(each, method).preset for each in (settings, plain))
+        assert found == usual | (
             {"holdout": 0, "holdout_examples": 0} if settings.protocol == "incremental" else {}
         )
 
@@ -91,7 +90,7 @@ def test_the_other_configs_load(name):
 def test_the_published_protocol_trains_nothing_and_keeps_its_view(name, stored_side):
     settings = to_settings(spma_jax.get_config(f"{name}_pretrained"))
     for method in settings.methods:
-        own = plan_method(settings, method).settings
+        own = resolve(settings, method).settings
         assert own.stores_features
         assert (own.data.stored_side, own.data.image_size) == (stored_side, 224)
 
@@ -105,4 +104,4 @@ def test_the_published_protocol_trains_nothing_and_keeps_its_view(name, stored_s
 )
 def test_each_row_trains_what_it_should(name, expected):
     settings = to_settings(spma_jax.get_config(name))
-    assert [plan_method(settings, m).settings.model.trainable for m in settings.methods] == expected
+    assert [resolve(settings, m).settings.model.trainable for m in settings.methods] == expected

@@ -11,10 +11,10 @@ import spma_jax
 from spma_jax.experiment.config.loading import to_settings
 from spma_jax.experiment.config.sweeps import report_idle_axes, rows_of, share_of_job
 from spma_jax.experiment.export import export
-from spma_jax.experiment.plan import plan_method
 from spma_jax.experiment.pool import pool
 from spma_jax.experiment.report import shift_figures
 from spma_jax.experiment.report.tables import tables
+from spma_jax.model.recipe import resolve
 from tests import tiny
 
 pytestmark = pytest.mark.usefixtures("one_device")
@@ -43,8 +43,8 @@ def test_a_method_takes_the_shared_axes_and_those_of_its_own_preset():
         for rate in (0.1, 0.2)
         for weight in (1.0, 3.0)
     ]
-    rows = [plan_method(settings, row).as_settings() for row in rows_of(settings, "spma")]
-    assert [(row.presets.spma.chart, row.epochs, row.learning_rate) for row in rows] == [
+    rows = [resolve(settings, row).as_settings() for row in rows_of(settings, "spma")]
+    assert [(row.presets["spma"]["chart"], row.epochs, row.learning_rate) for row in rows] == [
         (*variant, rate) for variant in ((0.0875, 3), (0, 3), (0.0875, 9)) for rate in (0.1, 0.2)
     ]
     row = "er@long@learning_rate=0.2@anchor=3.0"

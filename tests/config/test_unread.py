@@ -87,7 +87,7 @@ def test_a_field_that_the_method_overwrites_is_refused(tmp_path):
 def test_a_workdir_that_has_stored_such_a_field_resumes(tmp_path, untrained, monkeypatch):
     config = tiny.digits({"methods": "lwf@anti_collapse=2", "learning_rate": 0.5})
     with monkeypatch.context() as patch:
-        patch.setattr("spma_jax.experiment.runner.refuse_unread_in_run", lambda *_: None)
+        patch.setattr("spma_jax.experiment.choices.Choices.refuse_unread", lambda *_: None)
         spma_jax.run(config, tmp_path)
     assert spma_jax.run(config, tmp_path)["runs"] == []
 

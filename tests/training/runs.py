@@ -35,9 +35,9 @@ def train(*arguments):
 
 def _determined(arrays):
     """Scales the charts' directions by their variances, since one with none is arbitrary."""
-    if (bases := arrays.get(name := "learner.memory.charts.bases")) is None:
+    if (bases := arrays.get(name := "memory.charts.bases")) is None:
         return arrays
-    return arrays | {name: bases * arrays["learner.memory.charts.variances"][:, None]}
+    return arrays | {name: bases * arrays["memory.charts.variances"][:, None]}
 
 
 def assert_same_outcome(name, *workdirs, tolerance=0):

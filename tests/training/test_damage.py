@@ -17,7 +17,7 @@ from spma_jax.system import files
 from tests import tiny
 
 CONFIGS = {"shift": tiny.config, "incremental": tiny.digits}
-MODELS = {"shift": "seed7/spma-kept/0", "incremental": "seed1/gatf/kept/3"}
+MODELS = {"shift": "seed7/spma-kept/2", "incremental": "seed1/gatf/kept/3"}
 
 
 @pytest.fixture(scope="module")

@@ -14,13 +14,19 @@ import spma_jax
 from spma_jax.data.dataset import Dataset
 from spma_jax.training import dispatch, loop
 from spma_jax.training.dispatch import dispatch_length, dispatches, epoch_batches
-from spma_jax.training.procedure import Task
 from spma_jax.training.step import pack, unpack
+from spma_jax.training.task import Task
 from tests import tiny
 
 pytestmark = pytest.mark.slow
 
-TASK = Task(Dataset(None, np.zeros(12), None, None), np.arange(1, 12), 3, 4, np.uint32(1))
+
+def task_of(rows, epochs):
+    data = Dataset(None, np.zeros(rows[-1] + 1), None, None)
+    return Task(data, rows, np.uint32(1), epochs=epochs, batch_size=4)
+
+
+TASK = task_of(np.arange(1, 12), epochs=3)
 PHASES = {
     "ribbon_shift": ("seed7/teacher", "seed7/spma"),
     "digits_incremental": ("seed1/gatf/task3/network",),
@@ -52,7 +58,7 @@ def test_dispatches_cross_epochs_and_the_last_is_padded():
 @pytest.mark.parametrize(("backend", "expected"), [("cpu", 1), ("gpu", 10), ("tpu", 10)])
 def test_only_an_accelerator_takes_several_steps_unasked(backend, expected, monkeypatch):
     monkeypatch.setattr(jax, "default_backend", lambda: backend)
-    long = Task(Dataset(None, np.zeros(400), None, None), np.arange(400), 1, 4, np.uint32(1))
+    long = task_of(np.arange(400), epochs=1)
     assert (dispatch_length(long, 0), dispatch_length(long, 7)) == (expected, 7)
     assert dispatch_length(TASK, 7) == TASK.steps_per_epoch
 

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from spma_jax import cli
-from spma_jax.experiment import plan
+from spma_jax.model import start
 from spma_jax.training.devices import fastest_safe_precision
 from tests import tiny
 from tests.training import runs
@@ -33,7 +33,7 @@ def test_a_run_records_its_precision_and_keeps_it_on_other_hardware(
 ):
     half, full = tmp_path / "half", tmp_path / "full"
     with monkeypatch.context() as accelerator:
-        accelerator.setattr(plan, "fastest_safe_precision", lambda: "bfloat16")
+        accelerator.setattr(start, "fastest_safe_precision", lambda: "bfloat16")
         tiny.signal_after(accelerator, 3)
         assert runs.train(runs.SHIFT, npy_folder, half) == 75
     assert runs.train(runs.SHIFT, npy_folder, half, {"precision": "float32"}) == 2

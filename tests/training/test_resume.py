@@ -134,5 +134,5 @@ def test_divergence_names_the_term_and_keeps_the_last_good_checkpoint(
 def test_divergence_in_a_phases_last_update_is_named(prefix, tmp_path, capsys):
     changes = {"batch_size": 128, f"{prefix}epochs": 1, f"{prefix}learning_rate": 1e30}
     assert train(tmp_path, changes | {"methods": "plain_ft"}) == 1
-    culprit = "the teacher of seed7/anchors" if prefix else "plain_ft"
+    culprit = "the teacher of seed 7" if prefix else "plain_ft"
     assert f"{culprit} has non-finite" in capsys.readouterr().err

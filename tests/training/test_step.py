@@ -13,9 +13,9 @@ from tests import tiny
 def test_a_new_epoch_a_last_batch_or_a_new_seed_adds_no_trace(tmp_path, monkeypatch):
     traced, train_step = [], step.train_step
 
-    def counting_step(method, axis_name, *arguments, **named):
-        traced.append((type(method).__name__, axis_name))
-        return train_step(method, axis_name, *arguments, **named)
+    def counting_step(objective, axis_name, *arguments, **named):
+        traced.append((type(objective.traced.method).__name__, axis_name))
+        return train_step(objective, axis_name, *arguments, **named)
 
     monkeypatch.setattr(step, "train_step", counting_step)
     programs._compiled.cache_clear()
@@ -23,9 +23,9 @@ def test_a_new_epoch_a_last_batch_or_a_new_seed_adds_no_trace(tmp_path, monkeypa
         monkeypatch.setattr(jax, "local_device_count", lambda devices=devices: devices)
         spma_jax.run(tiny.config({"seeds": "7,8"}), tmp_path / str(devices))
     assert traced == [
-        ("Teacher", "devices"),
+        ("Method", "devices"),
         ("Spma", "devices"),
-        ("Teacher", None),
+        ("Method", None),
         ("Spma", None),
     ]
 
@@ -47,8 +47,8 @@ def test_a_further_seed_compiles_nothing_at_all(tmp_path, one_device, caplog):
 def test_steps_take_nothing_from_the_host_and_donate_their_state(devices, tmp_path, monkeypatch):
     compile_step, donated = step.compiled_steps, []
 
-    def guarded(method, size):
-        steps = compile_step(method, size)
+    def guarded(objective, size):
+        steps = compile_step(objective, size)
 
         def call(carry, *arguments):
             with jax.transfer_guard("disallow"):

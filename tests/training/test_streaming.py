@@ -7,7 +7,7 @@ import pytest
 from spma_jax.data.arrays import StoredImages, fingerprint
 from spma_jax.data.sources import read_images
 from spma_jax.settings.run import DataSettings
-from spma_jax.shift.teacher import Teacher
+from spma_jax.training.loop import Trainer
 from tests import tiny
 from tests.training import runs
 
@@ -65,7 +65,7 @@ def test_a_damaged_folder_is_named(damage, message, npy_folder, tmp_path, capsys
 
 
 def test_running_out_of_memory_gives_advice(npy_folder, tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(Teacher, "start_task", lambda *_: jnp.ones(2**50).block_until_ready())
+    monkeypatch.setattr(Trainer, "fit", lambda *_: jnp.ones(2**50).block_until_ready())
     assert runs.train(runs.SHIFT, npy_folder, tmp_path) == 2
     *_, devices, line = capsys.readouterr().err.splitlines()
     assert devices.startswith("Running on")

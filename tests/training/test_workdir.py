@@ -33,7 +33,7 @@ def edit_json(path, change):
 def test_results_and_the_record_of_the_run(finished):
     workdir, results = finished
     assert results == json.loads((workdir / "results.json").read_text())
-    assert results["format_version"] == 2
+    assert results["format_version"] == 3
     (run,) = results["runs"]
     assert (run["method"], run["variant"], run["seed"], run["devices"]) == ("spma", "", 7, 2)
     scores = run["metrics"]
@@ -104,8 +104,8 @@ def test_a_field_newer_than_the_workdir_counts_as_its_default(workdir, finished)
 
 @pytest.mark.parametrize("name", ["config.json", "results.json"])
 def test_a_newer_or_damaged_file_is_named(workdir, name):
-    edit_json(workdir / name, lambda record: record.update(format_version=3))
-    with pytest.raises(ValueError, match=f"{name} has format version 3"):
+    edit_json(workdir / name, lambda record: record.update(format_version=4))
+    with pytest.raises(ValueError, match=f"{name} has format version 4"):
         spma_jax.run(tiny.config(), workdir)
     for text in ('{"format_ver', '{"format_version": 1}'):
         (workdir / "config.json").write_text(text)
