@@ -15,7 +15,7 @@ from spma_jax.data.arrays import fingerprint
 from spma_jax.data.readers import archives
 from spma_jax.data.readers.photos import Framing
 from spma_jax.data.sources import read_images
-from spma_jax.model.predict import _is_one_input
+from spma_jax.model.inputs import is_one_input
 from spma_jax.settings.run import DataSettings
 from tests import tiny
 from tests.photos import picture, save, write_classes
@@ -192,7 +192,7 @@ def test_a_turned_heic_photo(tmp_path):
     ],
 )
 def test_an_array_is_one_image_or_a_stack(shape, expected, is_one):
-    assert _is_one_input(shape, expected) == is_one
+    assert is_one_input(shape, expected) == is_one
 
 
 def test_a_mean_on_the_byte_scale_is_refused(clean):

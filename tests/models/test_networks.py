@@ -8,9 +8,15 @@ import numpy as np
 import pytest
 
 from spma_jax.networks._cpu.convolution import convolve, plain_convolve
-from spma_jax.networks.architectures import Classifier
+from spma_jax.networks.architectures import (
+    Architecture,
+    Embedding,
+    Head,
+    Network,
+    with_folded_norms,
+)
 from spma_jax.networks.backbones import ResNet
-from spma_jax.networks.layers import ConvNorm, Dense, Training, folded, max_pool
+from spma_jax.networks.layers import ConvNorm, Dense, Training, max_pool
 
 IMAGES = np.random.RandomState(0).normal(1, 2, size=(6, 5, 5, 3)).astype(np.float32)
 KEY = jax.random.key(0)
@@ -28,11 +34,13 @@ def full_float32():
     [("cifar", 32, 10, 11_235_786), ("imagenet", 64, 200, 11_267_976)],
 )
 def test_resnet18_has_the_papers_size(stem, size, classes, values):
-    model = Classifier(ResNet(64, stem), 128, classes)
-    outputs, variables = jax.eval_shape(model.init_with_output, KEY, jnp.zeros((2, size, size, 3)))
-    tensors = jax.tree.leaves(variables["params"])
+    embedding = Embedding(ResNet(64, stem), "latent", 128, classes)
+    network = jax.eval_shape(Architecture(embedding, Head(), (size, size, 3)).init, 0)
+    tensors = jax.tree.leaves(network.params)
     assert (len(tensors), sum(tensor.size for tensor in tensors)) == (64, values)
-    assert (outputs.features.shape, outputs.logits.shape) == ((2, 128), (2, classes))
+    features = jax.eval_shape(Network.features, network, jnp.zeros((2, size, size, 3)))
+    logits = jax.eval_shape(Network.logits, network, features)
+    assert (features.shape, logits.shape) == ((2, 128), (2, classes))
 
 
 def test_layers_initialise_as_pytorchs_do():
@@ -180,14 +188,12 @@ def test_a_bias_gradient_is_summed_in_float32(layer):
 
 
 def test_a_folded_network_predicts_the_same():
-    model, rng = Classifier(ResNet(2), 4, 3), np.random.RandomState(0)
-    shapes = jax.eval_shape(model.init, KEY, IMAGES)
-    variables = jax.tree.map(lambda s: rng.uniform(0.1, 0.5, s.shape).astype("float32"), shapes)
-    params = jax.jit(folded, static_argnums=2)(
-        *map(variables.get, ("params", "batch_stats")), "float32"
-    )
-    assert len(jax.tree.leaves(params)) == 2 * 20 + 4
-    outputs = (jax.jit(model.apply)(each, IMAGES) for each in ({"params": params}, variables))
+    architecture = Architecture(Embedding(ResNet(2), "latent", 4, 3), Head(), IMAGES.shape[1:])
+    shapes, rng = jax.eval_shape(architecture.init, 0), np.random.RandomState(0)
+    network = jax.tree.map(lambda s: rng.uniform(0.1, 0.5, s.shape).astype("float32"), shapes)
+    folded = jax.jit(with_folded_norms)(network)
+    assert len(jax.tree.leaves(folded)) == 2 * 20 + 2
+    outputs = (jax.jit(Network.features)(each, IMAGES) for each in (folded, network))
     chex.assert_trees_all_close(*outputs, rtol=1e-5)
 
 

@@ -1,24 +1,25 @@
 """Fabricated ResNets in PyTorch's layout. `benchmarks.pretrained` checks the real ones."""
 
 from dataclasses import replace
+from types import SimpleNamespace
 
+import chex
 import jax
 import numpy as np
 import pytest
 import safetensors.numpy
 from numpy.lib.stride_tricks import sliding_window_view
 
-from spma_jax.data.dataset import Dataset, View
+from spma_jax.data.dataset import Dataset
 from spma_jax.data.readers.embedded import read_digits
+from spma_jax.experiment.config.loading import Objects
 from spma_jax.experiment.plan import make_plan
-from spma_jax.incremental.run import build_strategy
 from spma_jax.model.defaults import defaults
 from spma_jax.networks.backbones import ResNet
 from spma_jax.networks.pretrained import load_pretrained
 from spma_jax.networks.pretrained.checkpoint import IMAGENET_MEAN
 from spma_jax.settings.run import DataSettings, ModelSettings
-from spma_jax.shift.teacher import Teacher
-from spma_jax.training.procedure import Task
+from spma_jax.training.task import Task
 
 IMAGES = np.random.RandomState(0).normal(size=(2, 3, 40, 36))
 
@@ -84,26 +85,21 @@ def test_the_features_are_those_of_pytorchs_layout(kind, tmp_path):
 
 @pytest.mark.slow
 def test_both_protocols_start_from_the_weights(reference, tmp_path):
-    found = load(reference[0], tmp_path)
-    grey, model = (8, 8, 1), ModelSettings(pretrained=str(tmp_path / "net.safetensors"))
-
-    def plan_of(protocol):
-        data = read_digits(), {}
-        return make_plan(replace(defaults(protocol), model=model), lambda _: data, None)
-
-    shift, incremental = plan_of("shift").settings, plan_of("incremental")
-    assert (shift.model.width, shift.model.stem, shift.data.mean) == (2, "imagenet", IMAGENET_MEAN)
-    data = Dataset(
-        np.zeros((1, *grey), np.uint8), np.zeros(1, int), 0, View.for_training(shift.data, grey)
-    )
-    task = Task(data, np.arange(1), 1, 1, np.uint32(0), pretrained=found.variables)
-    strategy = build_strategy(incremental.methods["gatf"], grey, 2)
-    teacher, first = (
-        m.start_task(None, task) for m in (Teacher.of(shift, grey, 2), strategy.first)
-    )
-    for params, learner in ((teacher.params, teacher), (first.params["network"], first)):
-        assert params["backbone"] is found.variables["params"]
-        assert learner.batch_stats["backbone"] is found.variables["batch_stats"]
+    found, digits = load(reference[0], tmp_path), read_digits()
+    model = ModelSettings(pretrained=str(tmp_path / "net.safetensors"))
+    data = SimpleNamespace(first_inputs=digits.train.inputs, float_range=(), input_shape=(8, 8, 1))
+    idle = SimpleNamespace(fit=lambda job: (job.start, 0.0))
+    for protocol, name in (("shift", "spma_og"), ("incremental", "gatf")):
+        given = replace(defaults(protocol), model=model)
+        plan = make_plan(given, Objects({}, None), lambda _: (data, {}), None)
+        settings, recipe = plan.settings, plan.recipes[name]
+        assert (settings.model.width, settings.model.stem) == (2, "imagenet")
+        assert settings.data.mean == IMAGENET_MEAN
+        learner, weights = plan.backbone.learner(recipe, 10), plan.backbone.weights_for(recipe)
+        task = Task(Dataset.of(digits.train, learner.view), np.arange(1), np.uint32(0))
+        start = learner.train_first(idle, task, weights, "", "").snapshot
+        chex.assert_trees_all_equal(start.params["network"]["backbone"], found.variables["params"])
+        chex.assert_trees_all_equal(start.batch_stats["backbone"], found.variables["batch_stats"])
 
 
 @pytest.mark.parametrize(
