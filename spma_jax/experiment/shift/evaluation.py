@@ -16,7 +16,6 @@ from spma_jax.model.learner import Learner
 from spma_jax.model.state import State
 from spma_jax.settings.shift import ShiftSettings
 from spma_jax.storage.records import Json
-from spma_jax.system.errors import DivergedError
 from spma_jax.training.inference import features_of, map_rows
 
 _COMPARED_PER_CLASS = 200
@@ -85,8 +84,6 @@ def score_on_anchors(
     assert teacher.replay is not None
     stored = teacher.replay.data(learner.view).unaugmented()
     old, new = (features_of(state.network, stored) for state in (teacher, student))
-    if not np.isfinite(old).all():
-        raise DivergedError(f"the teacher of seed {seed} has non-finite features")
     own = cast(ShiftSettings, learner.recipe.settings).anchors
     charts = build_chart_memory(
         old, num_charts=own.num_charts, rank=own.chart_rank, eps=own.chart_eps or None, seed=seed

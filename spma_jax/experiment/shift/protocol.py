@@ -22,6 +22,7 @@ from spma_jax.settings.shift import ShiftSettings
 from spma_jax.storage import checkpoints
 from spma_jax.storage.records import Json, write_json
 from spma_jax.system import hosts
+from spma_jax.system.errors import DivergedError
 from spma_jax.training.replay import StoredExamples
 from spma_jax.training.task import Task, derive_rng
 
@@ -94,6 +95,8 @@ class DomainSequence(Sequence):
         if folder not in protocol.teachers:
             protocol.teachers = {folder: Outcome.of(first.network, self._data)}
         self._first, self._teacher = first, protocol.teachers[folder]
+        if not np.isfinite(self._teacher.old.features).all():
+            raise DivergedError(f"the teacher of seed {self.seed} has non-finite features")
         for kept in protocol.shared_models(workdir, self.seed, self.learner.recipe):
             saved, origin = (
                 checkpoints.latest_intact(kept),
