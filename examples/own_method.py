@@ -11,16 +11,19 @@ import jax.numpy as jnp
 import numpy as np
 
 import spma_jax
+from spma_jax.method import Terms
 
 
 class NearestMean(spma_jax.Method):
     class Settings(spma_jax.MethodSettings):
         weight: float = 10.0
 
+    settings: Settings  # only for type checkers
+
     def init_memory(self, setup: Any) -> dict[str, Any]:
         return {"means": np.zeros((setup.num_classes, setup.feature_dim))}
 
-    def loss(self, batch: Any) -> dict[str, jax.Array]:
+    def loss(self, batch: Any) -> Terms:
         drift = batch.mean(jnp.square(batch.features - batch.old_features).mean(1))
         return {"cross_entropy": batch.cross_entropy(), "drift": self.settings.weight * drift}
 

@@ -44,7 +44,7 @@ def comments(section: type) -> dict[str, str]:
 
 def entry(section: type[Section], name: str, default: object) -> Entry:
     """Describes a field by its comment in the nearest class that has one, and by any choices."""
-    found = (comments(each).get(name) for each in section.__mro__ if issubclass(each, Section))
+    found = (comments(each).get(name) for each in section.__mro__[:-1])  # All but `object`.
     meaning, kind = next(filter(None, found), ""), fields_of(section)[name].kind
     if meaning and typing.get_origin(kind) is typing.Literal:
         meaning += f" One of {', '.join(f'`{choice}`' for choice in typing.get_args(kind))}."
@@ -103,18 +103,23 @@ def config_tables(markdown: str) -> str:
 
 
 def api_entries(markdown: str) -> str:
-    """Fills in <!-- api: spma_jax fit run -->, and <!-- api: methods --> with every method."""
+    """Fills in <!-- api: MODULE NAME ... -->, and <!-- api: methods --> with every method.
+
+    With `fields` in place of `api`, it also shows the members that have no description.
+    """
 
     def entries(match: re.Match[str]) -> str:
-        module, *names = match[1].split()
-        options = "show_root_heading: true, show_root_full_path: false, show_if_no_docstring: true"
+        module, *names = match[2].split()
+        options = "show_root_heading: true, show_root_full_path: false"
+        if match[1] == "fields":
+            options += ", show_if_no_docstring: true"
         if module == "methods":
             kinds = (kind for each in BY_NAME.values() for kind in each.values())
             names = ["ClosedForm", *(kind.__name__ for kind in kinds if kind is not Method)]
             module, options = "spma_jax.methods", f"{options}, members: false"
         return "\n\n".join(f"::: {module}.{name}\n    options: {{{options}}}" for name in names)
 
-    return re.sub(r"<!-- api: ([\w. ]+) -->", entries, markdown)
+    return re.sub(r"<!-- (api|fields): ([\w. ]+) -->", entries, markdown)
 
 
 def on_files(files: Any, config: Any) -> None:

@@ -7,6 +7,7 @@ import shlex
 from pathlib import Path
 
 import numpy as np
+import optax
 import pytest
 from sklearn.datasets import load_digits
 from sklearn.neighbors import NearestCentroid
@@ -39,6 +40,7 @@ def run_as_shown(page, capsys):
     return names
 
 
+@pytest.mark.slow
 def test_the_readmes_python_runs(tmp_path, monkeypatch, capsys, one_device):
     monkeypatch.chdir(tmp_path)
     run_as_shown("README.md", capsys)
@@ -81,8 +83,8 @@ def test_the_guides_closed_form_head_finds_the_nearest_centroid(guide):
 
 @pytest.mark.slow
 def test_the_guides_projection_keeps_more_than_fine_tuning(guide, one_device):
-    y = load_digits().target[600:]
-    plain, projected = (in_two_tasks(kind())[1] for kind in (spma_jax.Method, guide["AGem"]))
+    y, kinds = load_digits().target[600:], (spma_jax.Method, guide["AGem"])
+    plain, projected = (in_two_tasks(kind(), optimizer=optax.sgd(0.1))[1] for kind in kinds)
     assert (projected == y)[y < 5].mean() > (plain == y)[y < 5].mean() + 0.1
 
 
