@@ -15,14 +15,14 @@ from jax.experimental import topologies
 
 from benchmarks.cases import CASES, Case
 from benchmarks.hlo import kernels_of_a_step
-from benchmarks.phases import CLASSES, Workload, noise
+from benchmarks.phases import CLASSES, SHAPE, Workload, fresh_carry, job_of, noise
 from spma_jax.data.dataset import View
-from spma_jax.networks.architectures import Classifier
-from spma_jax.networks.backbones import ResNet
-from spma_jax.shift.teacher import Teacher
+from spma_jax.model.defaults import defaults, with_values
+from spma_jax.model.learner import Learner
+from spma_jax.model.recipe import resolve
 from spma_jax.training.dispatch import STEPS_ON_AN_ACCELERATOR, dispatches
-from spma_jax.training.procedure import Task
-from spma_jax.training.step import Carry, train_steps
+from spma_jax.training.step import train_steps
+from spma_jax.training.task import Task
 
 # NVIDIA's published figures for the H100 SXM: bytes a second, and dense bfloat16 FLOPs a second.
 BANDWIDTH, PEAK_FLOPS = 3.35e12, 989e12
@@ -62,19 +62,19 @@ Program = tuple[Callable[..., Any], Any]  # a dispatch of several steps, and its
 def of_a_paper(case: Case, stem: str = "cifar") -> Program:
     case = case._replace(images=case.batch_size * STEPS_ON_AN_ACCELERATOR, stem=stem)
     phase = Workload(case._replace(steps_per_dispatch=STEPS_ON_AN_ACCELERATOR), solves=False)
-    return functools.partial(train_steps, phase.method, None), phase.arguments
+    return functools.partial(train_steps, phase.job.objective, None), phase.arguments
 
 
 def of_a_bare_resnet(batch_size: int) -> Program:
     """Cross-entropy and AdamW, with no augmentation."""
-    method = Teacher(Classifier(ResNet(dtype="bfloat16"), 128, CLASSES), 1e-3, 1e-4)
-    data = noise(batch_size, View(), 0)
-    task = Task(data, np.arange(batch_size), STEPS_ON_AN_ACCELERATOR, batch_size, np.uint32(0))
-    learner = jax.eval_shape(lambda: method.start_task(None, task))
-    optimizer = jax.eval_shape(method.optimizer().init, learner.params)
-    carry = Carry(learner.params, learner.batch_stats, optimizer)
-    positions = next(dispatches(task, 0, task.steps, task.steps))
-    return functools.partial(train_steps, method, None), (carry, None, positions, data)
+    steps = STEPS_ON_AN_ACCELERATOR
+    fields = {"precision": "bfloat16", "batch_size": batch_size, "teacher_epochs": steps}
+    settings = with_values(defaults("shift"), fields)
+    learner = Learner.of(resolve(settings, "plain_ft"), SHAPE, CLASSES)
+    job = job_of(learner, Task(noise(batch_size, View(), 0), np.arange(batch_size), np.uint32(0)))
+    positions = next(dispatches(job.task, 0, steps, steps))
+    arguments = fresh_carry(job), job.constants(job.start), positions, job.task.train
+    return functools.partial(train_steps, job.objective, None), arguments
 
 
 def figures(program: Program, deterministic: bool = False) -> list[str]:

@@ -1,6 +1,6 @@
 """The phases that are timed, on noise, with all that the library's step takes."""
 
-from dataclasses import replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import jax
@@ -9,55 +9,77 @@ import numpy as np
 from benchmarks.cases import EPOCHS_PER_REFRESH, TIMED_EPOCH, Case
 from spma_jax.data.dataset import Dataset, View
 from spma_jax.experiment.config.loading import get_config, to_settings
-from spma_jax.experiment.plan import plan_method
-from spma_jax.incremental.run import build_strategy
-from spma_jax.networks.architectures import Classifier
-from spma_jax.networks.backbones import ResNet
-from spma_jax.shift.anchors import Anchors
-from spma_jax.shift.methods.spma import Spma, StudentStart
-from spma_jax.shift.teacher import Teacher
+from spma_jax.model.learner import Learner
+from spma_jax.model.recipe import resolve
+from spma_jax.model.state import State
 from spma_jax.training.devices import Devices
 from spma_jax.training.dispatch import dispatch_length, dispatches
-from spma_jax.training.procedure import Procedure, Task
+from spma_jax.training.loop import Job, Snapshot, Trainer
+from spma_jax.training.progress import Progress
+from spma_jax.training.replay import StoredExamples
 from spma_jax.training.step import Carry, compiled_steps
+from spma_jax.training.task import Task
 
-CLASSES = 10
+CLASSES, SHAPE = 10, (32, 32, 3)
 
 
-def noise(count: int, view: View, seed: int) -> Dataset:
-    images = np.random.RandomState(seed).randint(0, 256, (count, 32, 32, 3), dtype=np.uint8)
+def noise(count: int, view: View | None, seed: int) -> Dataset:
+    images = np.random.RandomState(seed).randint(0, 256, (count, *SHAPE), dtype=np.uint8)
     return Dataset(images, np.arange(count, dtype=np.int32) % CLASSES, np.uint32(0), view)
 
 
-def spma_phase(case: Case, settings: Any) -> tuple[Procedure, Any, Task]:
-    data = noise(case.images, View(shift=settings.shift), 0).on_device()
-    task = Task(data, np.arange(case.images), settings.epochs, case.batch_size, np.uint32(1))
-    model = Classifier(
-        ResNet(case.width, case.stem, dtype=case.precision), settings.model.feature_dim, CLASSES
+@dataclass(frozen=True)
+class _Idle(Trainer):
+    """Collects the jobs that it is given, and trains none."""
+
+    jobs: list[Job] = field(default_factory=list)
+
+    def fit(self, job: Job) -> tuple[Snapshot, float]:
+        self.jobs.append(job)
+        return job.start, 0.0
+
+
+def job_of(learner: Learner, task: Task, before: State | None = None) -> Job:
+    """Returns the job with which the learner begins a first task, or the one after `before`."""
+    trainer = _Idle(Devices(1), Progress(0))
+    if before is None:
+        learner.train_first(trainer, task, None, "timed", "timed")
+    else:
+        learner.train_later(trainer, before, task, "timed", "timed")
+    return trainer.jobs[0]
+
+
+def untrained(learner: Learner, task: Task) -> State:
+    """Returns a state with the weights that a first task starts from."""
+    start, blank = job_of(learner, task).start, learner.blank
+    params = {name: start.params[name] for name in blank.network.params}
+    return blank.replace(
+        network=blank.network.replace(params=params, batch_stats=start.batch_stats)
     )
-    optimiser = model, settings.learning_rate, settings.weight_decay
-    teacher = Teacher(*optimiser)
-    learner, old = teacher.start_task(None, task), noise(settings.presets.spma_og.replay, View(), 1)
-    anchors = Anchors.build(old, teacher.outputs(learner, old), settings.anchors, seed=0)
+
+
+def fresh_carry(job: Job) -> Carry:
+    params, batch_stats = job.start.params, job.start.batch_stats
+    carry = Carry(params, batch_stats, jax.jit(job.objective.optimizer().init)(params))
+    return jax.device_put(carry, may_alias=False)
+
+
+def spma_job(learner: Learner, images: int, settings: Any) -> Job:
+    task = Task(noise(images, View(shift=settings.shift), 0), np.arange(images), np.uint32(1))
+    old = noise(settings.presets["spma_og"]["replay"], View(), 1)
+    stored = StoredExamples(old.inputs, old.labels, np.array(len(old.labels), np.int32))
+    teacher = untrained(learner, task).replace(seen=np.ones(CLASSES, bool), replay=stored)
+    job = job_of(learner, task, teacher)
     # Away from the teacher, so that no term is zero when the two sides are compared.
-    rng = np.random.RandomState(2)
-    outputs = jax.tree.map(
-        lambda x: x * np.float32(rng.uniform(0.8, 1.2, x.shape)), anchors.teacher
-    )
-    objective = settings.presets.spma_og, settings.losses, case.anchor_batch_size
-    method = Spma(*optimiser, *objective, task.epochs, task.steps)
-    return method, StudentStart(learner, anchors.replace(teacher=outputs)), task
+    memory, anchors = job.start.memory, job.start.memory.anchors
+    factors = np.float32(np.random.RandomState(2).uniform(0.8, 1.2, anchors.features.shape))
+    memory = memory._replace(anchors=anchors._replace(features=anchors.features * factors))
+    return job._replace(start=job.start._replace(memory=memory))
 
 
-def gatf_phase(case: Case, settings: Any) -> tuple[Procedure, Any, Task]:
-    view = View(None, settings.data.crop_padding, True, True, settings.data.mean, settings.data.std)
-    data = noise(case.images, view, 0).on_device()
-    rows = np.arange(case.images)
-    task = Task(data, rows, settings.epochs, case.batch_size, np.uint32(1), drop_last=True)
-    model = replace(settings.model, width=case.width, stem=case.stem)
-    settings = replace(settings, model=model, precision=case.precision, batch_size=case.batch_size)
-    strategy = build_strategy(plan_method(settings, "gatf"), (32, 32, 3), CLASSES)
-    return strategy.later[0], strategy.first.start_task(None, task), task
+def gatf_job(learner: Learner, images: int) -> Job:
+    task = Task(noise(images, learner.view, 0), np.arange(images), np.uint32(1), drop_last=True)
+    return job_of(learner, task, untrained(learner, task))
 
 
 class Workload:
@@ -72,28 +94,31 @@ class Workload:
             config.transport.refreshes = max(config.epochs // EPOCHS_PER_REFRESH, 1)
         else:
             config.anchors.batch_size = case.anchor_batch_size
+        config.update(batch_size=case.batch_size, precision=case.precision)
+        config.model.update(width=case.width, stem=case.stem)
         self.settings = to_settings(config)
-        build = gatf_phase if case.method == "gatf" else spma_phase
-        self.method, self.previous, self.task = method, previous, task = build(case, self.settings)
-        self.learner = learner = method.start_task(previous, task)
-        if solves and method.acts_before(0, task):
-            self.learner = learner = method.start_epoch(learner, task, 0)
-        self.memory = jax.device_put(method.memory_for_steps(learner.memory))
-        length = dispatch_length(task, case.steps_per_dispatch)
-        positions = next(dispatches(task, 0, task.steps, length))
+        self.learner = learner = Learner.of(resolve(self.settings, case.method), SHAPE, CLASSES)
+        if case.method == "gatf":
+            self.job = job = gatf_job(learner, case.images)
+        else:
+            self.job = job = spma_job(learner, case.images, self.settings)
+        self.task, self.start = job.task, job.start
+        if solves and 0 in job.hooked_epochs:
+            self.start = job.start_epoch(job.start, 0)
+        self.constants: Any = jax.device_put(job.constants(self.start))
+        length = dispatch_length(job.task, case.steps_per_dispatch)
+        positions = next(dispatches(job.task, 0, job.task.steps, length))
         self.positions = jax.device_put(
             positions._replace(epoch=np.full_like(positions.epoch, TIMED_EPOCH))
         )
-        optimizer = jax.jit(method.optimizer().init)(learner.params)
-        start = Carry(learner.params, learner.batch_stats, optimizer)
-        self.carry = jax.device_put(start, may_alias=False)
+        self.carry = fresh_carry(job)
 
     @property
     def arguments(self) -> tuple[Any, ...]:
-        return self.carry, self.memory, self.positions, self.task.train
+        return self.carry, self.constants, self.positions, self.task.train
 
     def compile(self) -> Any:
-        steps = compiled_steps(self.method, Devices(1))
+        steps = compiled_steps(self.job.objective, Devices(1))
         self.values = steps.values
         return steps.for_arguments(*self.arguments).lower(self.values, *self.arguments).compile()
 

@@ -48,7 +48,8 @@ def both_sides(entry: str, count: int, torch_python: str) -> Iterator[tuple]:
     settings = replace(defaults("incremental"), model=model, data=data, precision="float32")
     shape = (data.image_size, data.image_size, 3)
     photos = np.stack([Framing().resized(photo, shape) for photo in load_sample_images().images])
-    pixels, extractor = np.resize(photos, (count, *shape)), Extractor(settings, shape, variables)
+    pixels = np.resize(photos, (count, *shape))
+    extractor = Extractor(settings, shape, None).with_weights(variables)
     with tempfile.TemporaryDirectory() as folder:
         mean, std = np.array([data.mean, data.std], np.float32)
         np.savez(Path(folder, "inputs.npz"), pixels=pixels, mean=mean, std=std)

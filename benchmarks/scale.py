@@ -15,16 +15,16 @@ import numpy as np
 
 import spma_jax
 from benchmarks.cases import peak_bytes, seconds
-from benchmarks.phases import noise
+from benchmarks.phases import SHAPE, noise, untrained
 from spma_jax.data.dataset import View
-from spma_jax.experiment.plan import plan_method
 from spma_jax.gaussians import fit_gaussians
-from spma_jax.incremental.run import build_strategy
-from spma_jax.incremental.task_training import network_only
+from spma_jax.model import scoring
 from spma_jax.model.defaults import defaults
+from spma_jax.model.learner import Learner
+from spma_jax.model.recipe import resolve
 from spma_jax.system.cpu_tuning import keep_freed_memory
 from spma_jax.training.inference import map_rows
-from spma_jax.training.procedure import Task
+from spma_jax.training.task import Task
 
 _TEST_IMAGES = 10_000
 _PAINTED_BYTES = 4096
@@ -55,12 +55,13 @@ def _fabricate(path: Path, shape: tuple[int, ...]) -> None:
 def evaluation(folder: Path) -> float:
     """The full-width ResNet and 100 class Gaussians score the test images."""
     data, rows = noise(_TEST_IMAGES, View(), 0).on_device(), np.arange(_TEST_IMAGES)
-    plan = plan_method(replace(defaults("incremental"), precision="float32"), "gatf")
-    strategy = build_strategy(plan, (32, 32, 3), 100)
-    learner = strategy.first.start_task(None, Task(data, rows, 1, 256, np.uint32(0)))
+    recipe = resolve(replace(defaults("incremental"), precision="float32"), "gatf")
+    learner = Learner.of(recipe, SHAPE, 100)
     features = jax.random.normal(jax.random.key(0), (_TEST_IMAGES, 64))
-    model = network_only(learner, fit_gaussians(features, rows % 100, num_classes=100))
-    return seconds(lambda: map_rows(type(strategy).scores, strategy, model, data, rows))
+    state = untrained(learner, Task(data, rows, np.uint32(0))).replace(
+        seen=np.ones(100, bool), memory=fit_gaussians(features, rows % 100, num_classes=100)
+    )
+    return seconds(lambda: map_rows(scoring.scores, (learner.traced,), state, data, rows))
 
 
 MEASUREMENTS: dict[str, Callable[[Path], float]] = {

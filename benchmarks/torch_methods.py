@@ -17,9 +17,12 @@ class SpmaOg:
     """The teacher's outputs are stored, and one pass serves the new rows and the anchors."""
 
     def __init__(self, arrays: Arrays, settings: Any, setup: Setup) -> None:
-        self.network, self.settings = Network(arrays, "learner.", setup), settings
-        self.memory = under(arrays, "learner.memory.", setup.device)
-        self.anchor_images = self.memory["replay.data.inputs"].permute(0, 3, 1, 2) / 255
+        self.network, self.settings = Network(arrays, "start.", setup), settings
+        self.memory = memory = under(arrays, "start.memory.", setup.device)
+        stored, rows = under(arrays, "stored.", setup.device), memory["anchors.rows"].long()
+        self.anchor_images = stored["inputs"][rows].permute(0, 3, 1, 2) / 255
+        memory["anchors.labels"] = stored["labels"][rows]
+        memory["anchors.logits"] = self.network.dense("head", memory["anchors.features"]).detach()
         self.teacher_params = [value.detach().clone() for value in self.network.params.values()]
         self.optimizer = torch.optim.AdamW(
             self.network.params.values(),
@@ -49,8 +52,8 @@ class SpmaOg:
         pooled = network.backbone(torch.cat([images, self.anchor_images[anchors]]))
         features = network.dense("latent", pooled).relu()
         logits = network.dense("head", features)
-        z, teacher_z = features[split:], memory["replay.teacher.features"][anchors]
-        teacher_logits = memory["replay.teacher.logits"][anchors]
+        z, teacher_z = features[split:], memory["anchors.features"][anchors]
+        teacher_logits = memory["anchors.logits"][anchors]
         distances, teacher_distances = _scaled_distances(z), _scaled_distances(teacher_z)
         changes = (distances - teacher_distances).square()
         weights = _neighbour_weights(teacher_distances, options)
@@ -66,9 +69,7 @@ class SpmaOg:
         }
         terms["retention"] = sum(preset[name] * term for name, term in terms.items())
         terms["new"] = cross_entropy(logits[:split], labels)
-        terms["anchor"] = cross_entropy(
-            logits[split:], memory["replay.data.labels"][anchors].long()
-        )
+        terms["anchor"] = cross_entropy(logits[split:], memory["anchors.labels"][anchors].long())
         return terms
 
     def _scores(self, features: Tensor) -> Tensor:
@@ -87,9 +88,9 @@ class SpmaOg:
 
 class Gatf:
     def __init__(self, arrays: Arrays, settings: Any, setup: Setup) -> None:
-        self.network, self.settings = Network(arrays, "learner.", setup), settings
-        self.old = Network(arrays, "learner.memory.old.", setup)
-        self.anchor = under(arrays, "learner.memory.anchor.", setup.device)
+        self.network, self.settings = Network(arrays, "start.", setup), settings
+        self.old = Network(arrays, "old.", setup)
+        self.anchor = under(arrays, "start.memory.anchor.", setup.device)
         self.optimizer = torch.optim.SGD(
             self.network.params.values(),
             settings["learning_rate"],

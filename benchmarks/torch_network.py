@@ -27,7 +27,7 @@ class Network:
     def __init__(self, arrays: Mapping[str, np.ndarray], prefix: str, setup: Setup) -> None:
         self.setup, self.stats = setup, under(arrays, f"{prefix}batch_stats.", setup.device)
         self.params = {
-            name.removeprefix("network."): (
+            name.removeprefix("network.").removeprefix("method."): (
                 value.permute(3, 2, 0, 1).contiguous(memory_format=setup.layout)
                 if value.ndim == 4
                 else value

@@ -74,7 +74,7 @@ def train(
         return ([part.to(device, non_blocking=True) for part in batch] for batch in data)
 
     if isinstance(method, SpmaOg):
-        count = int(method.memory["replay.count"])
+        count = int(method.memory["anchors.count"])
         orders = (torch.randperm(count, device=device) for _ in itertools.count())
         passes = (order.split(method.settings["anchors"]["batch_size"]) for order in orders)
         anchors = itertools.chain.from_iterable(passes)

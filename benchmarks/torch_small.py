@@ -46,7 +46,7 @@ def shift(method: SpmaOg, data: Arrays, settings: Any, folder: Path) -> dict[str
     old_test, new_test = test.plain(), test.viewed()
     teacher_features, _ = _in_chunks(outputs, old_test)
 
-    per_class, count = settings["anchors"]["per_class"], int(method.memory["replay.count"])
+    per_class, count = settings["anchors"]["per_class"], int(method.memory["anchors.count"])
     places = [np.flatnonzero(data["y_train"] == label) for label in np.unique(data["y_train"])]
     rows = np.stack([found[:per_class] for found in places], 1).ravel()
     anchors = images[rows]
@@ -54,9 +54,9 @@ def shift(method: SpmaOg, data: Arrays, settings: Any, folder: Path) -> dict[str
     method.anchor_images = anchors[:count]
     method.teacher_params = [value.detach().clone() for value in network.params.values()]
     method.memory |= _charts(features, settings["anchors"]) | {
-        "replay.teacher.features": features[:count],
-        "replay.teacher.logits": logits[:count],
-        "replay.data.labels": labels[rows[:count]],
+        "anchors.features": features[:count],
+        "anchors.logits": logits[:count],
+        "anchors.labels": labels[rows[:count]],
     }
     train(method, loader(old, batch_size, "cpu"), settings["epochs"])
     torch.save(network.params, folder / "student.pt")

@@ -8,6 +8,7 @@ from sklearn.metrics import roc_auc_score
 
 import spma_jax
 from spma_jax.experiment.config.loading import override
+from spma_jax.model.calibration import required
 from spma_jax.model.labelled import Labelled
 from spma_jax.model.model import Model
 
@@ -17,11 +18,12 @@ def familiarity(model: Model, source: str, known: bool) -> np.ndarray:
     loaded = model._loaded
     domain = Labelled(source).whole(loaded)
     is_known = np.isin(domain.class_names, model.class_names)[domain.train.labels]
-    return loaded.assess(loaded.rows(domain.train.inputs))[1][is_known == known]
+    _, by_class = loaded.scorer.assess(loaded.as_data(domain.train.inputs))
+    return by_class.max(1)[is_known == known]
 
 
 def row(title: str, model: Model, test: str, strangers: list[str]) -> str:
-    figures, threshold = model.evaluate(test), model._loaded.calibration().threshold
+    figures, threshold = model.evaluate(test), required(model._loaded.calibration).threshold()
     known = familiarity(model, test, known=True)
     cells = [figures["accuracy"], figures["calibration_error"], np.mean(known >= threshold)]
     for source in strangers:
