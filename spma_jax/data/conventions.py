@@ -89,6 +89,7 @@ def _pixels(name: str, images: np.ndarray, is_unit: bool) -> np.ndarray:
     if not is_whole:
         raise ValueError(
             f"{name} must hold whole pixels in 0..255 or floats in 0..1, but its {images.dtype} "
-            f"values run from {low:.4g} to {high:.4g}. data.pixel_range sets another scale."
+            f"values run from {low:.4g} to {high:.4g}. The config's data.pixel_range "
+            "sets another scale. In `fit`, a backbone of your own takes floats as they are."
         )
     return pixels

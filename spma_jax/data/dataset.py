@@ -107,10 +107,6 @@ class Dataset(struct.PyTreeNode):
         """Copies some rows. They are renumbered, so a shifted view draws different noise."""
         return self.replace(inputs=self.inputs[rows], labels=self.labels[rows])
 
-    def first_row(self) -> "Dataset":
-        """Returns a data set of the first row, which is enough to initialise a network."""
-        return self.take(np.arange(1)).in_memory()
-
     def unaugmented(self) -> "Dataset":
         return self.replace(view=self.view and self.view.unaugmented())
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import logging
 from collections.abc import Collection, Mapping
 
@@ -11,7 +12,7 @@ from spma_jax.experiment.config.loading import Objects, as_written, to_settings
 from spma_jax.experiment.plan import Plan
 from spma_jax.model import effects
 from spma_jax.model.defaults import declared, defaults
-from spma_jax.model.recipe import Recipe, resolve
+from spma_jax.model.recipe import resolve
 from spma_jax.settings.fields import Role, Values, changed, leaves, values_of
 from spma_jax.settings.identity import config_values
 from spma_jax.settings.run import OWN, Settings, names_a_file
@@ -98,20 +99,15 @@ class Choices:
 
     def refuse_unread(self, plan: Plan, given: Settings, record: Json | None) -> None:
         """Refuses a field or a variant that no method reads, unless the workdir has stored it."""
-        recipes, values, shared = (
-            list(plan.recipes.values()),
-            values_of(given),
-            values_of(plan.settings),
-        )
+        recipes = list(plan.recipes.values())
+        values = values_of(given)
+        shared = values_of(plan.settings)
         has_test_set = {origin for _, origin in plan.data.describe()["scored_on"]} == {"test"}
         stored = values_of(stored_settings(record["config"])) if record else {}
 
-        def is_read(recipe: Recipe, path: str, value: object, old: object) -> bool:
-            build, has_images = (
-                lambda each: plan.backbone.learner(each, 2),
-                len(plan.data.input_shape) > 1,
-            )
-            return effects.is_read(recipe, path, value, old, build, has_images=has_images)
+        has_images = len(plan.data.input_shape) > 1
+        build = functools.partial(plan.backbone.learner, classes=2)
+        is_read = functools.partial(effects.is_read, build=build, has_images=has_images)
 
         for path, old in self.changed.items():
             if path.startswith("sweep.") or values[path] in (old, stored.get(path, old)):
@@ -126,9 +122,7 @@ class Choices:
                 is_used = not owners or any(effects.is_preset_read(each, field) for each in owners)
             else:
                 is_used = any(is_read(recipe, path, values[path], old) for recipe in readers)
-                is_used = is_used and effects.is_split_read(
-                    given, path, has_test_set, len(plan.data.input_shape) > 1
-                )
+                is_used = is_used and effects.is_split_read(given, path, has_test_set, has_images)
             if not is_used:
                 raise effects.unread_error(path, recipes)
 

@@ -171,10 +171,8 @@ def _chosen(flag: str, given: _Choice | None, finished: list[_Choice]) -> _Choic
 
 def _settings(record: Json, name: str, seed: int) -> tuple[Settings, str]:
     """Returns the settings to store in a method's model, and the digest of a user's method."""
-    method, digest = (
-        split_variant(name)[0],
-        record["identity"].get(name, {}).get(content_key(name), ""),
-    )
+    method = split_variant(name)[0]
+    digest = record["identity"].get(name, {}).get(content_key(name), "")
     if (
         digest in BY_NAME[record["config"]["protocol"]]
     ):  # It is a built-in method, given as an object.

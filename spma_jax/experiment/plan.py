@@ -2,31 +2,47 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Generic, Protocol
+
+from typing_extensions import TypeVar
 
 from spma_jax.experiment.config.loading import Objects
 from spma_jax.experiment.config.sweeps import report_idle_axes, rows_of, share_of_job
 from spma_jax.model.defaults import defaults
 from spma_jax.model.own_method import OwnMethod
 from spma_jax.model.recipe import Recipe, identity_of, resolve
-from spma_jax.model.start import Backbone, for_data, with_pretrained
+from spma_jax.model.start import Backbone, FirstData, for_data, with_pretrained
 from spma_jax.networks.pretrained.checkpoint import digest_of
 from spma_jax.settings.identity import Identity, content_key
 from spma_jax.settings.run import OWN, Settings, join_variant, names_a_file, split_variant
+from spma_jax.storage.records import Json
 from spma_jax.system import limits
 from spma_jax.system.errors import UsageError, unknown
 from spma_jax.system.users_code import UsersCode
+
+
+class Described(FirstData, Protocol):
+    """What the runner asks of any protocol's data."""
+
+    @property
+    def class_names(self) -> tuple[str, ...]: ...
+    @property
+    def input_shape(self) -> tuple[int, ...]: ...
+    def describe(self) -> Json: ...
+
+
+Data = TypeVar("Data", bound=Described, default=Described, covariant=True)
 
 # A method's name is also that of its folders, and of its part of the workdir's identity.
 _RESERVED = ("first", "shared", "shared-networks", "teacher", OWN)
 
 
 @dataclass(frozen=True)
-class Plan:
+class Plan(Generic[Data]):
     settings: Settings
     recipes: Mapping[str, Recipe]  # by the names that results give them
     runs: Mapping[int, list[str]]  # the methods that this job trains for each seed
-    data: Any  # as the protocol reads it, with `class_names` and `input_shape`
+    data: Data  # as the protocol reads it
     backbone: Backbone
     identity: Identity
 
@@ -34,9 +50,9 @@ class Plan:
 def make_plan(
     given: Settings,
     objects: Objects,
-    read_data: Callable[[Any], tuple[Any, dict[str, str]]],
+    read_data: Callable[[Settings], tuple[Data, dict[str, str]]],
     stored: Identity | None,
-) -> Plan:
+) -> Plan[Data]:
     """Returns the plan of the settings. `stored` is the workdir's identity, unless it is new."""
     given, shared = given.resolved(), stored and stored.get("shared", {})
     report_idle_axes(given)

@@ -2,14 +2,15 @@
 
 import abc
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import ClassVar, Generic
 
 from spma_jax.data.learned import Learned
-from spma_jax.experiment.plan import Plan
+from spma_jax.experiment.plan import Data, Plan
 from spma_jax.model.calibration import Calibration
 from spma_jax.model.learner import Learner
 from spma_jax.model.recipe import Recipe
 from spma_jax.model.state import State
+from spma_jax.settings.run import Settings
 from spma_jax.storage.records import Json
 from spma_jax.training.task import Task
 
@@ -48,19 +49,19 @@ class Sequence(abc.ABC):
         """Takes the state after the first task, also in a run that resumes."""
 
 
-class Protocol(abc.ABC):
+class Protocol(abc.ABC, Generic[Data]):
     """A kind of experiment, on one plan's data. Creating one writes nothing."""
 
     first_number: ClassVar[int]  # of the first task, as `export --task` counts them
     kept_folder: ClassVar[str]  # of a method's model, within its seed's folder
     num_classes: int
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: Plan[Data]) -> None:
         self.plan = plan
 
     @staticmethod
     @abc.abstractmethod
-    def read_data(settings: Any) -> tuple[Any, dict[str, str]]:
+    def read_data(settings: Settings) -> tuple[Data, dict[str, str]]:
         """Returns the data, and a digest of it for each field that names some."""
 
     @abc.abstractmethod

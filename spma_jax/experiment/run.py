@@ -120,10 +120,8 @@ class Run:
                 classes = int(state.seen.sum())
                 blank = self.protocol.plan.backbone.learner(sequence.learner.recipe, classes).blank
                 kept = state if state.seen.all() else state.resized_like(blank)
-                folder, learned = (
-                    checkpoints.task_folder(self._folder, number),
-                    sequence.learned(index),
-                )
+                folder = checkpoints.task_folder(self._folder, number)
+                learned = sequence.learned(index)
                 checkpoints.save(
                     folder, 0, kept.as_stored(), 0, notes | {"classes": classes}, learned
                 )

@@ -66,9 +66,8 @@ def shared(
     if default is None:
         config = next(each for each in PROTOCOLS.values() if path in fields_by_path(type(each)))
         default = value_at(config, path)
-    return dataclasses.field(
-        default=default, metadata={"shared": path, "roles": roles, "when": when}
-    )
+    metadata = {"shared": path, "usual": default, "roles": roles, "when": when}
+    return dataclasses.field(default=default, metadata=metadata)
 
 
 class _DefaultSettings:

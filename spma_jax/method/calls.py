@@ -86,7 +86,7 @@ def call(method: Method, hook: str, *arguments: object) -> Any:
 def new_arrays(method: Method, hook: str, context: object) -> Any:
     """Returns the pytree that a hook makes, with its arrays in the types that a device holds."""
     with blamed(method, hook):
-        arrays = getattr(method, hook)(context)
+        arrays = jax.device_get(getattr(method, hook)(context))
         if arrays is None or jax.tree_util.all_leaves([arrays]):
             raise TypeError(f"it must return a dict or a NamedTuple, not {type(arrays).__name__}")
         _require_numbers(arrays)
@@ -97,7 +97,7 @@ def new_memory(method: Method, hook: str, context: object, like: Memory) -> Memo
     """Returns the memory that a hook makes, which must have the shapes of `like`, in its types."""
     expected = _shapes(like)
     with blamed(method, hook):
-        memory = getattr(method, hook)(context)
+        memory = jax.device_get(getattr(method, hook)(context))
         if type(memory) is not type(like) or _shapes(memory) != expected:
             found = _shapes(memory) if type(memory) is type(like) else type(memory).__name__
             raise ValueError(f"it must return init_memory's shapes, {expected}, not {found}")

@@ -136,7 +136,7 @@ class CurrentTask(Generic[Memory]):
     @functools.cached_property
     def params(self) -> Params:
         """Those from `init_params`, as trained so far."""
-        return jax.tree.map(np.array, self._params())
+        return jax.tree.map(np.array, jax.device_get(self._params()))
 
     @functools.cached_property
     def labels(self) -> np.ndarray:

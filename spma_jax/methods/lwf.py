@@ -24,6 +24,9 @@ from spma_jax.methods._shared.own_optimizer import OwnOptimizer
 from spma_jax.methods._shared.prototypes import blank_means
 from spma_jax.settings.fields import Positive, Weight
 
+_TRAINING_HOOKS = ["layers", "first_phase", "later_phases", "init_params", "start_task"]
+_TRAINING_HOOKS += ["start_epoch", "make_optimizer", "loss", "change_gradients"]
+
 
 class Lwf(OwnOptimizer):
     """Keeps the old classes' predictions on the new examples: LwF (Li and Hoiem, 2016).
@@ -41,9 +44,10 @@ class Lwf(OwnOptimizer):
 
     @property
     def training_key(self) -> str:
-        """A subclass with this loss trains the same networks, whatever its further settings."""
+        """A subclass with these hooks trains the same networks, whatever its further settings."""
+        is_same = all(getattr(type(self), hook) is getattr(Lwf, hook) for hook in _TRAINING_HOOKS)
         values = [getattr(self.settings, field.name) for field in fields(Lwf.Settings)]
-        return repr(values) if type(self).loss is Lwf.loss else ""
+        return repr(values) if is_same and not self.settings.replay_size else ""
 
     def layers(self) -> Layers:
         return Layers(Head(self.settings.head))

@@ -49,6 +49,10 @@ def edit(
     if taken := [name for name in new_names if not name.strip() or new_names.count(name) > 1]:
         raise UsageError(f"each class needs a name of its own, and {taken[0]!r} is none")
     file = _with_classes(model, is_kept) if removed else model.file
+    spelled = {
+        name: own for name, own in file.notes.get("spellings", {}).items() if name in staying
+    }
+    file = replace(file, notes=file.notes | {"spellings": spelled})
     file = replace(file, class_names=new_names).with_applied_scale()
     if removed:
         file = _without_traces(model.with_file(file), model)

@@ -14,7 +14,7 @@ from spma_jax.model.calibration import as_json
 from spma_jax.model.defaults import defaults, field_at, with_values
 from spma_jax.model.effects import refuse_unread
 from spma_jax.model.inputs import Examples, InputForm, several
-from spma_jax.model.labelled import Label, are_integers, labelled_inputs, listed_labels
+from spma_jax.model.labelled import Label, are_integers, labelled_inputs, listed_labels, spellings
 from spma_jax.model.loaded import Loaded, OwnCode
 from spma_jax.model.model import Model
 from spma_jax.model.own_method import OwnMethod
@@ -22,7 +22,7 @@ from spma_jax.model.recipe import resolve
 from spma_jax.model.requirements import require_feasible
 from spma_jax.model.start import Backbone, for_data, with_pretrained
 from spma_jax.model.teaching import Lesson, trainer_in_memory
-from spma_jax.model.update_settings import as_changes, require_optimizer
+from spma_jax.model.update_settings import as_changes, as_optimizer, with_python_advice
 from spma_jax.networks.own import GivenBackbone, backbone_name
 from spma_jax.settings.fields import Role, Values, fields_of, value_at
 from spma_jax.settings.run import Backbone as BuiltInBackbone
@@ -50,6 +50,7 @@ _FOR_PRETRAINED: dict[str, Values] = {
 }
 
 
+@with_python_advice()
 def fit(
     method: Method | type[Method],
     x: Examples,
@@ -67,8 +68,8 @@ def fit(
     Args:
       method: one of `spma_jax.methods`, or a `Method` of your own.
       x: an array of rows or images, or a list of paths or Pillow images. A module of your own
-        gets photos and uint8 images as (n, height, width, channels) in 0..1, and any other array
-        as it is, in float32.
+        gets uint8 images, and photos in RGB, as (n, height, width, channels) in 0..1. It gets any
+        other array as it is, in float32.
       y: each example's class, as integers or as text.
       backbone: a Flax module that gives (n, d) features, which is left as it is: an NNX one, a
         Linen one, or a pair of that and its variables. Or the name of pretrained weights, or of
@@ -85,7 +86,7 @@ def fit(
       ValueError: for a mistake in what it is given, before any training.
       FloatingPointError: if training diverges.
     """
-    require_optimizer(optimizer)
+    optimizer = as_optimizer(optimizer)
     if isinstance(method, str):
         raise UsageError(f"method must be a Method, such as spma_jax.methods.Lda(), not {method!r}")
     own, x, y = OwnMethod.of(method), several(x), listed_labels(y)
@@ -99,6 +100,9 @@ def fit(
         raise UsageError("epochs must be at least 1, got 0. Only an update can have none.")
     draft = resolve(settings, own.name, own, changes)
     form = InputForm.chosen_for(x, settings)
+    is_for_images = isinstance(backbone, str) and backbone != "mlp"
+    if is_for_images and not form.has_images:
+        raise UsageError(f"the backbone {backbone} needs images, but x holds rows")
     for path in () if form.has_images else changes:
         if Role.IMAGES in field_at(base.protocol, path).roles:
             raise UsageError(f"{path} needs images: photos, or an array of uint8")
@@ -129,6 +133,7 @@ def fit(
         "versions": versions(),
         "calibration": as_json(calibration),
         "integer_labels": are_integers(y),
+        "spellings": spellings(y, settings.data),
         "own_optimizer": optimizer is not None,
     }
     arrays |= Learned.of(domain.train).as_arrays()

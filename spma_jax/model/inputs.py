@@ -132,9 +132,12 @@ def several(examples: Any, one_shape: tuple[int, ...] = ()) -> np.ndarray | list
         raise UsageError("expected one or more inputs, but got none")
     if isinstance(items, list) or (items.ndim == 1 and items.dtype.kind in "OU"):
         return list(items)
+    if items.dtype.kind == "O" and all(isinstance(v, int | float | np.number) for v in items.flat):
+        items = items.astype(np.float32)  # as a table with a column of booleans gives
     if items.ndim == 1 or (one_shape and is_one_input(items.shape, one_shape)):
         raise UsageError(
-            f"an array of {items.shape} is one example without its batch axis. Pass x[None]."
+            f"an array of {items.shape} is one example without its batch axis. Pass x[None], or if "
+            "it is one feature of many examples, x[:, None]."
         )
     return items
 

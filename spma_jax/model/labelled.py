@@ -4,13 +4,13 @@ import logging
 import os
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
 from spma_jax.data.arrays import Domain, Split
 from spma_jax.data.conventions import clean_labels
-from spma_jax.data.labels import matched
+from spma_jax.data.labels import cleaned, matched
 from spma_jax.data.readers.listing import composed
 from spma_jax.data.selection import labelled_domain, selected
 from spma_jax.data.sources import held, read_more
@@ -34,15 +34,17 @@ class Unlearned(NamedTuple):
 
 
 class Labelled(NamedTuple):
-    data: Any  # a source's name or path, or else inputs
+    data: Examples | str | os.PathLike[str]  # a source's name or path, or else inputs
     labels: Sequence[Label] | None = None  # the class of each such input
 
     @classmethod
-    def of(cls, data: object, labels: Iterable[Label] | None) -> "Labelled":
+    def of(
+        cls, data: Examples | str | os.PathLike[str], labels: Iterable[Label] | None
+    ) -> "Labelled":
         return cls(data, None if labels is None else listed_labels(labels))
 
     def __str__(self) -> str:
-        return os.fspath(self.data) if self._is_source else _GIVEN
+        return os.fspath(self.data) if isinstance(self.data, str | os.PathLike) else _GIVEN
 
     @property
     def _is_source(self) -> bool:
@@ -96,7 +98,7 @@ class Labelled(NamedTuple):
             raise UsageError("give either a source alone, or inputs together with their labels")
         if self.labels is None:
             return read_more(str(self), settings, model.file.input_shape)
-        return labelled_inputs(model.form, self.data, self.labels, settings)
+        return labelled_inputs(model.form, cast(Examples, self.data), self.labels, settings)
 
 
 def listed_labels(labels: Iterable[Label]) -> list[Label]:
@@ -110,16 +112,23 @@ def are_integers(labels: Sequence[Label]) -> bool:
     return np.array(labels).dtype.kind not in "SU"
 
 
+def spellings(labels: Sequence[Label], settings: DataSettings) -> dict[str, str]:
+    """Returns how a program spells each class whose name has been tidied."""
+    given = np.unique([label for label in labels if isinstance(label, str)])
+    names = map(composed, cleaned([given], settings.labels, _GIVEN)[0].tolist())
+    return {name: own for name, own in zip(names, given.tolist(), strict=True) if name != own}
+
+
 def labelled_inputs(
     form: InputForm, examples: Examples, labels: Sequence[Label], settings: DataSettings
 ) -> Domain:
     """Returns a program's inputs and labels as a source with no test set would give them."""
     inputs = form.all(examples)
     try:
-        cleaned = clean_labels("labels", np.array(labels), len(inputs))
+        values = clean_labels("labels", np.array(labels), len(inputs))
     except ValueError as error:
         raise UsageError(str(error)) from error
-    domain = labelled_domain(Split(inputs, cleaned), None, settings, _GIVEN)
+    domain = labelled_domain(Split(inputs, values), None, settings, _GIVEN)
     domain = replace(
         domain, class_names=tuple(map(composed, domain.class_names)), margin=settings.margin
     )

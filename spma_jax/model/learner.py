@@ -246,10 +246,8 @@ class Learner:
         )
 
     def _fresh_head(self, turns: int, task_seed: np.uint32) -> Params:
-        seed, architecture = (
-            derive_seed(derive_seed(task_seed, "weights"), "head"),
-            self.architecture,
-        )
+        seed = derive_seed(derive_seed(task_seed, "weights"), "head")
+        architecture = self.architecture
         return jitted(
             Head.init, architecture.head, architecture.feature_dim, turns, self.num_classes
         )(seed)

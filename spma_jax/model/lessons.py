@@ -27,7 +27,13 @@ def to_learn(domain: Domain, model: Loaded, recipe: Recipe, source: str) -> Doma
     if record and len(domain.test.labels):  # A hold-out goes on to calibrate.
         is_learned = record.has(domain.test.digested())
         domain = replace(domain, test=domain.test.take(np.flatnonzero(~is_learned)))
-    if recipe.settings.protocol == "shift" or recipe.method.revisits_old_tasks:
+    method, counts_repeats = recipe.method, not recipe.settings.data.group_equal
+    keeps_no_sums = method.adds_to_known_classes and not method.overrides("end_task")
+    if (
+        method.protocol == "shift"
+        or keeps_no_sums
+        or (counts_repeats and "data.group_equal" in recipe.asked)
+    ):
         return domain
     if not model.file.knows_all_learned and domain.train.labels.min() < known:
         logger.warning(cannot_tell(model))
@@ -35,7 +41,10 @@ def to_learn(domain: Domain, model: Loaded, recipe: Recipe, source: str) -> Doma
         return domain
     for row in np.flatnonzero(is_learned & ~record.has_as_labelled(train))[:1]:
         raise UsageError(_relabelled(train, row, record, domain.class_names, source))
-    logger.info(f"{source}: passed over {is_learned.sum():,} examples that are learned already.")
+    level = logging.WARNING if train.paths is None else logging.INFO  # Folders grow as a rule.
+    logger.log(
+        level, f"{source}: passed over {is_learned.sum():,} examples that are learned already."
+    )
     # A folder that has grown also holds the examples that its first run kept back.
     is_closed = np.isin(train.labels, train.labels[is_learned]) & ~is_learned
     is_closed &= not recipe.method.adds_to_known_classes
@@ -76,5 +85,6 @@ def _relabelled(
     return (
         f"{place} is labelled {names[train.labels[row]]!r}, but the model has learned it as "
         f"{old!r}. Leave it out, or train anew, or first rename or remove {old!r} by "
-        "`spma-jax edit`."
+        "`spma-jax edit`. If equal rows are different examples, give "
+        "--config.data.group_equal=False."
     )

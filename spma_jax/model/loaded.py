@@ -107,7 +107,9 @@ class Loaded:
 
     @functools.cached_property
     def scorer(self) -> scoring.Scorer:
-        return scoring.Scorer(self.learner.traced, jax.device_put(self.state.replace(replay=None)))
+        with jax.ensure_compile_time_eval():  # Its first use may be under a caller's `jit`.
+            state = jax.device_put(self.state.replace(replay=None))
+        return scoring.Scorer(self.learner.traced, state)
 
     @functools.cached_property
     def calibration(self) -> Calibration | None:
@@ -115,11 +117,12 @@ class Loaded:
 
     @functools.cached_property
     def classes(self) -> np.ndarray:
-        """The class names, as integers if the model has learned only such."""
-        names = self.file.class_names
+        """The classes as a program gave them: in its spelling, or as integers."""
+        spelled = self.file.notes.get("spellings", {})
+        names = [spelled.get(name, name) for name in self.file.class_names]
         is_numbered = all(re.fullmatch(r"0|-?[1-9][0-9]{0,17}", name) for name in names)
         return np.array(names).astype(
-            int if is_numbered and self.file.notes.get("integer_labels") else str
+            int if is_numbered and self.file.notes.get("integer_labels", True) else str
         )
 
     @property

@@ -17,7 +17,7 @@ from spma_jax.model.inputs import Example, Examples
 from spma_jax.model.labelled import Label, Labelled
 from spma_jax.model.loaded import History, Loaded
 from spma_jax.model.own_method import GivenMethod
-from spma_jax.model.update_settings import as_changes, require_optimizer
+from spma_jax.model.update_settings import as_changes, as_optimizer, with_python_advice
 from spma_jax.networks.own import GivenBackbone
 from spma_jax.storage.model_file import ModelFile, read_model_file
 from spma_jax.storage.records import Json
@@ -54,7 +54,7 @@ class Answer:
     """What `Model.classify` makes of n examples.
 
     Attributes:
-      labels: (n,) best classes, as integers if the model learned integers, and else as text.
+      labels: (n,) best classes, as integers or text, whichever the model was given.
       scores: (n, classes), in the order of the model's `class_names`. Higher is better.
       familiarity: (n,) values that are low for an example of no known class.
     """
@@ -104,6 +104,9 @@ class Model:
     def __repr__(self) -> str:
         return f"<Model of {len(self.class_names)} classes, by {self._loaded.file.method}>"
 
+    def __deepcopy__(self, _: object) -> "Model":
+        return Model(self._loaded)  # Nothing changes that.
+
     def __reduce__(self) -> tuple[Callable[..., "Model"], tuple[object, ...]]:
         # Plain pickle cannot take the closures in an optimizer or a module.
         return _unpickled, (self._loaded.file, cloudpickle.dumps(self._loaded.own), self.history)
@@ -115,6 +118,7 @@ class Model:
         """
         return Answer(self._loaded, images, keep)
 
+    @with_python_advice()
     def update(
         self,
         data: Examples | Location,
@@ -137,14 +141,13 @@ class Model:
           epochs: of this task.
           batch_size: over all devices together.
           seed: draws the fresh weights, the batches and the noise.
-          config: further fields to change, as in `{"learning_rate": 0.003}`.
+          config: further fields or settings of the method, as in `{"learning_rate": 0.003}`.
           output: a new file to save the model to as well. Only with it can an update resume.
 
         Raises:
           FloatingPointError: if training diverges.
         """
-        require_optimizer(optimizer)
-        loaded = self._loaded
+        loaded, optimizer = self._loaded, as_optimizer(optimizer)
         if optimizer is not None:
             loaded = Loaded(loaded.file, loaded.own._replace(optimizer=optimizer), loaded.history)
         given = {

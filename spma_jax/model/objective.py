@@ -93,10 +93,8 @@ class MethodObjective(Objective):
         """Returns what `loss` is given, and BatchNorm's new statistics."""
         phase, stored, old = self.phase, constants.replay, constants.fast_old_network
         weights = {name: params[name] for name in ("network", "head")}
-        network, draw = (
-            Network(weights, batch_stats, self.architecture),
-            self._draw(constants, step),
-        )
+        network = Network(weights, batch_stats, self.architecture)
+        draw = self._draw(constants, step)
         parts = [self._new_rows(step, len(constants.new_classes))]
         if stored is not None and draw is not None:
             parts.append(self._replayed_rows(step, stored, draw))

@@ -20,6 +20,7 @@ class OwnMethod(NamedTuple):
     method: Method | type[Method]
     name: str  # in results and folder names
     code: UsersCode | None  # if it comes from a file
+    object_digest: str  # if not. It is taken at once, as another process rebuilds the class.
 
     @classmethod
     def of(cls, given: GivenMethod) -> "OwnMethod":
@@ -40,7 +41,9 @@ class OwnMethod(NamedTuple):
         name = f"{code.path.name}:{code.name}" if code else name_of(instance)
         if "@" in name:
             raise UsageError(f"the name of {code.path.name if code else name} must hold no @")
-        return cls(method, name, code)
+        bare = with_settings(method, kind.Settings())
+        vars(bare).pop("_name", None)
+        return cls(method, name, code, "" if code else digest_of_object(bare))
 
     @property
     def kind(self) -> type[Method]:
@@ -48,7 +51,10 @@ class OwnMethod(NamedTuple):
 
     @property
     def stated(self) -> Values:
-        return {} if isinstance(self.method, type) else stated_settings(self.method)
+        """The settings that prevail over a config's: those given, and a subclass's new defaults."""
+        usual, fields = vars(self.kind.Settings()), fields_of(self.kind.Settings)
+        redefined = {n: usual[n] for n, f in fields.items() if f.shared and usual[n] != f.usual}
+        return redefined | ({} if isinstance(self.method, type) else stated_settings(self.method))
 
     def built_in_name(self, protocol: str) -> str:
         """Returns its name among the protocol's methods, or "" if it is not one of them."""
@@ -57,11 +63,7 @@ class OwnMethod(NamedTuple):
 
     def digest(self, stored: str = "") -> str:
         """Returns a digest of its code, in the form of a `stored` one."""
-        if self.code:
-            return self.code.digest(stored)
-        method = with_settings(self.method, self.kind.Settings())
-        vars(method).pop("_name", None)
-        return digest_of_object(method)
+        return self.code.digest(stored) if self.code else self.object_digest
 
 
 class WithSpmaTerms(Er):

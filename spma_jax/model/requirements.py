@@ -87,10 +87,8 @@ def _trace_hooks(learner: Learner) -> None:
     jax.eval_shape(lambda *given: scoring.assessment(learner.traced, *given), blank, inputs)
     if not learner.later or method.overrides("start_task"):  # Only data gives that memory.
         return
-    phase, task = (
-        learner.later[0],
-        learner.task(Dataset(None, np.zeros(2, np.int32), 0, None), np.arange(2), 1, 0),
-    )
+    phase = learner.later[0]
+    task = learner.task(Dataset(None, np.zeros(2, np.int32), 0, None), np.arange(2), 1, 0)
     start = learner.later_start(blank, phase, task.seed)
     job = learner.hooks(blank, task).job(phase, start, None, "", "")
     count = phase.batch_size // phase.turns

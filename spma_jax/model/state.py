@@ -52,13 +52,13 @@ class State(struct.PyTreeNode, Generic[Memory]):
         }
 
     def resized_like(self, blank: "State[Memory]") -> "State[Memory]":
-        """Returns it with room for as many classes as `blank`: cut short, or padded with zeros."""
+        """Returns it with room for as many classes as `blank`: cut short, or padded from that."""
 
         def resized(like: np.ndarray, array: np.ndarray) -> np.ndarray:
             if like.shape == array.shape:
                 return array
             common = tuple(map(slice, np.minimum(array.shape, like.shape)))
-            result = np.zeros(like.shape, array.dtype)
+            result = np.array(like, array.dtype)
             result[common] = array[common]
             return result
 

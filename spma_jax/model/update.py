@@ -16,7 +16,7 @@ from spma_jax.data.row_scale import require_same_scale
 from spma_jax.model.calibration import Calibration, as_json
 from spma_jax.model.checks import Check
 from spma_jax.model.effects import refuse_unread
-from spma_jax.model.labelled import Labelled, after_known, are_integers
+from spma_jax.model.labelled import Label, Labelled, after_known, are_integers, spellings
 from spma_jax.model.learner import Learner
 from spma_jax.model.lessons import record_after, require_learnable, to_learn
 from spma_jax.model.loaded import Loaded
@@ -37,6 +37,7 @@ from spma_jax.system.environment import versions
 from spma_jax.system.errors import DamagedError, UsageError
 from spma_jax.system.files import require_new
 from spma_jax.system.trees import named_arrays
+from spma_jax.system.users_code import digest_of_value
 from spma_jax.training.devices import Devices
 from spma_jax.training.loop import Trainer
 
@@ -98,17 +99,14 @@ def update(
     learner = learner_for(recipe, len(domain.class_names))
     require_feasible(learner, Devices.all(), with_first=False)
     require_learnable(learner, old.class_names, domain)
+    has_rate = any(path.endswith("learning_rate") for path in recipe.asked)
     is_trained = bool(learner.phases(is_first=False))
-    if (
-        is_trained
-        and old.notes.get("own_optimizer")
-        and not (model.own.optimizer or "learning_rate" in recipe.asked)
-    ):
+    if is_trained and old.notes.get("own_optimizer") and not (model.own.optimizer or has_rate):
         raise UsageError(
             "the model was trained by an optimizer of yours, which no file can hold. Pass it to "
             "`update` as optimizer=, or give --config.learning_rate for the built-in one."
         )
-    job = _Update(model, learner, domain, data.labels is None or are_integers(data.labels))
+    job = _Update(model, learner, domain, data.labels or ())
     with messages.with_bars():
         if output and folder:
             new = job.learn_in(folder, output)
@@ -128,7 +126,7 @@ class _Update(NamedTuple):
     model: Loaded
     learner: Learner
     domain: Domain  # the examples to learn, under the new model's classes
-    has_integer_labels: bool
+    labels: Sequence[Label]  # as a program gave them, if one did
 
     def lesson(self, cached: bool) -> Lesson:
         old, extractor = self.model.file, self.model.backbone.extractor
@@ -163,6 +161,8 @@ class _Update(NamedTuple):
             "--factory": own.digest(old.factory_digest) if own else "",
         }
         digests |= {"--method": recipe.digest} if recipe.digest else {}
+        if optimizer := self.model.own.optimizer:
+            digests["the optimizer"] = digest_of_value(optimizer)
         settings = recipe.as_settings()
         identity = identity_of(settings, [replace(recipe, own=None)], digests)
         identity["shared"]["the model"] = old.stored.get("checksum") or old.checksum()
@@ -192,6 +192,8 @@ class _Update(NamedTuple):
         counts = old.notes.get("image_counts", unknown) + [0] * added
         fresh = train.labels[~old.learned.has(train)] if old.learned else train.labels
         more = np.bincount(fresh, minlength=len(counts)).tolist()
+        spelled = spellings(self.labels, self.learner.recipe.settings.data)
+        added_names = set(self.domain.class_names[known:])
         return old.with_applied_scale().notes | {
             "updates": updates,
             "added_in_update": old.notes.get("added_in_update", unknown) + [updates] * added,
@@ -201,7 +203,9 @@ class _Update(NamedTuple):
             "versions": versions(),
             "calibration": as_json(calibration),
             "partial_record": not old.knows_all_learned,
-            "integer_labels": bool(old.notes.get("integer_labels")) and self.has_integer_labels,
+            "integer_labels": old.notes.get("integer_labels", True) and are_integers(self.labels),
+            "spellings": {name: own for name, own in spelled.items() if name in added_names}
+            | old.notes.get("spellings", {}),
             "own_optimizer": self.model.own.optimizer is not None,
         }
 

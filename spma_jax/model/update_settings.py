@@ -1,14 +1,17 @@
 """The settings of an update: the model's own, with the changes that it can honour."""
 
-from collections.abc import Mapping
+import contextlib
+import re
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from typing import Any
 
 import optax
 
 from spma_jax.model.defaults import declared, field_at, with_values
 from spma_jax.model.loaded import Loaded
 from spma_jax.model.recipe import Recipe
-from spma_jax.settings.fields import Role, Text, Values, changed, leaves, value_at
+from spma_jax.settings.fields import Role, Text, Values, changed, fields_of, leaves, value_at
 from spma_jax.settings.run import Settings, split_variant
 from spma_jax.storage.records import Json
 from spma_jax.system.errors import UsageError, unknown
@@ -22,11 +25,26 @@ def as_changes(config: Mapping[str, object] | None) -> Values:
     }
 
 
-def require_optimizer(optimizer: object) -> None:
-    if optimizer is not None and not isinstance(optimizer, optax.GradientTransformation):
-        raise UsageError(
-            f"optimizer must be one of optax's, such as optax.adam(1e-3), not {optimizer!r}"
-        )
+def as_optimizer(given: Any) -> optax.GradientTransformation | None:
+    """Returns an optimizer as a plain transformation, which `optax.MultiSteps` is not."""
+    if given is not None and not (hasattr(given, "init") and hasattr(given, "update")):
+        raise UsageError(f"optimizer must be one of optax's, as optax.adam(1e-3) is, not {given!r}")
+    return given and optax.GradientTransformation(given.init, given.update)
+
+
+@contextlib.contextmanager
+def with_python_advice() -> Iterator[None]:
+    """Rewrites the flags that an error advises as the `config` of `fit` and `update`."""
+
+    def as_argument(flag: re.Match[str]) -> str:
+        value = flag[2] if flag[2] in ("True", "False") else f'"{flag[2]}"'
+        return f'config={{"{flag[1]}": {value}}}'
+
+    try:
+        yield
+    except UsageError as error:
+        error.args = (re.sub(r"--config\.([\w.]+)=(\w+)", as_argument, str(error)),)
+        raise
 
 
 def recipe_of_update(
@@ -45,6 +63,7 @@ def recipe_of_update(
         record or model.file.stored.get("format_version") == 1
     ):  # Its new labels are checked like any.
         data["labels"] = resumed.get("labels", "checked")
+    changes = {_path_of(name, model): value for name, value in changes.items()}
     for path in changes:
         if Role.FIXED in field_at(old.protocol, path).roles and not path.startswith("presets."):
             raise UsageError(f"an update cannot change {path}")
@@ -72,6 +91,17 @@ def recipe_of_update(
     if variant.settings.stores_features != old.stores_features:
         raise UsageError("on a frozen backbone, an update cannot switch augmentation on or off")
     return replace(model.recipe(variant.as_settings(), split_variant(name)[0]), asked=variant.asked)
+
+
+def _path_of(name: str, model: Loaded) -> str:
+    """Returns the config field that a name means. It may be one of the method's keywords."""
+    recipe = model.learner.recipe
+    field = fields_of(recipe.own.kind.Settings if recipe.own else type(recipe.method.settings)).get(
+        name
+    )
+    if field is None or name in declared(model.settings.protocol):
+        return name
+    return field.shared or f"presets.{recipe.preset_name}.{name}"
 
 
 def settings_to_store(used: Settings, old: Settings) -> Settings:

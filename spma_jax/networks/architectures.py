@@ -83,10 +83,8 @@ class Architecture:
 
     @functools.cached_property
     def feature_dim(self) -> int:
-        initialise, inputs = (
-            self.feature_module.init_with_output,
-            np.zeros((1, *self.input_shape), "f"),
-        )
+        initialise = self.feature_module.init_with_output
+        inputs = np.zeros((1, *self.input_shape), "f")
         return jax.eval_shape(initialise, jax.random.key(0), inputs)[0].shape[1]
 
     def init(self, seed: ArrayLike) -> "Network":

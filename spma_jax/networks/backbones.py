@@ -133,7 +133,7 @@ def build_backbone(
         raise UsageError(
             "a backbone that never trains needs model.pretrained or model.factory, or in `fit` a "
             "`backbone`. Without one, leave model.trainable at all, and give a closed-form method "
-            "adapt=True."
+            "adapt=True. Or flatten each image to a row."
         )
     return Identity(RowScale.of(settings))
 

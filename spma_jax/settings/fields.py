@@ -56,6 +56,7 @@ class Field(NamedTuple):
     roles: Role = Role.NONE
     when: Condition | None = None  # under which it is read
     shared: str = ""  # for a method's setting, the config field that gives its value
+    usual: object = None  # the default that such a setting was declared with
 
 
 def setting(default: Value, roles: Role = Role.NONE, *, when: Condition | None = None) -> Value:

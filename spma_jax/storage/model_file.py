@@ -40,8 +40,8 @@ class ModelFile:
     arrays: Arrays  # a `State`'s by their paths, and those of a `Learned`
     method_digest: str = ""  # of a user's own method
     # Where known: `image_counts`, `added_in_update`, `tasks`, `updates`, `versions`, `calibration`,
-    # the `row_size` of its data, its backbone's `probe`, and whether it has `integer_labels`, was
-    # trained by the user's `own_optimizer`, and has only a `partial_record` of what it learned
+    # the `row_size` of its data, its backbone's `probe`, the labels' `spellings`, and whether it
+    # has `integer_labels`, needs the user's `own_optimizer`, or has only a `partial_record`
     notes: Json = dataclasses.field(default_factory=dict)
     # Of the file that it was read from. No copy with changes has them.
     stored: Json = dataclasses.field(default_factory=dict, init=False)

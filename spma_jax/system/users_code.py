@@ -11,7 +11,12 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import jax
+import numpy as np
+
 from spma_jax.system.errors import UsageError
+
+_WRITTEN = ("__init__", "__post_init__", "__call__")  # Python adds other such names itself.
 
 
 class UsersCode(NamedTuple):
@@ -48,34 +53,48 @@ class UsersCode(NamedTuple):
 
 
 def digest_of_object(own: object, *more: object) -> str:
-    """Returns a digest of an object's plain attributes, its classes' code, and `more`'s repr."""
-    parts = [repr(more), *_plain_attributes(vars(own))]
-    for kind in type(own).__mro__:
-        if kind.__module__.partition(".")[0] not in (
-            "spma_jax",
-            "flax",
-            "typing",
-            "abc",
-            "builtins",
-        ):
-            members = [getattr(member, "fget", member) for member in vars(kind).values()]
-            functions = [inspect.unwrap(each) for each in members if inspect.isfunction(each)]
-            # Those that a dataclass generates differ between Python's versions.
-            written = [
-                each for each in functions if "__create_fn__" not in each.__code__.co_qualname
-            ]
-            parts += [_code_of(each) for each in written if each.__module__ == kind.__module__]
-            parts += _plain_attributes(dict(vars(kind)))
-    return f"{type(own).__name__} in code:{_digest(parts)}"
-
-
-def _plain_attributes(attributes: dict[str, object]) -> list[str]:
-    return [
-        f"{name}={value!r}"
-        for name, value in sorted(attributes.items())
-        if isinstance(value, int | float | str | tuple) and not name.startswith("__")
-        if " at 0x" not in repr(value)
+    """Returns a digest of an object's attributes and its classes' code, and of `more`."""
+    classes = [vars(kind) for kind in type(own).__mro__ if not _is_of_a_library(kind)]
+    members = [
+        {name: value for name, value in each.items() if name in _WRITTEN or name[:2] != "__"}
+        for each in (vars(own), *classes)
     ]
+    return f"{type(own).__name__} in code:{_digest([_described([*members, more], type(own))])}"
+
+
+def digest_of_value(value: object) -> str:
+    """Returns a digest of data or of a library's closures, such as an optimizer of optax."""
+    return _digest([_described(value, object)])
+
+
+def _is_of_a_library(kind: type) -> bool:
+    return kind.__module__.partition(".")[0] in ("spma_jax", "flax", "typing", "abc", "builtins")
+
+
+def _described(value: object, owner: type, seen: tuple[object, ...] = ()) -> str:
+    """Returns text that stands for a value: data by its content, and a function by what it uses."""
+    value = getattr(value, "fget", getattr(value, "__func__", value))
+    if isinstance(value, int | float | str | None):
+        return repr(value)
+    if isinstance(value, np.ndarray | np.generic | jax.Array) and value.dtype.kind in "biuf":
+        return hashlib.sha256(value.tobytes()).hexdigest()
+    if any(value is outer for outer in seen):
+        return ""
+    seen = (*seen, value)
+    if isinstance(value, dict):
+        value = sorted(value.items(), key=lambda item: str(item[0]))
+    if isinstance(value, list | tuple):
+        return repr([_described(item, owner, seen) for item in value])
+    function = inspect.unwrap(value) if callable(value) and not isinstance(value, type) else value
+    # Functions that a dataclass generates differ between Python's versions.
+    if not inspect.isfunction(function) or "__create_fn__" in function.__code__.co_qualname:
+        return getattr(function, "__name__", type(function).__name__)
+    uses = inspect.getclosurevars(function)
+    if function.__module__ not in (
+        kind.__module__ for kind in owner.__mro__ if not _is_of_a_library(kind)
+    ):
+        return function.__qualname__ + _described(dict(uses.nonlocals), owner, seen)
+    return _code_of(function) + _described({**uses.nonlocals, **uses.globals}, owner, seen)
 
 
 def _code_of(function: Callable[..., object]) -> str:

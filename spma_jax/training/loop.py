@@ -5,8 +5,9 @@ import itertools
 import time
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+import chex
 import jax
 import numpy as np
 import optax
@@ -31,7 +32,7 @@ class Snapshot(NamedTuple):
 
     params: Params
     batch_stats: Params
-    memory: Any  # the method's, which only `Job.start_epoch` changes
+    memory: chex.ArrayTree  # the method's, which only `Job.start_epoch` changes
     optimizer: optax.OptState = None
 
 

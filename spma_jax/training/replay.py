@@ -57,10 +57,8 @@ class StoredExamples(NamedTuple):
         """Returns the store with a further domain. Within a class, the domains share it equally."""
         assert self.domains is not None
         fresh = self.of_domain(data, np.arange(len(data.labels)), per_class, rng)
-        order, number = (
-            rng.permutation(len(self.labels) + len(fresh.labels)),
-            self.domains.max() + 1,
-        )
+        order = rng.permutation(len(self.labels) + len(fresh.labels))
+        number = self.domains.max() + 1
         inputs = np.concatenate([self.inputs, fresh.inputs])[order]
         labels = np.concatenate([self.labels, fresh.labels])[order]
         domains = np.concatenate([self.domains, np.full_like(fresh.labels, number)])[order]

@@ -33,7 +33,7 @@ def gatf():
     method, net = methods.Gatf(feature_dim=8, expansion=2, num_samples=200), Net(nnx.Rngs(0))
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(jax, "local_device_count", lambda: 1)
-        return two_tasks(method, backbone=net, optimizer=optax.adam(0.01), epochs=12)
+        return two_tasks(method, backbone=net, optimizer=optax.adam(0.002), epochs=12)
 
 
 def test_an_update_adds_classes_and_leaves_the_old_model_usable(lda):
@@ -269,3 +269,52 @@ def test_a_methods_settings_are_its_typed_keyword_arguments():
     for kind in (kind for each in methods.BY_NAME.values() for kind in each.values()):
         assert f"spma_jax.fit({kind.__name__}(" in kind.__doc__
         assert kind is spma_jax.Method or kind.__name__ in methods.__all__
+
+
+def test_a_model_outlasts_a_first_use_under_jit():
+    model, x = spma_jax.fit(methods.Ncm(), *rows(range(3))), rows([0])[0]
+    np.testing.assert_allclose(jax.jit(model.predict)(x), model.predict(x), 1e-5)
+
+
+def test_labels_keep_their_spelling_through_updates_and_edits():
+    (x, y), (more, _) = rows(range(2)), rows([2])
+    given = np.array([" <=50K", "e\u0301"])[y]
+    model = spma_jax.fit(methods.Ncm(), x, given).update(more, ["new "] * len(more))
+    assert (model.classify(x).labels == given).all() and model.classify(more).labels[0] == "new "
+    assert model.edit(rename={"new": "other"}).classify(more).labels[0] == "other"
+    with pytest.raises(ValueError, match=r'give config={"data.labels": "distinct"}'):
+        spma_jax.fit(methods.Ncm(), x, np.array(["a", "A"])[y])
+
+
+def test_fine_tuning_trains_on_old_examples_that_are_mixed_in():
+    old, new = rows(range(2)), rows([2, 3])
+    model = spma_jax.fit(
+        spma_jax.Method(), *old, optimizer=optax.MultiSteps(optax.sgd(0.1), 2), **QUICK
+    )
+    both = map(np.concatenate, zip(old, new, strict=True))
+    assert len(model.update(*both).history["task 2"]["total"]) == 4 * 6
+
+
+def test_equal_rows_count_again_if_that_is_asked_for():
+    x, y = rows(range(3), per_class=40)
+    x = np.column_stack([x[:, :2] > 0, x[:, 2:].round(-1)]).astype(object)
+    unscaled = {"data.standardize": "never"}
+    first = spma_jax.fit(methods.Ncm(), x[:60], y[:60], config=unscaled)
+    both = first.update(x[60:], y[60:], config={"data.group_equal": False})
+    whole = spma_jax.fit(methods.Ncm(), x, y, config=unscaled)
+    np.testing.assert_allclose(both.classify(x).scores, whole.classify(x).scores, 1e-5, 1e-6)
+
+
+def test_an_update_changes_a_setting_by_its_keyword(lda):
+    changed = lda.update(*rows([3]), config={"shrinkage": 0.9})
+    direct = spma_jax.fit(methods.Lda(shrinkage=0.9), *rows(range(3))).update(*rows([3]))
+    x = rows(range(4), seed=1)[0]
+    np.testing.assert_allclose(changed.classify(x).scores, direct.classify(x).scores, 1e-4, 1e-4)
+
+
+def test_an_update_to_a_file_is_not_taken_for_one_by_another_optimizer(tmp_path):
+    model = spma_jax.fit(spma_jax.Method(), *rows(range(3)), **QUICK)
+    for _ in range(2):
+        model.update(*rows([3, 4]), optimizer=optax.sgd(0.01), output=tmp_path / "new")
+    with pytest.raises(ValueError, match="the optimizer was"):
+        model.update(*rows([3, 4]), optimizer=optax.sgd(0.02), output=tmp_path / "new")

@@ -16,6 +16,9 @@ from flax import nnx
 import spma_jax
 from spma_jax import methods
 from spma_jax.method import Weighted
+from spma_jax.model.defaults import defaults
+from spma_jax.model.own_method import OwnMethod
+from spma_jax.model.recipe import resolve
 from spma_jax.system.users_code import UsersCode
 from tests import vits
 from tests.core.examples import QUICK, LinenNet, Net, accuracy, images, rows, two_tasks
@@ -117,6 +120,57 @@ def test_only_a_change_of_code_changes_a_files_digest(tmp_path):
     plain = digest("def f(a):\n    return {'a': a + 1}\n")
     assert plain == digest('"""Mine."""\ndef f( a ):  # adds\n\n\treturn {"a": (a+1),}\n')
     assert plain != digest("def f(a):\n    return {'a': a + 2}\n")
+
+
+def _scaled(value):
+    return 2 * value
+
+
+def test_an_objects_digest_covers_its_attributes_and_the_helpers_that_it_calls(monkeypatch):
+    class Mine(spma_jax.Method):
+        def __init__(self, held):
+            self.held = held
+
+        def scores(self, query):
+            return _scaled(query.logits)
+
+    held = [[1], [2], np.ones(2), jnp.zeros(2), jnp.sin, jnp.cos, optax.sgd(0.1), optax.sgd(0.2)]
+    digests = [OwnMethod.of(Mine(each)).digest() for each in held]
+    assert len(set(digests)) == len(held)
+    assert OwnMethod.of(Mine(optax.sgd(0.2))).digest() == digests[-1]
+    monkeypatch.setitem(globals(), "_scaled", lambda value: 3 * value)
+    assert OwnMethod.of(Mine([1])).digest() != digests[0]
+
+
+def test_a_subclass_keeps_its_defaults_and_its_own_training_in_a_run():
+    class Small(methods.Replay):
+        class Settings(methods.Replay.Settings):
+            replay_size = 20
+
+    class Scaled(methods.Lwf):
+        def change_gradients(self, gradients):
+            return optax.tree.scale(0.5, gradients.total)
+
+    recipe = resolve(defaults("incremental"), "Small", OwnMethod.of(Small))
+    assert recipe.method.settings.replay_size == 20
+    assert methods.Sdc().training_key == methods.Lwf().training_key != Scaled().training_key == ""
+
+
+def test_an_update_gives_new_classes_the_memory_that_they_start_with():
+    class Counting(methods.ClosedForm):
+        def init_memory(self, setup):
+            return {"counts": np.ones(setup.num_classes)}
+
+        def end_task(self, task):
+            return {
+                "counts": task.memory["counts"]
+                + np.bincount(task.labels, minlength=len(task.new_classes))
+            }
+
+        def scores(self, query):
+            return query.features[:, :1] * 0 + query.memory["counts"]
+
+    assert two_tasks(Counting()).classify(X).scores[0].tolist() == [25] * 5
 
 
 def _copied(kind, folder):

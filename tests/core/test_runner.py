@@ -99,6 +99,9 @@ def test_a_config_takes_objects_classes_and_a_module(tmp_path):
     np.testing.assert_allclose(features(Held), features("finetune"), 1e-5, 1e-6)
     assert not np.allclose(features(config.methods[2]), features("finetune"), 1e-3)
     assert features("Ncm").shape == (len(X), 8)  # A built-in method needs no code of the user's.
+    assert (
+        spma_jax.export(workdir, method="Ncm", backbone=Net(nnx.Rngs(1))).classify(X).labels[0] == 0
+    )
     assert spma_jax.run(config, workdir)["runs"] == runs
 
     def refuses(message, **fields):

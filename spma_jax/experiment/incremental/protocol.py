@@ -27,15 +27,16 @@ from spma_jax.model.learner import Learner
 from spma_jax.model.scoring import Scorer, require_several_classes
 from spma_jax.model.state import State
 from spma_jax.settings.incremental import IncrementalSettings
+from spma_jax.settings.run import Settings
 from spma_jax.storage.records import Json
 from spma_jax.system.errors import DivergedError
 from spma_jax.training.task import Task
 
 
-class Incremental(Protocol):
+class Incremental(Protocol[Domain]):
     first_number, kept_folder = 1, "{}/kept"
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: Plan[Domain]) -> None:
         super().__init__(plan)
         self._settings = settings = cast(IncrementalSettings, plan.settings)
         self.num_classes = sum(task_sizes(settings, len(plan.data.class_names)))
@@ -43,7 +44,7 @@ class Incremental(Protocol):
             require_test_images(settings, plan.data, seed)
 
     @staticmethod
-    def read_data(settings: IncrementalSettings) -> tuple[Domain, dict[str, str]]:
+    def read_data(settings: Settings) -> tuple[Domain, dict[str, str]]:
         domain = read_images(settings.data, settings.model.stem)
         return domain, {"data.source": fingerprint(domain)}
 
@@ -134,10 +135,8 @@ class ClassSequence(Sequence):
         if self._settings.diagnostics:
             found = evaluation.diagnose(self.learner, tasks, index, before, state)
             if index and len(rows):
-                margins, is_new = (
-                    evaluation.margins(scorer, tasks.test, rows),
-                    tasks.task_of_class == index,
-                )
+                margins = evaluation.margins(scorer, tasks.test, rows)
+                is_new = tasks.task_of_class == index
                 found |= diagnostics.old_against_new(guessed, margins, labels, is_new)
         return evaluation.task_accuracies(guessed, labels, tasks.task_of_class) | {
             "diagnostics": found

@@ -27,12 +27,12 @@ from spma_jax.training.replay import StoredExamples
 from spma_jax.training.task import Task, derive_rng
 
 
-class Shift(Protocol):
+class Shift(Protocol[ShiftData]):
     # The method's own folder is a phase's, and Orbax allows nothing else in it.
     first_number, kept_folder = 0, "{}-kept"
     read_data = staticmethod(domains.read_data)
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: Plan[ShiftData]) -> None:
         super().__init__(plan)
         self.num_classes = len(plan.data.class_names)
         self.teachers: dict[str, Outcome] = {}  # the latest one, by its folder
@@ -98,13 +98,11 @@ class DomainSequence(Sequence):
         if not np.isfinite(self._teacher.old.features).all():
             raise DivergedError(f"the teacher of seed {self.seed} has non-finite features")
         for kept in protocol.shared_models(workdir, self.seed, self.learner.recipe):
-            saved, origin = (
-                checkpoints.latest_intact(kept),
-                checkpoints.origin_of(first.network.params),
-            )
+            saved = checkpoints.latest_intact(kept)
+            origin = checkpoints.origin_of(first.network.params)
             settings, task = cast(ShiftSettings, protocol.plan.settings), self.task(0)
             notes = {"origin": origin, "calibration": as_json(self._calibration(0, self._teacher))}
-            if not (saved and saved.notes == notes):
+            if hosts.any_of(not (saved and saved.notes == notes)):
                 rng = derive_rng(self.seed, "anchors")
                 stored = StoredExamples.of_domain(
                     task.train, task.rows, settings.anchors.per_class, rng

@@ -40,6 +40,7 @@ class OwnBackbone(NamedTuple):
             module, own = _wrapped(code.run()() if code else given, model)
             inputs = np.zeros((2, *shape), np.float32)
             features, variables = jax.eval_shape(module.init_with_output, jax.random.key(0), inputs)
+            jax.eval_shape(module.apply, variables, inputs)  # It must need no key to infer.
             hash(module)
             if own is not None:
                 message = "its variables must be those that the module's `init` makes"
@@ -102,6 +103,8 @@ def backbone_name(given: GivenBackbone) -> str:
 def _wrapped(given: object, model: ModelSettings) -> tuple[nn.Module, Params | None]:
     """Returns the module as one of ours, and its variables as that one names them."""
     module, variables = given if isinstance(given, tuple) else (given, None)
+    if isinstance(module, type):
+        raise TypeError(f"it must be an instance of {module.__name__}, and not the class")
     if not isinstance(module, nn.Module):
         from spma_jax.networks.own.nnx_module import wrapped  # NNX is slow to load.
 

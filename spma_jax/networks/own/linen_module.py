@@ -14,7 +14,8 @@ from spma_jax.networks.layers import Training
 from spma_jax.settings.run import ModelSettings
 
 # The usual names of the mode's argument, each with the value that means training.
-_MODE_ARGUMENTS = {"train": True, "training": True, "is_training": True, "deterministic": False}
+_MODE_ARGUMENTS = dict.fromkeys(("train", "training", "is_train", "is_training"), True)
+_MODE_ARGUMENTS |= {"deterministic": False, "use_running_average": False}
 
 
 class LinenBackbone(nn.Module):
