@@ -16,23 +16,29 @@ from spma_jax.storage.format1 import format1_values
 from tests.deploy.commands import command, export
 from tests.stored import heads
 
-V1 = Path(__file__).parent / "v1"
-EXPECTED = json.loads((V1 / "expected.json").read_text())
+STORED = Path(__file__).parent
+V1 = STORED / "v1"
+EXPECTED = {v: json.loads((STORED / v / "expected.json").read_text()) for v in ("v1", "v3")}
 
 
-@pytest.mark.parametrize("name", EXPECTED["models"])
-def test_a_stored_model_scores_as_it_did(name):
-    model, expected = spma_jax.load_model(V1 / name), EXPECTED["models"][name]
+@pytest.mark.parametrize(
+    ("version", "name"), [(v, name) for v in EXPECTED for name in EXPECTED[v]["models"]]
+)
+def test_a_stored_model_scores_as_it_did(version, name):
+    model, expected = (
+        spma_jax.load_model(STORED / version / name),
+        EXPECTED[version]["models"][name],
+    )
     inputs = np.random.RandomState(0).rand(2, *expected["shape"])
     scores = model.predict(np.stack([model.preprocess(row) for row in inputs]))
     assert list(model.class_names) == expected["class_names"]
     np.testing.assert_allclose(scores, expected["scores"], rtol=1e-3, atol=1e-4)
 
 
-@pytest.mark.parametrize("name", EXPECTED["workdirs"])
+@pytest.mark.parametrize("name", EXPECTED["v1"]["workdirs"])
 def test_a_stopped_workdir_exports_and_resumes(name, tmp_path, trained_phases, one_device):
     shutil.unpack_archive(V1 / f"{name}.zip", tmp_path)
-    workdir, expected = tmp_path / name, EXPECTED["workdirs"][name]
+    workdir, expected = tmp_path / name, EXPECTED["v1"]["workdirs"][name]
     assert spma_jax.load_model(export(workdir, tmp_path / "model")).class_names
     config = ConfigDict(json.loads((workdir / "config.json").read_text())["config"])
     runs = spma_jax.run(config, workdir)["runs"]
@@ -42,10 +48,10 @@ def test_a_stopped_workdir_exports_and_resumes(name, tmp_path, trained_phases, o
     assert command("export", workdir, f"--output={tmp_path / 'both'}") == 2  # two seeds by now
 
 
-@pytest.mark.parametrize("version", ["v1", "v2"])
+@pytest.mark.parametrize("version", ["v1", "v2", "v3"])
 def test_a_workdir_keeps_its_view_sample_split_labels_and_heads(version, tmp_path, monkeypatch):
     """No head depends on the seed, so a further seed must give the stored scores too."""
-    shutil.unpack_archive(V1.parent / version / "heads.zip", tmp_path)
+    shutil.unpack_archive(STORED / version / "heads.zip", tmp_path)
     monkeypatch.chdir(tmp_path)
     heads.write_inputs()
     assert command("train", *heads.FLAGS, "--config.seeds=1,2") == 0
@@ -56,6 +62,14 @@ def test_a_workdir_keeps_its_view_sample_split_labels_and_heads(version, tmp_pat
             np.testing.assert_allclose(heads.scores(model), expected[method], rtol=1e-3, atol=1e-3)
     assert (model.inspect()["learned_examples"] is None) == (version == "v1")
     assert command("train", *heads.FLAGS, "--config.data.sample=random") == 2 * (version == "v1")
+
+
+@pytest.mark.parametrize("name", EXPECTED["v3"]["models"])
+def test_a_model_of_format_3_updates_with_its_private_file(name):
+    model = spma_jax.load_model(STORED / "v3" / name)
+    inputs = np.random.RandomState(0).rand(12, *model.inspect()["input_shape"])
+    updated = model.update(inputs, np.resize(model.class_names, 12), epochs=1)
+    assert updated.inspect()["learned_examples"] == model.inspect()["learned_examples"] + 12
 
 
 def test_the_labels_that_update_a_model_of_format_1_are_checked():
