@@ -9,7 +9,7 @@ from PIL import Image
 import spma_jax
 from spma_jax.data.sources import read_images
 from spma_jax.settings.run import DataSettings
-from spma_jax.storage import header
+from spma_jax.storage.records import FORMAT_VERSION
 from tests import photos, tiny, vits
 from tests.deploy.commands import KNOWN, command, export, rows
 from tests.photos import picture, save
@@ -45,6 +45,12 @@ def test_the_scores_themselves_are_the_runs(home, gatf_model):
     margins = scores[is_own] - np.where(is_own, -np.inf, scores).max(1)
     recorded = json.loads((home / "gatf/results.json").read_text())["runs"][0]["diagnostics"][-1]
     assert margins[labels < 2].mean() == pytest.approx(recorded["margin_mean"], rel=1e-5)
+
+
+def test_a_first_use_under_jit_leaves_the_model_usable(gatf_model):
+    model = spma_jax.load_model(gatf_model)
+    batch = model.preprocess(picture("any", 0))[None]
+    np.testing.assert_allclose(jax.jit(model.predict)(batch), model.predict(batch), rtol=1e-4)
 
 
 def test_an_npy_file_holds_one_image_or_several(gatf_model, tmp_path, capsys):
@@ -101,7 +107,8 @@ def test_export_says_that_a_shift_model_replays_examples_and_can_leave_them_out(
     assert "spma.model.private: 20 training examples" in capsys.readouterr().err
     bare = export(home / "spma", tmp_path / "bare", "--no-anchors")
     assert "for replay" not in capsys.readouterr().err
-    assert {array.dtype.name for array in safetensors.numpy.load_file(bare).values()} == {"float32"}
+    arrays = safetensors.numpy.load_file(bare)
+    assert [name for name in arrays if arrays[name].dtype != np.float32] == ["memory.seen"]
     assert spma_jax.load_model(bare).class_names == KNOWN
     assert str(home).encode() not in bare.read_bytes()
     assert command("update", bare, f"--data={home / 'dark'}", f"--output={tmp_path / 'b'}") == 2
@@ -138,7 +145,7 @@ def test_a_damaged_model_is_named(gatf_model, spoil, message, tmp_path):
 
 
 def test_a_newer_model_asks_for_an_upgrade(tmp_path):
-    metadata = json.dumps({"format_version": header.FORMAT_VERSION + 1})
+    metadata = json.dumps({"format_version": FORMAT_VERSION + 1})
     safetensors.numpy.save_file({}, tmp_path / "m", {"spma_jax": metadata})
     with pytest.raises(ValueError, match="Upgrade spma_jax"):
         spma_jax.load_model(tmp_path / "m")
