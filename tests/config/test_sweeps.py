@@ -10,7 +10,7 @@ import pytest
 import spma_jax
 from spma_jax.experiment.config.loading import to_settings
 from spma_jax.experiment.config.sweeps import report_idle_axes, rows_of, share_of_job
-from spma_jax.experiment.export import export
+from spma_jax.experiment.export import model_file
 from spma_jax.experiment.pool import pool
 from spma_jax.experiment.report import shift_figures
 from spma_jax.experiment.report.tables import tables
@@ -117,7 +117,7 @@ def test_a_shift_sweep_shares_what_it_can_and_equals_separate_runs(tmp_path, tra
         spma_jax.run(config, tmp_path / "sweep")
     # A later launch need not know the variant, for its model to keep what it was trained with.
     spma_jax.run(tiny.config(changes), tmp_path / "sweep")
-    model = export(tmp_path / "sweep", "er@few@learning_rate=0.01", None)
+    model = model_file(tmp_path / "sweep", "er@few@learning_rate=0.01", None)
     assert (model.method, model.settings.learning_rate, model.stored_examples) == ("er", 0.01, 24)
 
 
@@ -147,7 +147,7 @@ def test_jobs_resume_in_their_subfolders_and_pool_into_a_ranking(
         [name, 2] for name in sorted(means, key=means.get, reverse=True)
     ]
     assert "validation images" in ranking.note
-    model = export(tmp_path, "gatf@classifier.shrinkage=0.0", 2)
+    model = model_file(tmp_path, "gatf@classifier.shrinkage=0.0", 2)
     assert (model.settings.seeds, model.settings.classifier.shrinkage) == ((2,), 0)
 
 
@@ -156,17 +156,17 @@ def test_export_finds_the_job_with_the_teacher_and_refuses_a_stranger(tmp_path):
     for index in range(2):
         changes = {"methods": "spma@teacher_epochs=1,spma", "sweep.jobs": 2, "sweep.index": index}
         spma_jax.run(tiny.config(changes), tmp_path)
-    expected = export(tmp_path / "job1", "teacher", None).arrays
+    expected = model_file(tmp_path / "job1", "teacher", None).arrays
     with pytest.raises(ValueError, match="Only the config's own teacher"):
-        export(tmp_path / "job0", "teacher", None)
-    chex.assert_trees_all_equal(export(tmp_path, "teacher", None).arrays, expected)
+        model_file(tmp_path / "job0", "teacher", None)
+    chex.assert_trees_all_equal(model_file(tmp_path, "teacher", None).arrays, expected)
     shutil.move(tmp_path / "job0", tmp_path / "job2")
-    chex.assert_trees_all_equal(export(tmp_path, "teacher", None).arrays, expected)
+    chex.assert_trees_all_equal(model_file(tmp_path, "teacher", None).arrays, expected)
 
     record = tmp_path / "job2/config.json"
     record.write_text(record.read_text().replace('"epochs": 3', '"epochs": 4'))
     with pytest.raises(ValueError, match="epochs is 3 and 4"):
-        export(tmp_path, "spma", None)
+        model_file(tmp_path, "spma", None)
 
 
 @pytest.mark.slow

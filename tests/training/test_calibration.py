@@ -18,7 +18,7 @@ def test_it_finds_the_temperature_that_the_labels_were_drawn_with():
     correct = scores.argmax(1) == LABELS
     assert calibration_error(found.probabilities(scores).max(1), correct) < 0.03
     assert calibration_error(softmax(scores, 1).max(1), correct) > 0.2
-    assert np.mean(scores.max(1) >= found.threshold) == pytest.approx(0.95, abs=0.002)
+    assert np.mean(scores.max(1) >= found.threshold()) == pytest.approx(0.95, abs=0.002)
 
 
 def test_a_few_right_answers_give_no_certainty():
