@@ -128,7 +128,7 @@ def test_an_update_adds_classes_to_a_baseline(name, home, one_block, one_device,
     update = "update", model, f"--data={tmp_path / 'more.npz'}", f"--output={tmp_path / 'new'}"
     if name != "ldc":
         assert command(*update, *["--config.rotation=False"] * (name == "pass")) == 2
-        assert ("cannot go on" if name == "pass" else "--data lacks") in capsys.readouterr().err
+        assert ("cannot go on" if name == "pass" else "the data lacks") in capsys.readouterr().err
     if name != "joint":
         assert command(*update) == 0
         old, new = (read_model_file(path).arrays for path in (model, tmp_path / "new"))

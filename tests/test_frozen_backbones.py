@@ -193,7 +193,7 @@ def test_a_factory_can_be_frozen_and_bring_its_weights(name, folder):
     (folder / "net.py").write_text(FACTORY)
     changes = {"model.pretrained": "", "model.factory": f"net.py:{name}", "data.image_size": 8}
     assert run(changes)[0]["a_last"] == 1
-    spma_jax.export("run", "model")
+    spma_jax.export("run", "model", factory=f"net.py:{name}")
     model = spma_jax.load_model("model", factory=f"net.py:{name}")
     features = model.features(np.full((1, 8, 8, 3), 255, np.uint8))
     assert np.allclose(features, 2) == (name == "with_weights")
