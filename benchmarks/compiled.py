@@ -17,9 +17,9 @@ from benchmarks.cases import CASES, Case
 from benchmarks.hlo import kernels_of_a_step
 from benchmarks.phases import CLASSES, SHAPE, Workload, fresh_carry, job_of, noise
 from spma_jax.data.dataset import View
-from spma_jax.model.defaults import defaults, with_values
-from spma_jax.model.learner import Learner
-from spma_jax.model.recipe import resolve
+from spma_jax.model.learning.learner import Learner
+from spma_jax.model.recipes.defaults import defaults, with_values
+from spma_jax.model.recipes.recipe import resolve
 from spma_jax.training.dispatch import STEPS_ON_AN_ACCELERATOR, dispatches
 from spma_jax.training.step import train_steps
 from spma_jax.training.task import Task

@@ -15,7 +15,7 @@ from benchmarks.cases import TIMED_EPOCH, Case, serve
 from benchmarks.phases import Workload
 from spma_jax.data.dataset import Dataset
 from spma_jax.method import ReplayStep
-from spma_jax.model.recording import Checkpointing
+from spma_jax.model.learning.recording import Checkpointing
 from spma_jax.system.cpu_tuning import one_blas_thread, return_freed_memory
 from spma_jax.system.interrupts import Interrupts
 from spma_jax.system.trees import named_arrays

@@ -9,9 +9,9 @@ import numpy as np
 from benchmarks.cases import EPOCHS_PER_REFRESH, TIMED_EPOCH, Case
 from spma_jax.data.dataset import Dataset, View
 from spma_jax.experiment.config.loading import get_config, to_settings
-from spma_jax.model.learner import Learner
-from spma_jax.model.recipe import resolve
-from spma_jax.model.state import State
+from spma_jax.model.learning.learner import Learner
+from spma_jax.model.learning.state import State
+from spma_jax.model.recipes.recipe import resolve
 from spma_jax.training.devices import Devices
 from spma_jax.training.dispatch import dispatch_length, dispatches
 from spma_jax.training.loop import Job, Snapshot, Trainer

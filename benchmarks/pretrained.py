@@ -16,7 +16,7 @@ from sklearn.datasets import load_sample_images
 
 from benchmarks.cases import Side, seconds
 from spma_jax.data.readers.photos import Framing
-from spma_jax.model.defaults import defaults
+from spma_jax.model.recipes.defaults import defaults
 from spma_jax.networks.pretrained import load_pretrained
 from spma_jax.settings.run import DataSettings, ModelSettings
 from spma_jax.system.cpu_tuning import keep_freed_memory

@@ -18,10 +18,10 @@ from benchmarks.cases import peak_bytes, seconds
 from benchmarks.phases import SHAPE, noise, untrained
 from spma_jax.data.dataset import View
 from spma_jax.gaussians import fit_gaussians
-from spma_jax.model import scoring
-from spma_jax.model.defaults import defaults
-from spma_jax.model.learner import Learner
-from spma_jax.model.recipe import resolve
+from spma_jax.model.learning import scoring
+from spma_jax.model.learning.learner import Learner
+from spma_jax.model.recipes.defaults import defaults
+from spma_jax.model.recipes.recipe import resolve
 from spma_jax.system.cpu_tuning import keep_freed_memory
 from spma_jax.training.inference import map_rows
 from spma_jax.training.task import Task

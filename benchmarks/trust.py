@@ -8,8 +8,8 @@ from sklearn.metrics import roc_auc_score
 
 import spma_jax
 from spma_jax.experiment.config.loading import override
-from spma_jax.model.calibration import required
 from spma_jax.model.labelled import Labelled
+from spma_jax.model.learning.calibration import required
 from spma_jax.model.model import Model
 
 

@@ -12,7 +12,7 @@ from typing import Any
 
 from spma_jax.method import Method
 from spma_jax.methods import BY_NAME, Er
-from spma_jax.model.defaults import defaults, preset_of
+from spma_jax.model.recipes.defaults import defaults, preset_of
 from spma_jax.settings.fields import Section, fields_of
 from spma_jax.settings.incremental import Holdout
 from spma_jax.settings.run import OWN, as_identifier

@@ -14,7 +14,7 @@ from sklearn.neighbors import NearestCentroid
 
 import spma_jax
 from spma_jax.methods import BY_NAME
-from spma_jax.model.defaults import declared
+from spma_jax.model.recipes.defaults import declared
 from tests import vits
 from tests.deploy.commands import command, rows
 from tests.photos import write_classes

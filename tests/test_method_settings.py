@@ -12,9 +12,9 @@ from spma_jax.experiment.config.loading import Objects, to_settings
 from spma_jax.experiment.incremental.protocol import Incremental
 from spma_jax.experiment.plan import make_plan
 from spma_jax.methods import BY_NAME, FOR_PRETRAINED
-from spma_jax.model.learner import Learner
-from spma_jax.model.own_method import OwnMethod
-from spma_jax.model.recipe import resolve
+from spma_jax.model.learning.learner import Learner
+from spma_jax.model.recipes.own_method import OwnMethod
+from spma_jax.model.recipes.recipe import resolve
 from tests import tiny
 
 CODE = """

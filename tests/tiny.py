@@ -9,8 +9,8 @@ import numpy as np
 
 import spma_jax
 from spma_jax.experiment.config.loading import override
-from spma_jax.model.defaults import defaults
-from spma_jax.model.recipe import resolve
+from spma_jax.model.recipes.defaults import defaults
+from spma_jax.model.recipes.recipe import resolve
 from spma_jax.storage import checkpoints
 from spma_jax.training.progress import Progress
 

@@ -10,9 +10,9 @@ from ml_collections import ConfigDict
 
 from spma_jax.experiment.config.loading import Objects, as_written, to_settings
 from spma_jax.experiment.plan import Plan
-from spma_jax.model import effects
-from spma_jax.model.defaults import declared, defaults
-from spma_jax.model.recipe import resolve
+from spma_jax.model.learning import effects
+from spma_jax.model.recipes.defaults import declared, defaults
+from spma_jax.model.recipes.recipe import resolve
 from spma_jax.settings.fields import Role, Values, changed, leaves, values_of
 from spma_jax.settings.identity import config_values
 from spma_jax.settings.run import OWN, Settings, names_a_file

@@ -14,8 +14,8 @@ from spma_jax.experiment.runner import PROTOCOLS
 from spma_jax.methods import BY_NAME
 from spma_jax.model.loaded import Loaded
 from spma_jax.model.model import Location, Model
-from spma_jax.model.own_method import GivenMethod
-from spma_jax.model.recipe import resolve
+from spma_jax.model.recipes.own_method import GivenMethod
+from spma_jax.model.recipes.recipe import resolve
 from spma_jax.networks.own import GivenBackbone
 from spma_jax.settings.fields import changed
 from spma_jax.settings.identity import config_values, content_key

@@ -7,7 +7,7 @@ import uuid
 from collections.abc import Iterator
 from pathlib import Path
 
-from spma_jax.model.recording import Callback
+from spma_jax.model.learning.recording import Callback
 from spma_jax.settings.run import Settings
 from spma_jax.storage.records import Json
 from spma_jax.system import files, hosts

@@ -8,10 +8,10 @@ from typing_extensions import TypeVar
 
 from spma_jax.experiment.config.loading import Objects
 from spma_jax.experiment.config.sweeps import report_idle_axes, rows_of, share_of_job
-from spma_jax.model.defaults import defaults
-from spma_jax.model.own_method import OwnMethod
-from spma_jax.model.recipe import Recipe, identity_of, resolve
-from spma_jax.model.start import Backbone, FirstData, for_data, with_pretrained
+from spma_jax.model.learning.start import Backbone, FirstData, for_data, with_pretrained
+from spma_jax.model.recipes.defaults import defaults
+from spma_jax.model.recipes.own_method import OwnMethod
+from spma_jax.model.recipes.recipe import Recipe, identity_of, resolve
 from spma_jax.networks.pretrained.checkpoint import digest_of
 from spma_jax.settings.identity import Identity, content_key
 from spma_jax.settings.run import OWN, Settings, join_variant, names_a_file, split_variant

@@ -6,10 +6,10 @@ from typing import ClassVar, Generic
 
 from spma_jax.data.learned import Learned
 from spma_jax.experiment.plan import Data, Plan
-from spma_jax.model.calibration import Calibration
-from spma_jax.model.learner import Learner
-from spma_jax.model.recipe import Recipe
-from spma_jax.model.state import State
+from spma_jax.model.learning.calibration import Calibration
+from spma_jax.model.learning.learner import Learner
+from spma_jax.model.learning.state import State
+from spma_jax.model.recipes.recipe import Recipe
 from spma_jax.settings.run import Settings
 from spma_jax.storage.records import Json
 from spma_jax.training.task import Task

@@ -5,9 +5,9 @@ from pathlib import Path
 
 from spma_jax.experiment.protocol import Protocol, Sequence
 from spma_jax.experiment.shared_networks import SharedNetworks
-from spma_jax.model.calibration import as_json
-from spma_jax.model.learner import Trained
-from spma_jax.model.state import State
+from spma_jax.model.learning.calibration import as_json
+from spma_jax.model.learning.learner import Trained
+from spma_jax.model.learning.state import State
 from spma_jax.networks.frozen import with_frozen
 from spma_jax.storage import checkpoints
 from spma_jax.storage.records import Json

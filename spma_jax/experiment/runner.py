@@ -22,9 +22,9 @@ from spma_jax.experiment.report.saving import require_page_writable
 from spma_jax.experiment.run import Run
 from spma_jax.experiment.shared_networks import SharedNetworks
 from spma_jax.experiment.shift.protocol import Shift
-from spma_jax.model.learner import Learner, Trained
-from spma_jax.model.recording import Callback, Launch, launched
-from spma_jax.model.requirements import require_feasible
+from spma_jax.model.learning.learner import Learner, Trained
+from spma_jax.model.learning.recording import Callback, Launch, launched
+from spma_jax.model.learning.requirements import require_feasible
 from spma_jax.networks.frozen import KEY
 from spma_jax.settings.run import split_variant
 from spma_jax.storage import checkpoints

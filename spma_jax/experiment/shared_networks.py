@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from spma_jax.method import Network
-from spma_jax.model.learner import Trained
-from spma_jax.model.recipe import Recipe
-from spma_jax.model.state import State
+from spma_jax.model.learning.learner import Trained
+from spma_jax.model.learning.state import State
+from spma_jax.model.recipes.recipe import Recipe
 from spma_jax.settings.fields import Role
 from spma_jax.storage import checkpoints
 from spma_jax.system import files, hosts

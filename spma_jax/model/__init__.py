@@ -1,1 +1,1 @@
-"""Model files: export one from a workdir, predict with it, and update it with new data."""
+"""Models: fit one, update it, classify with it, and edit, evaluate or convert it."""

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Literal, jaxpr_as_fun
 
-from spma_jax.model import scoring
+from spma_jax.model.learning import scoring
 from spma_jax.model.loaded import Loaded
 from spma_jax.storage.records import Json
 from spma_jax.system.errors import UsageError, unknown

@@ -11,8 +11,8 @@ from spma_jax.data.labels import cleaned, matched
 from spma_jax.data.learned import Learned
 from spma_jax.data.readers.listing import composed
 from spma_jax.method import calls
-from spma_jax.model.calibration import FEW_EXAMPLES, as_json, joined
 from spma_jax.model.labelled import Label, Labelled
+from spma_jax.model.learning.calibration import FEW_EXAMPLES, as_json, joined
 from spma_jax.model.loaded import Loaded
 from spma_jax.storage.model_file import EXAMPLES, ModelFile
 from spma_jax.system.errors import UsageError, unknown

@@ -10,8 +10,8 @@ import numpy as np
 from PIL import Image
 
 from spma_jax.data.arrays import Split
-from spma_jax.model.calibration import calibration_error
 from spma_jax.model.labelled import Labelled
+from spma_jax.model.learning.calibration import calibration_error
 from spma_jax.model.loaded import Loaded
 from spma_jax.storage.records import Json
 from spma_jax.training.inference import features_of

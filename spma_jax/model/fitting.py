@@ -10,17 +10,17 @@ import optax
 
 from spma_jax.data.learned import Learned
 from spma_jax.method import Method
-from spma_jax.model.calibration import as_json
-from spma_jax.model.defaults import defaults, field_at, with_values
-from spma_jax.model.effects import refuse_unread
 from spma_jax.model.inputs import Examples, InputForm, several
 from spma_jax.model.labelled import Label, are_integers, labelled_inputs, listed_labels, spellings
+from spma_jax.model.learning.calibration import as_json
+from spma_jax.model.learning.effects import refuse_unread
+from spma_jax.model.learning.requirements import require_feasible
+from spma_jax.model.learning.start import Backbone, for_data, with_pretrained
 from spma_jax.model.loaded import Loaded, OwnCode
 from spma_jax.model.model import Model
-from spma_jax.model.own_method import OwnMethod
-from spma_jax.model.recipe import resolve
-from spma_jax.model.requirements import require_feasible
-from spma_jax.model.start import Backbone, for_data, with_pretrained
+from spma_jax.model.recipes.defaults import defaults, field_at, with_values
+from spma_jax.model.recipes.own_method import OwnMethod
+from spma_jax.model.recipes.recipe import resolve
 from spma_jax.model.teaching import Lesson, trainer_in_memory
 from spma_jax.model.update_settings import as_changes, as_optimizer, with_python_advice
 from spma_jax.networks.own import GivenBackbone, backbone_name

@@ -18,14 +18,14 @@ from spma_jax.data.arrays import Inputs
 from spma_jax.data.dataset import Dataset, View
 from spma_jax.method import Network
 from spma_jax.method.calls import Traced
-from spma_jax.model import scoring
-from spma_jax.model.calibration import Calibration
 from spma_jax.model.inputs import InputForm
-from spma_jax.model.own_method import GivenMethod, OwnMethod
-from spma_jax.model.recipe import Recipe, resolve
-from spma_jax.model.requirements import memory_size
-from spma_jax.model.start import Backbone
-from spma_jax.model.state import State
+from spma_jax.model.learning import scoring
+from spma_jax.model.learning.calibration import Calibration
+from spma_jax.model.learning.requirements import memory_size
+from spma_jax.model.learning.start import Backbone
+from spma_jax.model.learning.state import State
+from spma_jax.model.recipes.own_method import GivenMethod, OwnMethod
+from spma_jax.model.recipes.recipe import Recipe, resolve
 from spma_jax.networks.backbones import viewed_shape
 from spma_jax.networks.frozen import frozen_in
 from spma_jax.networks.own import GivenBackbone, OwnBackbone, backbone_name

@@ -11,12 +11,13 @@ import numpy as np
 import optax
 from jax.typing import ArrayLike
 
-from spma_jax.model import convert, edit, evaluate, scoring, update
-from spma_jax.model.calibration import KEPT_SHARE, required
+from spma_jax.model import convert, edit, evaluate, update
 from spma_jax.model.inputs import Example, Examples
 from spma_jax.model.labelled import Label, Labelled
+from spma_jax.model.learning import scoring
+from spma_jax.model.learning.calibration import KEPT_SHARE, required
 from spma_jax.model.loaded import History, Loaded
-from spma_jax.model.own_method import GivenMethod
+from spma_jax.model.recipes.own_method import GivenMethod
 from spma_jax.model.update_settings import as_changes, as_optimizer, with_python_advice
 from spma_jax.networks.own import GivenBackbone
 from spma_jax.storage.model_file import ModelFile, read_model_file

@@ -13,8 +13,8 @@ import numpy as np
 from spma_jax.data.readers.folders import DECODING_THREADS
 from spma_jax.data.readers.listing import Finder
 from spma_jax.data.readers.numpy_files import mapped
-from spma_jax.model.calibration import required
 from spma_jax.model.inputs import Example, is_one_input
+from spma_jax.model.learning.calibration import required
 from spma_jax.model.loaded import Loaded
 from spma_jax.system.errors import UsageError
 from spma_jax.system.messages import progress_bar

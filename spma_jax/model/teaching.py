@@ -9,13 +9,13 @@ import numpy as np
 from spma_jax.data.arrays import Domain
 from spma_jax.data.dataset import Dataset
 from spma_jax.method import Params, calls
-from spma_jax.model.calibration import Calibration, joined
-from spma_jax.model.cross_validation import cross_validated, folds_of
-from spma_jax.model.learner import Learner
+from spma_jax.model.learning.calibration import Calibration, joined
+from spma_jax.model.learning.cross_validation import cross_validated, folds_of
+from spma_jax.model.learning.learner import Learner
+from spma_jax.model.learning.recording import advice_on_memory
+from spma_jax.model.learning.scoring import Scorer
+from spma_jax.model.learning.state import State
 from spma_jax.model.loaded import History
-from spma_jax.model.recording import advice_on_memory
-from spma_jax.model.scoring import Scorer
-from spma_jax.model.state import State
 from spma_jax.settings.run import Settings
 from spma_jax.system import hosts
 from spma_jax.system.errors import DivergedError

@@ -13,17 +13,17 @@ import numpy as np
 from spma_jax.data.arrays import Domain, fingerprint
 from spma_jax.data.overview import listed, understood
 from spma_jax.data.row_scale import require_same_scale
-from spma_jax.model.calibration import Calibration, as_json
 from spma_jax.model.checks import Check
-from spma_jax.model.effects import refuse_unread
 from spma_jax.model.labelled import Label, Labelled, after_known, are_integers, spellings
-from spma_jax.model.learner import Learner
-from spma_jax.model.lessons import record_after, require_learnable, to_learn
+from spma_jax.model.learning.calibration import Calibration, as_json
+from spma_jax.model.learning.effects import refuse_unread
+from spma_jax.model.learning.learner import Learner
+from spma_jax.model.learning.recording import launched
+from spma_jax.model.learning.requirements import require_feasible
+from spma_jax.model.learning.state import State
 from spma_jax.model.loaded import Loaded
-from spma_jax.model.recipe import Recipe, identity_of
-from spma_jax.model.recording import launched
-from spma_jax.model.requirements import require_feasible
-from spma_jax.model.state import State
+from spma_jax.model.new_examples import record_after, require_learnable, to_learn
+from spma_jax.model.recipes.recipe import Recipe, identity_of
 from spma_jax.model.teaching import Lesson, trainer_in_memory
 from spma_jax.model.update_settings import recipe_of_update, settings_to_store
 from spma_jax.settings.fields import Role, Values, fields_of

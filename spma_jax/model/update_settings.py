@@ -8,9 +8,9 @@ from typing import Any
 
 import optax
 
-from spma_jax.model.defaults import declared, field_at, with_values
 from spma_jax.model.loaded import Loaded
-from spma_jax.model.recipe import Recipe
+from spma_jax.model.recipes.defaults import declared, field_at, with_values
+from spma_jax.model.recipes.recipe import Recipe
 from spma_jax.settings.fields import Role, Text, Values, changed, fields_of, leaves, value_at
 from spma_jax.settings.run import Settings, split_variant
 from spma_jax.storage.records import Json

@@ -7,7 +7,7 @@ import spma_jax
 from spma_jax.experiment.config.loading import to_settings
 from spma_jax.experiment.incremental.tasks import class_order, task_sizes
 from spma_jax.methods import FOR_PRETRAINED
-from spma_jax.model.recipe import resolve
+from spma_jax.model.recipes.recipe import resolve
 
 
 @pytest.mark.parametrize(

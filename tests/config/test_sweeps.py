@@ -14,7 +14,7 @@ from spma_jax.experiment.export import model_file
 from spma_jax.experiment.pool import pool
 from spma_jax.experiment.report import shift_figures
 from spma_jax.experiment.report.tables import tables
-from spma_jax.model.recipe import resolve
+from spma_jax.model.recipes.recipe import resolve
 from tests import tiny
 
 pytestmark = pytest.mark.usefixtures("one_device")

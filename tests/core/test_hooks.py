@@ -16,9 +16,9 @@ from flax import nnx
 import spma_jax
 from spma_jax import methods
 from spma_jax.method import Weighted
-from spma_jax.model.defaults import defaults
-from spma_jax.model.own_method import OwnMethod
-from spma_jax.model.recipe import resolve
+from spma_jax.model.recipes.defaults import defaults
+from spma_jax.model.recipes.own_method import OwnMethod
+from spma_jax.model.recipes.recipe import resolve
 from spma_jax.system.users_code import UsersCode
 from tests import vits
 from tests.core.examples import QUICK, LinenNet, Net, accuracy, images, rows, two_tasks

@@ -7,7 +7,7 @@ import optax
 import pytest
 
 from spma_jax.data.dataset import Dataset, View
-from spma_jax.model.learner import Learner
+from spma_jax.model.learning.learner import Learner
 from spma_jax.settings.run import ModelSettings
 from spma_jax.training.task import Task
 from tests import tiny

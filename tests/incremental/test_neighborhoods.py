@@ -10,7 +10,7 @@ from spma_jax.data.dataset import Dataset
 from spma_jax.experiment.incremental import neighborhoods
 from spma_jax.experiment.incremental.neighborhoods import margin_bound, neighbors_kept
 from spma_jax.method import Network
-from spma_jax.model.state import State
+from spma_jax.model.learning.state import State
 from spma_jax.training.task import Task
 
 ROWS = np.random.RandomState(0).normal(size=(200, 5))

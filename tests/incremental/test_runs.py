@@ -10,7 +10,7 @@ import pytest
 import spma_jax
 from spma_jax.experiment.incremental.protocol import ClassSequence
 from spma_jax.experiment.incremental.tasks import ClassTasks
-from spma_jax.model.learner import Learner
+from spma_jax.model.learning.learner import Learner
 from tests import tiny
 from tests.deploy.commands import command, export
 

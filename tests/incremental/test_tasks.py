@@ -14,8 +14,8 @@ from spma_jax.experiment.incremental import diagnostics
 from spma_jax.experiment.incremental.evaluation import summarise, task_accuracies
 from spma_jax.experiment.incremental.tasks import ClassTasks, class_order, task_sizes
 from spma_jax.gaussians import ClassGaussians
-from spma_jax.model.learner import Learner
-from spma_jax.model.recipe import resolve
+from spma_jax.model.learning.learner import Learner
+from spma_jax.model.recipes.recipe import resolve
 from tests import tiny
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from absl.testing import parameterized
 
 from spma_jax import gaussians, losses, transport
-from spma_jax.model.objective import quarter_turns
+from spma_jax.model.learning.objective import quarter_turns
 from tests.maths.cases import assert_close
 
 V = dict(np.load(Path(__file__).parents[1] / "vectors" / "gatf_vectors.npz"))

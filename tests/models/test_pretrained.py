@@ -14,7 +14,7 @@ from spma_jax.data.dataset import Dataset
 from spma_jax.data.readers.embedded import read_digits
 from spma_jax.experiment.config.loading import Objects
 from spma_jax.experiment.plan import make_plan
-from spma_jax.model.defaults import defaults
+from spma_jax.model.recipes.defaults import defaults
 from spma_jax.networks.backbones import ResNet
 from spma_jax.networks.pretrained import load_pretrained
 from spma_jax.networks.pretrained.checkpoint import IMAGENET_MEAN

@@ -16,9 +16,9 @@ from spma_jax.experiment.shift.evaluation import (
     score_student,
 )
 from spma_jax.method import Head, Network
-from spma_jax.model.learner import Learner
-from spma_jax.model.recipe import resolve
-from spma_jax.model.state import State
+from spma_jax.model.learning.learner import Learner
+from spma_jax.model.learning.state import State
+from spma_jax.model.recipes.recipe import resolve
 from spma_jax.networks.architectures import Architecture, Embedding
 from spma_jax.networks.backbones import Identity
 from spma_jax.training.replay import StoredExamples

@@ -14,8 +14,8 @@ from spma_jax.experiment.shift import domains as shift_data
 from spma_jax.experiment.shift.evaluation import Outputs
 from spma_jax.method import ReplayStep
 from spma_jax.methods.spma import Anchors, SpmaOg, Teaching
-from spma_jax.model.best_epoch import BestEpoch
-from spma_jax.model.recipe import resolve
+from spma_jax.model.learning.best_epoch import BestEpoch
+from spma_jax.model.recipes.recipe import resolve
 from tests import tiny
 from tests.deploy.commands import export
 from tests.incremental.methods import planted

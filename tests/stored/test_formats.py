@@ -10,7 +10,7 @@ import safetensors.numpy
 from ml_collections import ConfigDict
 
 import spma_jax
-from spma_jax.model.defaults import defaults
+from spma_jax.model.recipes.defaults import defaults
 from spma_jax.settings.fields import leaves, values_of
 from spma_jax.storage.format1 import format1_values
 from tests.deploy.commands import command, export

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from scipy.special import softmax
 
-from spma_jax.model.calibration import Calibration, as_json, calibration_error, joined
+from spma_jax.model.learning.calibration import Calibration, as_json, calibration_error, joined
 
 _rng = np.random.RandomState(0)
 LOGITS = 2 * _rng.normal(size=(2000, 5))

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from spma_jax import cli
-from spma_jax.model import start
+from spma_jax.model.learning import start
 from spma_jax.training.devices import fastest_safe_precision
 from tests import tiny
 from tests.training import runs

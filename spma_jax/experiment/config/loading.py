@@ -12,8 +12,8 @@ from ml_collections import ConfigDict
 
 from spma_jax.experiment.config.sweeps import swept_type, with_checked_sweep
 from spma_jax.method.base import Method, name_of
-from spma_jax.model.defaults import defaults, field_at, with_values
-from spma_jax.model.own_method import GivenMethod
+from spma_jax.model.recipes.defaults import defaults, field_at, with_values
+from spma_jax.model.recipes.own_method import GivenMethod
 from spma_jax.networks.own import GivenBackbone, backbone_name
 from spma_jax.settings.fields import Text, Values, checked, nested
 from spma_jax.settings.run import Settings

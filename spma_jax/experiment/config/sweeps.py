@@ -7,8 +7,8 @@ import re
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
-from spma_jax.model.defaults import field_at
-from spma_jax.model.recipe import changes_for, require_variable
+from spma_jax.model.recipes.defaults import field_at
+from spma_jax.model.recipes.recipe import changes_for, require_variable
 from spma_jax.settings.fields import checked, leaves, nested
 from spma_jax.settings.run import Settings
 from spma_jax.system import limits

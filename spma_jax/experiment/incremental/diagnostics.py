@@ -8,7 +8,7 @@ import numpy as np
 
 from spma_jax._maths.covariances import as_matrix, of_class
 from spma_jax.gaussians import ClassGaussians
-from spma_jax.model.state import State
+from spma_jax.model.learning.state import State
 from spma_jax.storage.records import Json
 
 # Features are float32, so a variance below this share of the largest is rounding.

@@ -11,9 +11,9 @@ from spma_jax.experiment.incremental.tasks import ClassTasks
 from spma_jax.gaussians import ClassGaussians
 from spma_jax.method import CurrentTask
 from spma_jax.methods._shared.distilled import task_gaussians
-from spma_jax.model.learner import Learner
-from spma_jax.model.scoring import Scorer
-from spma_jax.model.state import State
+from spma_jax.model.learning.learner import Learner
+from spma_jax.model.learning.scoring import Scorer
+from spma_jax.model.learning.state import State
 from spma_jax.storage.records import Json
 
 

@@ -11,8 +11,8 @@ from spma_jax.data.arrays import sample_per_class
 from spma_jax.experiment.incremental.diagnostics import stored_means
 from spma_jax.method import jitted
 from spma_jax.method.calls import Traced
-from spma_jax.model.learner import Learner
-from spma_jax.model.state import State
+from spma_jax.model.learning.learner import Learner
+from spma_jax.model.learning.state import State
 from spma_jax.storage.records import Json
 from spma_jax.training.inference import features_of
 from spma_jax.training.task import Task

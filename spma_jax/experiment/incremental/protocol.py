@@ -21,11 +21,11 @@ from spma_jax.experiment.incremental.tasks import (
 from spma_jax.experiment.plan import Plan
 from spma_jax.experiment.protocol import Protocol, Sequence
 from spma_jax.method import Sgd
-from spma_jax.model.calibration import Calibration, joined
-from spma_jax.model.cross_validation import Scored, cross_validated, folds_of
-from spma_jax.model.learner import Learner
-from spma_jax.model.scoring import Scorer, require_several_classes
-from spma_jax.model.state import State
+from spma_jax.model.learning.calibration import Calibration, joined
+from spma_jax.model.learning.cross_validation import Scored, cross_validated, folds_of
+from spma_jax.model.learning.learner import Learner
+from spma_jax.model.learning.scoring import Scorer, require_several_classes
+from spma_jax.model.learning.state import State
 from spma_jax.settings.incremental import IncrementalSettings
 from spma_jax.settings.run import Settings
 from spma_jax.storage.records import Json

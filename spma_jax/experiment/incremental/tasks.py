@@ -11,8 +11,8 @@ from spma_jax.data.arrays import Domain, Split, first_per_class, share_per_class
 from spma_jax.data.dataset import Dataset
 from spma_jax.data.groups import in_whole_groups
 from spma_jax.data.learned import Learned
-from spma_jax.model.cross_validation import folds_of
-from spma_jax.model.learner import Learner
+from spma_jax.model.learning.cross_validation import folds_of
+from spma_jax.model.learning.learner import Learner
 from spma_jax.settings.incremental import IncrementalSettings
 from spma_jax.system.errors import UsageError
 from spma_jax.training.task import Task, derive_rng

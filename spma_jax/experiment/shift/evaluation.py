@@ -12,8 +12,8 @@ from spma_jax.data.arrays import sample_per_class
 from spma_jax.data.dataset import Dataset
 from spma_jax.experiment.shift.domains import ShiftData
 from spma_jax.method import Network
-from spma_jax.model.learner import Learner
-from spma_jax.model.state import State
+from spma_jax.model.learning.learner import Learner
+from spma_jax.model.learning.state import State
 from spma_jax.settings.shift import ShiftSettings
 from spma_jax.storage.records import Json
 from spma_jax.training.inference import features_of, map_rows

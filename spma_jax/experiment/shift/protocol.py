@@ -13,11 +13,11 @@ from spma_jax.experiment.protocol import Protocol, Sequence
 from spma_jax.experiment.shift import domains, evaluation
 from spma_jax.experiment.shift.domains import ShiftData
 from spma_jax.experiment.shift.evaluation import Outcome
-from spma_jax.model.calibration import Calibration, as_json, joined
-from spma_jax.model.learner import Learner
-from spma_jax.model.recipe import Recipe
-from spma_jax.model.scoring import require_several_classes
-from spma_jax.model.state import State
+from spma_jax.model.learning.calibration import Calibration, as_json, joined
+from spma_jax.model.learning.learner import Learner
+from spma_jax.model.learning.scoring import require_several_classes
+from spma_jax.model.learning.state import State
+from spma_jax.model.recipes.recipe import Recipe
 from spma_jax.settings.shift import ShiftSettings
 from spma_jax.storage import checkpoints
 from spma_jax.storage.records import Json, write_json

@@ -13,7 +13,7 @@ from spma_jax import transport
 from spma_jax.data.dataset import Dataset, View
 from spma_jax.methods import GatfReleased, gatf
 from spma_jax.methods._shared.distilled import feature_map
-from spma_jax.model.learner import Learner
+from spma_jax.model.learning.learner import Learner
 from spma_jax.settings.incremental import TransportSettings
 from spma_jax.settings.run import ModelSettings
 from spma_jax.training.task import Task

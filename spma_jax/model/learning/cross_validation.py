@@ -8,10 +8,10 @@ import numpy as np
 
 from spma_jax.data.arrays import places_in_class
 from spma_jax.method import Network
-from spma_jax.model.calibration import Calibration, joined
-from spma_jax.model.learner import Learner, Trained
-from spma_jax.model.scoring import Scorer
-from spma_jax.model.state import State
+from spma_jax.model.learning.calibration import Calibration, joined
+from spma_jax.model.learning.learner import Learner, Trained
+from spma_jax.model.learning.scoring import Scorer
+from spma_jax.model.learning.state import State
 from spma_jax.training.loop import Snapshot
 from spma_jax.training.task import Task
 

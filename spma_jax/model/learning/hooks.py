@@ -9,8 +9,8 @@ import numpy as np
 from spma_jax.data.dataset import View
 from spma_jax.method import CurrentTask, Method, Network, Params, Phase, calls
 from spma_jax.method.calls import Traced
-from spma_jax.model.objective import Constants, MethodObjective
-from spma_jax.model.state import State
+from spma_jax.model.learning.objective import Constants, MethodObjective
+from spma_jax.model.learning.state import State
 from spma_jax.networks.architectures import Architecture, can_fold, with_folded_norms
 from spma_jax.training.loop import Job, Snapshot
 from spma_jax.training.programs import jitted

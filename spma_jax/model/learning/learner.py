@@ -1,4 +1,4 @@
-"""Learns one task by a method. `fit`, `update` and the runner all come down to this."""
+"""Learns one task by a method."""
 
 import functools
 import time
@@ -15,11 +15,11 @@ from spma_jax.data.arrays import share_per_class
 from spma_jax.data.dataset import Dataset, View
 from spma_jax.method import CurrentTask, Head, Method, Network, Params, Phase, Setup, calls
 from spma_jax.method.calls import Traced
-from spma_jax.model.best_epoch import BestEpoch
-from spma_jax.model.hooks import Hooks
-from spma_jax.model.recipe import Recipe
-from spma_jax.model.shapes import architecture_of, phases_of
-from spma_jax.model.state import State
+from spma_jax.model.learning.assembly import architecture_of, phases_of
+from spma_jax.model.learning.best_epoch import BestEpoch
+from spma_jax.model.learning.hooks import Hooks
+from spma_jax.model.learning.state import State
+from spma_jax.model.recipes.recipe import Recipe
 from spma_jax.networks.architectures import Architecture
 from spma_jax.networks.frozen import frozen_in, with_frozen
 from spma_jax.settings.shift import ShiftSettings

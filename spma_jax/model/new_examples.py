@@ -9,9 +9,9 @@ from spma_jax.data.arrays import Domain, Split
 from spma_jax.data.learned import Learned
 from spma_jax.data.overview import listed
 from spma_jax.model.labelled import cannot_tell
-from spma_jax.model.learner import Learner
+from spma_jax.model.learning.learner import Learner
 from spma_jax.model.loaded import Loaded
-from spma_jax.model.recipe import Recipe
+from spma_jax.model.recipes.recipe import Recipe
 from spma_jax.system.errors import UsageError
 
 logger = logging.getLogger(__name__)

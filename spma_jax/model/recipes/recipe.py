@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 
 from spma_jax.method import Method, calls
 from spma_jax.methods import BY_NAME
-from spma_jax.model.defaults import Preset, defaults, preset_of
-from spma_jax.model.own_method import OwnMethod, WithSpmaTerms
+from spma_jax.model.recipes.defaults import Preset, defaults, preset_of
+from spma_jax.model.recipes.own_method import OwnMethod, WithSpmaTerms
 from spma_jax.settings.fields import (
     Field,
     Role,

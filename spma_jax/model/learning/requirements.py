@@ -6,8 +6,8 @@ import jax
 import numpy as np
 
 from spma_jax.data.dataset import Dataset
-from spma_jax.model import scoring
-from spma_jax.model.learner import Learner
+from spma_jax.model.learning import scoring
+from spma_jax.model.learning.learner import Learner
 from spma_jax.system.errors import UsageError
 from spma_jax.system.memory import require_memory
 from spma_jax.training.devices import Devices

@@ -9,8 +9,8 @@ import numpy as np
 from spma_jax.data.dataset import Dataset
 from spma_jax.method import Query, calls
 from spma_jax.method.calls import Traced
-from spma_jax.model.calibration import Calibration, even_sample, joined
-from spma_jax.model.state import State
+from spma_jax.model.learning.calibration import Calibration, even_sample, joined
+from spma_jax.model.learning.state import State
 from spma_jax.system.errors import DivergedError
 from spma_jax.training.inference import map_rows
 

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterable
 
 from spma_jax.data.arrays import Domain
-from spma_jax.model.learner import Learner
-from spma_jax.model.recipe import Recipe, resolve
+from spma_jax.model.learning.learner import Learner
+from spma_jax.model.recipes.recipe import Recipe, resolve
 from spma_jax.settings.fields import Role, changed, fields_by_path, fields_of, value_at, values_of
 from spma_jax.settings.run import Settings, split_variant
 from spma_jax.system.errors import UsageError

@@ -4,7 +4,7 @@ import flax.linen as nn
 import optax
 
 from spma_jax.method import AdamW, Head, Phase, Sgd, calls, milestone_epochs
-from spma_jax.model.recipe import Recipe
+from spma_jax.model.recipes.recipe import Recipe
 from spma_jax.networks.architectures import Architecture, Embedding
 from spma_jax.networks.backbones import build_backbone, viewed_shape
 from spma_jax.settings.fields import share_of

@@ -11,8 +11,8 @@ import optax
 from spma_jax.data.arrays import Inputs
 from spma_jax.data.row_scale import with_row_scale
 from spma_jax.method import Params
-from spma_jax.model.learner import Learner
-from spma_jax.model.recipe import Recipe
+from spma_jax.model.learning.learner import Learner
+from spma_jax.model.recipes.recipe import Recipe
 from spma_jax.networks.backbones import viewed_shape
 from spma_jax.networks.own import GivenBackbone, OwnBackbone
 from spma_jax.networks.pretrained import load_pretrained
