@@ -35,8 +35,9 @@ def accuracy(model, classes, **options):
 def two_tasks(method, **options):
     """The model after classes 0 to 2, and then 3 and 4 or, in a shift, the first ones moved."""
     model = spma_jax.fit(method, *rows(range(3)), **(QUICK | options))
-    is_shift = method.protocol == "shift"
-    return model.update(*(rows(range(3), seed=2, shift=2.0) if is_shift else rows([3, 4])))
+    if method.protocol == "shift":
+        return model.update(*rows(range(3), seed=2, shift=2.0))
+    return model.update(*rows(range(5) if method.revisits_old_tasks else [3, 4]))
 
 
 class Net(nnx.Module):
