@@ -56,6 +56,7 @@ def update(data, *flags):
     return read_model_file("updated").arrays
 
 
+@pytest.mark.slow
 def test_features_are_computed_once_for_all_methods_seeds_and_launches(folder, computed):
     first = run({"methods": "lda,ncm", "seeds": "1,2", "num_tasks": 2})
     assert sum(computed) == 40

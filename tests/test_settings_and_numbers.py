@@ -49,6 +49,7 @@ def test_so_is_such_data(shape, message, tmp_path):
         read_images(DataSettings(source=str(tmp_path / "a.npz")))
 
 
+@pytest.mark.slow
 def test_a_launch_first_says_how_much_it_will_do(tmp_path, messages, trained_phases):
     spma_jax.run(tiny.digits({"seeds": "1,2"}), tmp_path)
     line = f"0 finished, 2 to train, in {len(trained_phases)} steps"

@@ -182,6 +182,7 @@ def test_figures_keep_the_students_of_several_teachers_apart(tmp_path):
     assert titles == {"the true surface", "teacher", "spma", "spma@epochs=1"}
 
 
+@pytest.mark.slow
 def test_a_row_that_diverges_does_not_cost_the_others(tmp_path, monkeypatch):
     monkeypatch.setattr("spma_jax.experiment.runner._write_report", (reports := []).append)
     config = tiny.config({"methods": "plain_ft", "sweep.grid.learning_rate": "1e30,0.001"})

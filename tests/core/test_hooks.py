@@ -200,7 +200,7 @@ _FIRST_IN_EACH_FILE = {
     for kind in reversed(each.values())
     if kind is not spma_jax.Method
 } | {"spma.py": methods.Spma}
-_QUICK_COPIES = (methods.Lda, methods.Gatf, methods.Spma)
+_QUICK_COPIES = (methods.Lda,)
 
 
 def test_every_file_of_methods_is_copied_below():

@@ -36,6 +36,7 @@ def test_the_scale_of_feature_rows_changes_no_result(plain, awkward, tmp_path):
     np.testing.assert_allclose(*scores, rtol=0.02, atol=0.02)
 
 
+@pytest.mark.slow
 def test_a_workdir_from_before_the_scale_goes_on_without_one(tmp_path):
     changes = {"data.source": tiny.rows_file(tmp_path / "rows.npz"), "methods": "finetune"}
     spma_jax.run(

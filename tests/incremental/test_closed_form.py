@@ -146,6 +146,7 @@ def test_fecam_in_its_vit_form(balanced, tmp_path):
         np.testing.assert_allclose(-found, expected, rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_ten_tasks_equal_one(at_once, tmp_path, trained_phases):
     trained(tmp_path, num_tasks=10)
     assert not trained_phases

@@ -16,6 +16,7 @@ from tests import rows
         ("ranpac@width=30000", [10] * 2, 8, "presets.ranpac.width"),
     ],
 )
+@pytest.mark.slow
 def test_the_refusal_names_the_setting_that_would_help(
     method, sizes, dim, advice, tmp_path, monkeypatch
 ):

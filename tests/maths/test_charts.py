@@ -80,6 +80,7 @@ def test_anchors_come_only_from_the_masked_rows(blob_memory):
 
 
 @pytest.mark.parametrize("count", [9, 48, 120])
+@pytest.mark.slow
 def test_few_anchors_score_a_drift_as_many_do(count):
     rng = np.random.RandomState(0)
     rows = np.float32(rng.normal(size=(8, 128))[np.arange(640) % 8] + rng.normal(size=(640, 128)))

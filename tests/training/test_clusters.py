@@ -32,6 +32,7 @@ def no_flock(monkeypatch, quick_leases):
     "config",
     [tiny.config, pytest.param(lambda: tiny.digits(LWF_FAMILY), marks=pytest.mark.slow)],
 )
+@pytest.mark.slow
 def test_a_run_in_a_bucket_resumes_and_equals_one_on_a_disk(bucket, config, tmp_path, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         tiny.signal_after(patch, 21)

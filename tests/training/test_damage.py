@@ -47,6 +47,7 @@ def exported(workdir):
     "harm", [zero, shutil.rmtree, lambda folder: shutil.rmtree(folder.parents[1])]
 )
 @pytest.mark.parametrize("protocol", CONFIGS)
+@pytest.mark.slow
 def test_the_advice_for_a_lost_model_brings_it_back(finished, protocol, harm):
     workdir = finished(protocol)
     arrays, metrics = exported(workdir), tiny.metrics(workdir)

@@ -28,6 +28,7 @@ GATF = "gatf@learning_rate=0.02@first_learning_rate=0.03@anchoring=2@anti_collap
         pytest.param(tiny.digits, "ewc@penalty=3", marks=pytest.mark.slow),
     ],
 )
+@pytest.mark.slow
 def test_other_weights_and_rates_compile_nothing_and_still_count(config, variant, tmp_path, caplog):
     def run(name, method):
         spma_jax.run(config({"methods": method}), tmp_path / name)
