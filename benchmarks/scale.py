@@ -23,7 +23,6 @@ from spma_jax.model.learning.learner import Learner
 from spma_jax.model.recipes.defaults import defaults
 from spma_jax.model.recipes.recipe import resolve
 from spma_jax.system.cpu_tuning import keep_freed_memory
-from spma_jax.training.inference import map_rows
 from spma_jax.training.task import Task
 
 _TEST_IMAGES = 10_000
@@ -61,7 +60,7 @@ def evaluation(folder: Path) -> float:
     state = untrained(learner, Task(data, rows, np.uint32(0))).replace(
         seen=np.ones(100, bool), memory=fit_gaussians(features, rows % 100, num_classes=100)
     )
-    return seconds(lambda: map_rows(scoring.scores, (learner.traced,), state, data, rows))
+    return seconds(lambda: scoring.Scorer(learner.traced, state).assess(data))
 
 
 MEASUREMENTS: dict[str, Callable[[Path], float]] = {

@@ -98,6 +98,7 @@ def _set_up_process(command: str, flags: Mapping[str, object]) -> None:
         # In the user's own cache, since a shared workdir's code must never be loaded.
         os.environ["JAX_COMPILATION_CACHE_DIR"] = str(cache_folder("compiled"))
         os.environ.setdefault("JAX_COMPILATION_CACHE_MAX_SIZE", str(_CACHE_BYTES))
+        os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.1")
     # Otherwise a bucket is reached through TensorFlow, if that is installed.
     os.environ.setdefault("EPATH_USE_TF", "0")
     Image.MAX_IMAGE_PIXELS = None  # `data.photos` has a limit of its own, a higher one.

@@ -4,11 +4,12 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from spma_jax._maths.rows import centre_rows, masked_mean, masked_rows, teacher_rows
+from spma_jax._maths.rows import centre_rows, masked_mean, masked_rows, product, teacher_rows
 from spma_jax._maths.sharding import on_any_mesh, whole_batch
 from spma_jax.transport import AffineMap
 
 _JITTER = 1e-6
+_CHOLESKY_PASSES = 3
 
 
 @on_any_mesh
@@ -130,17 +131,17 @@ def manifold_anchoring_loss(
     return masked_mean(jnp.square(rows - old).mean(-1), mask, axis_name)
 
 
-@jax.custom_jvp
 def _diagonal_of_r(matrix: jax.Array) -> jax.Array:
-    """Returns |diag(R)| of a QR. JAX's own derivative of `qr` multiplies at default precision."""
-    return jnp.abs(jnp.diagonal(jnp.linalg.qr(matrix, mode="r")))
+    """Returns |diag(R)| of a QR, by shifted CholeskyQR3 (Fukaya et al., 2020).
 
-
-@_diagonal_of_r.defjvp
-def _diagonal_of_r_jvp(
-    primals: tuple[jax.Array], tangents: tuple[jax.Array]
-) -> tuple[jax.Array, jax.Array]:
-    q, r = jnp.linalg.qr(primals[0])
-    diagonal = jnp.abs(jnp.diagonal(r))
-    # dR_ii / R_ii is the diagonal of Q.T dA R^-1.
-    return diagonal, diagonal * jnp.sum(q * jax.lax.linalg.triangular_solve(r, tangents[0]), axis=0)
+    Householder's QR takes the columns one by one, and a GPU's whole step would wait for it.
+    """
+    columns, solve = matrix.shape[1], jax.lax.linalg.triangular_solve
+    shift = 4 * columns * jnp.finfo(matrix.dtype).eps  # above the rounding of a Gram matrix
+    scales = jnp.ones(columns, matrix.dtype)
+    for _ in range(_CHOLESKY_PASSES):
+        # Any triangular factor only scales diag(R), so none needs a gradient.
+        gram = jax.lax.stop_gradient(product(matrix.T, matrix))
+        factor = jnp.linalg.cholesky(gram + shift * jnp.diag(gram.diagonal()), upper=True)
+        matrix, scales = solve(factor, matrix), scales * factor.diagonal()
+    return scales * jnp.linalg.norm(matrix, axis=0)  # The columns are orthogonal by now.

@@ -15,7 +15,7 @@ from spma_jax.data.dataset import Dataset
 from spma_jax.method.phases import Phase
 from spma_jax.networks.architectures import Network, Params
 from spma_jax.system import hosts
-from spma_jax.training.inference import features_of, map_rows
+from spma_jax.training.inference import features_of
 from spma_jax.training.task import Task, derive_rng
 
 # What a method carries from task to task: a pytree of arrays, such as a NamedTuple or a dict.
@@ -195,7 +195,7 @@ class CurrentTask(Generic[Memory]):
         """Returns what a network takes, for some indices into `labels`."""
         # Hosts share this pass, but may have chosen their rows with other rounding.
         rows = hosts.from_leader(lambda: np.asarray(rows))
-        return map_rows(_inputs, (), None, *self._view(self._task.rows[rows], augmented, None))
+        return features_of(None, *self._view(self._task.rows[rows], augmented, None))
 
     def class_means(self, features: np.ndarray) -> np.ndarray:
         """Returns the mean feature of each class, shaped (classes, d). Absent ones get zeros."""
@@ -226,7 +226,3 @@ class Query(Generic[Memory]):
     features: jax.Array
     logits: jax.Array  # None if the method keeps no head
     memory: Memory
-
-
-def _inputs(_: None, inputs: jax.Array) -> jax.Array:
-    return inputs

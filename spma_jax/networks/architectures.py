@@ -6,14 +6,13 @@ from typing import Any, Literal, NamedTuple, cast
 
 import flax.linen as nn
 import jax
-import jax.numpy as jnp
 import numpy as np
 from flax import struct
-from jax.typing import ArrayLike
 
 from spma_jax._maths.rows import product, unit_rows
 from spma_jax.networks.backbones import Identity, ResNet
-from spma_jax.networks.layers import HE_FAN_OUT, Dense, Training, folded
+from spma_jax.networks.draws import Distribution
+from spma_jax.networks.layers import Dense, Training, folded
 
 Params = dict[str, Any]  # arrays, nested by name
 HeadKind = Literal["linear", "cosine"]
@@ -25,19 +24,16 @@ class Head(NamedTuple):
     kind: HeadKind = "linear"  # cosine gives each class's cosine, times a learned scale
     temperature: float = 1.0  # divides the logits
 
-    def init(self, dim: int, turns: int, classes: int, seed: ArrayLike) -> Params:
+    def init(self, dim: int, turns: int, classes: int, seed: np.uint32) -> Params:
         """Returns fresh weights, with an output for each turn of each class.
 
         A class's draw does not depend on how many there are, so an update starts as a run would.
         """
-
-        def column(turn: jax.Array, label: jax.Array) -> jax.Array:
-            key = jax.random.fold_in(jax.random.fold_in(jax.random.key(seed), turn), label)
-            return dim**-0.5 * jax.random.uniform(key, (dim + 1,), "float32", minval=-1)
-
-        drawn = jax.vmap(column, out_axes=1)(*np.indices((turns, classes)).reshape(2, -1))
+        uniform = Distribution("uniform", dim**-0.5)
+        rngs = (np.random.RandomState([int(seed), turn]) for turn in range(turns))
+        drawn = np.hstack([uniform.sample(rng, (classes, dim + 1)).T for rng in rngs])
         if self.kind == "cosine":
-            return {"kernel": drawn[:-1], "scale": jnp.ones((), "float32")}
+            return {"kernel": drawn[:-1], "scale": np.ones((), np.float32)}
         return {"kernel": drawn[:-1], "bias": drawn[-1]}
 
     def logits(self, params: Params, features: jax.Array) -> jax.Array:
@@ -60,7 +56,7 @@ class Embedding(nn.Module):
         features = self.backbone(inputs, training)
         if self.top == "projection":
             # Equals GATF's 1x1 convolution before the pooling, and is initialised like it.
-            features = Dense(self.width, HE_FAN_OUT, name="projection")(features)
+            features = Dense(self.width, "he_fan_out", name="projection")(features)
         elif self.top == "latent":
             features = nn.relu(Dense(self.width, name="latent")(features))
         if self.classes and self.is_initializing():
@@ -81,19 +77,27 @@ class Architecture:
     def feature_module(self) -> Embedding:
         return Embedding(self.embedding.backbone) if self.skips_top else self.embedding
 
-    @functools.cached_property
+    @property
     def feature_dim(self) -> int:
-        initialise = self.feature_module.init_with_output
-        inputs = np.zeros((1, *self.input_shape), "f")
-        return jax.eval_shape(initialise, jax.random.key(0), inputs)[0].shape[1]
+        return _shapes(self.feature_module, self.input_shape)[0].shape[1]
 
-    def init(self, seed: ArrayLike) -> "Network":
-        """Returns a network of fresh weights. It has a head only if the embedding draws one."""
-        inputs = np.zeros((1, *self.input_shape), np.float32)
-        variables = self.embedding.init(jax.random.key(seed), inputs)
+    @property
+    def shapes(self) -> "Network":
+        """A network with a `jax.ShapeDtypeStruct` in the place of each array."""
+        return self.network(_shapes(self.embedding, self.input_shape)[1])
+
+    def network(self, variables: Params) -> "Network":
+        """Returns the network of the embedding's variables. It has a head if those hold one."""
         network = dict(variables.get("params", {}))
         head = {"head": network.pop("head")} if "head" in network else {}
         return Network({"network": network} | head, variables.get("batch_stats", {}), self)
+
+
+@functools.lru_cache(8)  # Tracing a deep network takes a good part of a second.
+def _shapes(module: Embedding, shape: tuple[int, ...]) -> tuple[jax.ShapeDtypeStruct, Params]:
+    """Returns those of one input's features, and of the variables."""
+    inputs = np.zeros((1, *shape), np.float32)
+    return jax.eval_shape(lambda: module.init_with_output(jax.random.key(0), inputs))
 
 
 class Network(struct.PyTreeNode):
@@ -127,6 +131,12 @@ def training_pass(
         network._variables, inputs, training, rngs={"dropout": dropout_key}, mutable=["batch_stats"]
     )
     return features, updated["batch_stats"]
+
+
+def without_backbone(network: Network) -> Network:
+    """Returns all that `logits` reads."""
+    top = {name: part for name, part in network.params["network"].items() if name != "backbone"}
+    return network.replace(params=network.params | {"network": top}, batch_stats={})
 
 
 def can_fold(network: Network) -> bool:

@@ -5,18 +5,10 @@ from typing import NamedTuple
 import flax.linen as nn
 import jax
 import numpy as np
-from flax.typing import Initializer
 
+from spma_jax.networks.draws import KernelInit
 from spma_jax.networks.frozen import FrozenBackbone
-from spma_jax.networks.layers import (
-    HE_FAN_OUT,
-    UNIFORM_FAN_IN,
-    ConvNorm,
-    Dense,
-    Training,
-    max_pool,
-    relu,
-)
+from spma_jax.networks.layers import ConvNorm, Dense, Training, max_pool, relu
 from spma_jax.networks.vit import ViT
 from spma_jax.settings.applied_scale import applied_scale
 from spma_jax.settings.run import DataSettings, Settings
@@ -55,7 +47,7 @@ class ResNet(nn.Module):
 
     width: int = 64
     stem: str = "cifar"
-    cifar_stem_init: Initializer = UNIFORM_FAN_IN  # the two papers differ here
+    cifar_stem_init: KernelInit = "uniform_fan_in"  # the two papers differ here
     dtype: str = "float32"
     kind: str = "resnet18"
 
@@ -146,7 +138,7 @@ def named_backbone(settings: Settings, input_shape: tuple[int, ...]) -> nn.Modul
     if len(input_shape) == 1 or model.backbone == "mlp":
         return MLP(model.width, RowScale.of(settings))
     if not model.is_transformer:
-        stem_init = UNIFORM_FAN_IN if settings.protocol == "shift" else HE_FAN_OUT
+        stem_init: KernelInit = "uniform_fan_in" if settings.protocol == "shift" else "he_fan_out"
         return ResNet(model.width, model.stem, stem_init, settings.precision, model.backbone)
     if model.width % model.heads or min(viewed[:2]) < model.patch_size:
         raise UsageError("model.heads must divide model.width, and model.patch_size fit an image")

@@ -6,14 +6,11 @@ import chex
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
-from flax.typing import Initializer
 from jax.typing import DTypeLike
 
 from spma_jax.networks._cpu.convolution import convolve
 from spma_jax.networks.batch_norm import EPSILON, batch_norm
-
-HE_FAN_OUT = nn.initializers.variance_scaling(2.0, "fan_out", "normal")
-UNIFORM_FAN_IN = nn.initializers.variance_scaling(1 / 3, "fan_in", "uniform")
+from spma_jax.networks.draws import Distribution, KernelInit, random_param
 
 _NORM_DECAY = 0.9
 
@@ -29,15 +26,13 @@ class Dense(nn.Module):
     """A dense layer with biases, and by default weights, uniform in +-1/sqrt(fan_in)."""
 
     features: int
-    kernel_init: Initializer = UNIFORM_FAN_IN
+    kernel_init: KernelInit = "uniform_fan_in"
 
     @nn.compact
     def __call__(self, rows: jax.Array) -> jax.Array:
-        bound = rows.shape[-1] ** -0.5
-        kernel = self.param("kernel", self.kernel_init, (rows.shape[-1], self.features))
-        bias = self.param(
-            "bias", lambda key: jax.random.uniform(key, (self.features,), "float32", -bound, bound)
-        )
+        shape = rows.shape[-1], self.features
+        kernel = random_param(self, "kernel", shape, self.kernel_init)
+        bias = random_param(self, "bias", shape[1:], Distribution("uniform", shape[0] ** -0.5))
         return rows @ kernel + bias
 
 
@@ -81,7 +76,7 @@ class ConvNorm(nn.Module):
     features: int
     size: int = 3
     stride: int = 1
-    kernel_init: Initializer = HE_FAN_OUT
+    kernel_init: KernelInit = "he_fan_out"
     relu: bool = False
 
     @nn.compact
@@ -89,7 +84,7 @@ class ConvNorm(nn.Module):
         if self.has_variable("params", "folded"):
             return self._frozen(images, *self.get_variable("params", "folded"))
         shape = (self.size, self.size, images.shape[-1], self.features)
-        kernel = self.param("kernel", self.kernel_init, shape, "float32")
+        kernel = random_param(self, "kernel", shape, self.kernel_init)
         scale = self.param("scale", nn.initializers.ones, shape[-1:], "float32")
         bias = self.param("bias", nn.initializers.zeros, shape[-1:], "float32")
         running_mean = self.variable("batch_stats", "mean", jnp.zeros, shape[-1:], "float32")

@@ -41,6 +41,12 @@ def describe_devices() -> str:
     return ", ".join(f"{count} x {kind}" for kind, count in kinds.items()) + where
 
 
+def is_ampere_or_later(device: jax.Device) -> bool:
+    """Returns True for one of NVIDIA's GPUs that computes in bfloat16."""
+    capability = str(getattr(device, "compute_capability", "0")).split(".")[0]
+    return capability.isdigit() and int(capability) >= 8
+
+
 def unused_gpu_warning() -> str | None:
     """Returns a warning if JAX ignores a GPU, as with a missing or mismatched CUDA plugin."""
     if jax.default_backend() != "cpu":

@@ -6,6 +6,7 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
+from spma_jax.system.environment import is_ampere_or_later
 from spma_jax.system.errors import UsageError
 from spma_jax.system.trees import Tree
 
@@ -15,9 +16,7 @@ AXIS_NAME = "devices"
 def fastest_safe_precision(device: jax.Device | None = None) -> str:
     """Returns "bfloat16" where it is native, and otherwise "float32", which is then faster."""
     device = device or jax.local_devices()[0]
-    capability = str(getattr(device, "compute_capability", "0")).split(".")[0]
-    is_ampere_or_later = capability.isdigit() and int(capability) >= 8
-    return "bfloat16" if device.platform == "tpu" or is_ampere_or_later else "float32"
+    return "bfloat16" if device.platform == "tpu" or is_ampere_or_later(device) else "float32"
 
 
 class Devices(NamedTuple):

@@ -32,7 +32,7 @@ class Extractor:
         """`own` is the user's backbone, if there is one. Call `with_weights` before any use."""
         backbone = FrozenBackbone(own or named_backbone(settings, shape))
         architecture = Architecture(Embedding(backbone), Head(), viewed_shape(settings.data, shape))
-        self.network: Network = jax.eval_shape(architecture.init, 0)
+        self.network = architecture.shapes
         self.row_shape = (architecture.feature_dim,)
         view = View.for_training(settings.data, shape)
         self._settings, self._shape, self._view = settings, shape, view and view.unaugmented()

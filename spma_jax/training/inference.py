@@ -9,48 +9,53 @@ import jax.numpy as jnp
 import numpy as np
 
 from spma_jax.data.dataset import Dataset
-from spma_jax.networks.architectures import Network
+from spma_jax.networks.architectures import Network, can_fold, with_folded_norms
 from spma_jax.training.devices import Devices
 from spma_jax.training.feed import Feed
-from spma_jax.training.programs import Function, compiled
+from spma_jax.training.programs import Function, compiled, jitted
 from spma_jax.training.task import all_rows, device_share
 
 # The most rows, and pixels, in one device's share of a chunk. A CPU's should fit its cache.
 _CPU_SHARE, _ACCELERATOR_SHARE = (64, 2**18), (512, 2**23)
+_FEATURE_ROWS = 256  # on a CPU, where the calls would otherwise take longer than the work
 _CHUNKS_IN_FLIGHT = 2
 
 
 def chunk_size(shape: tuple[int, ...]) -> int:
     """Returns how many inputs of `shape` all devices together process at once."""
     rows, pixels = _CPU_SHARE if jax.default_backend() == "cpu" else _ACCELERATOR_SHARE
+    rows = rows if len(shape) > 1 else max(rows, _FEATURE_ROWS)
     return Devices.all().size * min(rows, max(pixels // math.prod(shape[:-1]), 1))
 
 
-def map_rows(
+def map_features(
     function: Function,
     settings: tuple[Hashable, ...],
     arrays: object,
+    network: Network | None,
     data: Dataset,
     rows: np.ndarray | None = None,
     seed: np.uint32 | None = None,
     *,
     mirrored: bool = False,
 ) -> Any:
-    """Returns `function(*settings, arrays, inputs)` of the data, in NumPy. Every host must call it.
+    """Returns `function(*settings, arrays, features)` in NumPy. Every host must call it.
 
-    `rows` are by default all. `seed` seeds the augmentation, and `mirrored` then flips each image.
+    With no `network`, the features are its inputs. `rows` of the data are by default all. `seed`
+    seeds the augmentation, and `mirrored` then flips each image.
     """
     devices, size = Devices.all(), chunk_size(data.inputs.shape[1:])
     rows = np.arange(len(data.inputs)) if rows is None else rows
     chunks = np.pad(rows, (0, -len(rows) % size), mode="edge").astype(np.int32).reshape(-1, size)
-    # Compiled apart, so that data of another length or view does not compile the network again.
-    load = compiled(_load, devices, mirrored)
+    # Compiled apart, so that the network compiles once for all data, views and functions.
+    load, embed = compiled(_load, devices, mirrored), compiled(_embed, devices)
     apply = compiled(_apply, devices, function, *settings)
-    arrays, seed = devices.place((arrays, seed))
+    arrays, network, seed = devices.place((arrays, network and for_features(network), seed))
     outputs = []
     windows = Feed(data, devices, read_once=True).batches(chunks)
     for chunk, window in zip(chunks, windows, strict=True):
-        outputs.append(apply(arrays, load(window, devices.place(chunk), seed)))
+        inputs = load(window, devices.place(chunk), seed)
+        outputs.append(apply(arrays, embed(network, inputs) if network else inputs))
         if len(outputs) > _CHUNKS_IN_FLIGHT:  # Each chunk in the queue holds its images.
             jax.block_until_ready(outputs[-1 - _CHUNKS_IN_FLIGHT])
     parts = jax.device_get(devices.single_copy(outputs))
@@ -58,16 +63,21 @@ def map_rows(
 
 
 def features_of(
-    network: Network,
+    network: Network | None,
     data: Dataset,
     rows: np.ndarray | None = None,
     seed: np.uint32 | None = None,
     *,
     mirrored: bool = False,
 ) -> np.ndarray:
-    """Returns the network's features of the data, as `map_rows` reads it."""
-    headless = network.replace(params={"network": network.params["network"]})  # One program serves.
-    return map_rows(Network.features, (), headless, data, rows, seed, mirrored=mirrored)
+    """Returns the features that `map_features` would give to its function."""
+    return map_features(_as_they_are, (), None, network, data, rows, seed, mirrored=mirrored)
+
+
+def for_features(network: Network) -> Network:
+    """Returns a network that only gives the same features, as fast as it can."""
+    headless = network.replace(params={"network": network.params["network"]})
+    return jitted(with_folded_norms)(headless) if can_fold(network) else headless
 
 
 def _load(
@@ -78,6 +88,14 @@ def _load(
     return jnp.flip(inputs, 2) if mirrored else inputs
 
 
+def _embed(axis_name: str | None, network: Network, inputs: jax.Array) -> jax.Array:
+    return network.features(inputs)
+
+
 def _apply(function: Function, *arguments: Any) -> object:
-    *settings, axis_name, arrays, inputs = arguments
-    return all_rows(function(*settings, arrays, inputs), axis_name)
+    *settings, axis_name, arrays, features = arguments
+    return all_rows(function(*settings, arrays, features), axis_name)
+
+
+def _as_they_are(_: None, features: jax.Array) -> jax.Array:
+    return features

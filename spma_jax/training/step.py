@@ -84,7 +84,7 @@ def train_step(
 
     batch_stats, constants = with_frozen((carry.batch_stats, constants), frozen)
     gradients, terms, batch_stats = objective.gradients(carry.params, batch_stats, constants, step)
-    norm = optax.tree.norm(pack(gradients))
+    norm = optax.tree.norm(_with_joined_vectors(gradients))
     update = optax.with_extra_args_support(objective.optimizer()).update
     extras = {"epoch": at.epoch, "gradient_norm": norm}
     updates, optimizer = update(gradients, carry.optimizer, carry.params, **extras)
@@ -130,12 +130,16 @@ def _is_vector(leaf: jax.Array) -> bool:
     return leaf.ndim == 1 and leaf.dtype == jnp.float32
 
 
-def pack(tree: object) -> _Packed:
-    """Joins the float vectors, and puts kernels in cuDNN's layout, to save a loop's launches."""
+def _with_joined_vectors(tree: object) -> _Packed:
     leaves = jax.tree.leaves(tree)
     vectors = [jnp.zeros(0, jnp.float32), *filter(_is_vector, leaves)]
-    others = [leaf for leaf in leaves if not _is_vector(leaf)]
-    return jnp.concatenate(vectors), [a.transpose(_TO_CUDNN) if a.ndim == 4 else a for a in others]
+    return jnp.concatenate(vectors), [leaf for leaf in leaves if not _is_vector(leaf)]
+
+
+def pack(tree: object) -> _Packed:
+    """Joins the float vectors, and puts kernels in cuDNN's layout, to save a loop's launches."""
+    vectors, others = _with_joined_vectors(tree)
+    return vectors, [a.transpose(_TO_CUDNN) if a.ndim == 4 else a for a in others]
 
 
 def unpack(packed: _Packed, like: Tree) -> Tree:

@@ -16,6 +16,7 @@ from spma_jax.networks.architectures import (
     with_folded_norms,
 )
 from spma_jax.networks.backbones import ResNet
+from spma_jax.networks.draws import drawn, undrawn
 from spma_jax.networks.layers import ConvNorm, Dense, Training, max_pool
 
 IMAGES = np.random.RandomState(0).normal(1, 2, size=(6, 5, 5, 3)).astype(np.float32)
@@ -35,7 +36,7 @@ def full_float32():
 )
 def test_resnet18_has_the_papers_size(stem, size, classes, values):
     embedding = Embedding(ResNet(64, stem), "latent", 128, classes)
-    network = jax.eval_shape(Architecture(embedding, Head(), (size, size, 3)).init, 0)
+    network = Architecture(embedding, Head(), (size, size, 3)).shapes
     tensors = jax.tree.leaves(network.params)
     assert (len(tensors), sum(tensor.size for tensor in tensors)) == (64, values)
     features = jax.eval_shape(Network.features, network, jnp.zeros((2, size, size, 3)))
@@ -44,10 +45,20 @@ def test_resnet18_has_the_papers_size(stem, size, classes, values):
 
 
 def test_layers_initialise_as_pytorchs_do():
-    dense = Dense(400).init(KEY, jnp.zeros((1, 100)))["params"]
+    dense = drawn(undrawn(Dense(400), (100,), 0), 0)["params"]
     assert all(0.095 < np.abs(dense[name]).max() <= 0.1 for name in ("kernel", "bias"))
-    kernel = ConvNorm(200).init(KEY, IMAGES, None)["params"]["kernel"]
+    kernel = drawn(ConvNorm(200).init(KEY, IMAGES, None, mutable=True), 0)["params"]["kernel"]
     assert kernel.var() == pytest.approx(2 / (9 * 200), rel=0.1)
+
+
+def test_every_weight_is_drawn_and_each_from_other_noise():
+    embedding = Embedding(ResNet(2), "projection", 4, 3)
+    variables = jax.jit(functools.partial(undrawn, embedding, IMAGES.shape[1:]))(0)
+    first, again, other = (drawn(variables, seed)["params"] for seed in (0, 0, 1))
+    chex.assert_tree_all_finite(first)
+    chex.assert_trees_all_equal(first, again)
+    kernels = [a for params in (first, other) for a in jax.tree.leaves(params) if a.ndim > 1]
+    assert len({kernel.flat[0] for kernel in kernels}) == len(kernels) == 2 * 22
 
 
 def test_stride_2_pads_both_sides():
@@ -58,13 +69,15 @@ def test_stride_2_pads_both_sides():
 @pytest.mark.parametrize(
     ("shape", "size", "stride", "xla_convolutions"),
     [
-        pytest.param((2, 7, 8, 3), 3, 1, 3, id="plain"),
+        pytest.param((2, 7, 8, 4), 3, 1, 3, id="plain"),
+        pytest.param((2, 7, 8, 3), 3, 1, 2, id="patches of colours"),
+        pytest.param((2, 7, 8, 128), 3, 2, 0, id="patches at stride 2"),
         pytest.param((2, 7, 8, 3), 7, 2, 3, id="plain, large kernel"),
         pytest.param((2, 7, 8, 17), 3, 2, 4, id="gradients at stride 2"),
         pytest.param((2, 2, 1, 17), 3, 1, 0, id="tiny"),
         pytest.param((2, 3, 4, 17), 3, 2, 0, id="tiny, with a stride"),
         pytest.param((2, 7, 8, 17), 1, 2, 0, id="one pixel"),
-        pytest.param((2, 4, 4, 32), 3, 1, 0, id="Winograd, one tile"),
+        pytest.param((2, 4, 4, 16), 3, 1, 0, id="Winograd, one tile"),
         pytest.param((2, 8, 12, 64), 3, 1, 0, id="Winograd"),
     ],
 )
@@ -189,7 +202,7 @@ def test_a_bias_gradient_is_summed_in_float32(layer):
 
 def test_a_folded_network_predicts_the_same():
     architecture = Architecture(Embedding(ResNet(2), "latent", 4, 3), Head(), IMAGES.shape[1:])
-    shapes, rng = jax.eval_shape(architecture.init, 0), np.random.RandomState(0)
+    shapes, rng = architecture.shapes, np.random.RandomState(0)
     network = jax.tree.map(lambda s: rng.uniform(0.1, 0.5, s.shape).astype("float32"), shapes)
     folded = jax.jit(with_folded_norms)(network)
     assert len(jax.tree.leaves(folded)) == 2 * 20 + 2

@@ -6,7 +6,6 @@ from typing import TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.scipy.ndimage import map_coordinates
 
 from spma_jax.settings.shift import ImageShift
 
@@ -27,14 +26,22 @@ def warp(image: jax.Array, shift: ImageShift) -> jax.Array:
     u, v = columns - centre_column - shift.right, rows - centre_row - shift.down
     angle = math.radians(shift.degrees)
     cos, sin = math.cos(angle) / shift.scale, math.sin(angle) / shift.scale
-    source = [centre_row + v * cos - u * sin, centre_column + u * cos + v * sin]
-
-    def sample(plane: jax.Array) -> jax.Array:
-        return map_coordinates(plane, source, order=1)
-
+    corners, weights = _bilinear_taps(
+        centre_row + v * cos - u * sin, centre_column + u * cos + v * sin
+    )
     # The paper's images were warped with a fill mask, which fades their edges a second time.
-    coverage = sample(jnp.ones((height, width), image.dtype))
-    return jax.vmap(sample, in_axes=2, out_axes=2)(image) * coverage[..., None]
+    weights = (weights * weights.sum(0))[..., None].astype(image.dtype)
+    pixels = image.reshape(height * width, -1)
+    first, *others = (weight * pixels[at] for weight, at in zip(weights, corners, strict=True))
+    return sum(others, first)
+
+
+def _bilinear_taps(rows: np.ndarray, columns: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the flat index and the weight of each point's four pixels. Those outside weigh 0."""
+    points, sides = np.stack([rows, columns], -1), np.array(rows.shape)
+    corners = np.floor(points).astype(np.int32) + np.reshape([*np.ndindex(2, 2)], (4, 1, 1, 2))
+    weights = ((1 - np.abs(points - corners)) * ((corners >= 0) & (corners < sides))).prod(-1)
+    return corners.clip(0, sides - 1) @ [sides[1], 1], weights
 
 
 def blur(image: jax.Array, sigma: float) -> jax.Array:

@@ -1,5 +1,6 @@
 """Scores a student of the shift protocol against its first teacher."""
 
+import functools
 import statistics
 from typing import NamedTuple, cast
 
@@ -14,9 +15,10 @@ from spma_jax.experiment.shift.domains import ShiftData
 from spma_jax.method import Network
 from spma_jax.model.learning.learner import Learner
 from spma_jax.model.learning.state import State
+from spma_jax.networks.architectures import without_backbone
 from spma_jax.settings.shift import ShiftSettings
 from spma_jax.storage.records import Json
-from spma_jax.training.inference import features_of, map_rows
+from spma_jax.training.inference import features_of, map_features
 
 _COMPARED_PER_CLASS = 200
 _SUPPORT_PER_CLASS = 80
@@ -41,15 +43,13 @@ class Outcome(NamedTuple):
 
     @classmethod
     def of(cls, network: Network, data: ShiftData) -> "Outcome":
-        old, *new = (
-            Outputs(*map_rows(_outputs, (), network, d.test)) for d in (data.old, *data.new)
-        )
+        outputs = functools.partial(map_features, _outputs, (), without_backbone(network), network)
+        old, *new = (Outputs(*outputs(domain.test)) for domain in (data.old, *data.new))
         return cls(old, tuple(new))
 
 
-def _outputs(network: Network, inputs: jax.Array) -> tuple[jax.Array, jax.Array]:
-    features = network.features(inputs)
-    return features, network.logits(features)
+def _outputs(head: Network, features: jax.Array) -> tuple[jax.Array, jax.Array]:
+    return features, head.logits(features)
 
 
 def domain_accuracies(outcome: Outcome, data: ShiftData) -> list[float]:

@@ -23,6 +23,7 @@ from spma_jax.method import (
     jitted,
     shared,
 )
+from spma_jax.networks.draws import drawn, undrawn
 from spma_jax.networks.layers import Dense
 from spma_jax.settings.fields import Count, Positive, Rate, Weight
 
@@ -59,7 +60,10 @@ class Distilled(Method):
         return {"distiller": self.fresh_map(setup.key, setup.feature_dim)}
 
     def fresh_map(self, key: jax.Array, dim: int) -> Params:
-        return jitted(_fresh_map, dim, self.settings.expansion)(key)
+        shapes = jax.eval_shape(
+            lambda: undrawn(FeatureMap(self.settings.expansion * dim), (dim,), 0)
+        )
+        return drawn(shapes, np.asarray(jax.random.key_data(key)))["params"]
 
     def loss(self, batch: Batch) -> Terms:
         if not is_on(weight := self.settings.anchoring):
@@ -90,10 +94,6 @@ class FeatureMap(nn.Module):
 def feature_map(params: Params, features: jax.Array) -> jax.Array:
     module = FeatureMap(len(params["first"]["bias"]))
     return cast(jax.Array, module.apply({"params": params}, features))
-
-
-def _fresh_map(dim: int, expansion: int, key: jax.Array) -> Params:
-    return dict(FeatureMap(expansion * dim).init(key, np.zeros((1, dim), np.float32))["params"])
 
 
 def plain_views(task: CurrentTask, old: bool = False) -> np.ndarray:

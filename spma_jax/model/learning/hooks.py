@@ -11,9 +11,9 @@ from spma_jax.method import CurrentTask, Method, Network, Params, Phase, calls
 from spma_jax.method.calls import Traced
 from spma_jax.model.learning.objective import Constants, MethodObjective
 from spma_jax.model.learning.state import State
-from spma_jax.networks.architectures import Architecture, can_fold, with_folded_norms
+from spma_jax.networks.architectures import Architecture
+from spma_jax.training.inference import for_features
 from spma_jax.training.loop import Job, Snapshot
-from spma_jax.training.programs import jitted
 from spma_jax.training.replay import StoredExamples
 from spma_jax.training.task import Task
 
@@ -82,7 +82,7 @@ class Hooks:
         self, phase: Phase, start: Snapshot, origin: Params | None, folder: str, title: str
     ) -> Job:
         method, old = self.method, self.old_network
-        fast = jitted(with_folded_norms)(old) if old and can_fold(old) else old
+        fast = old and for_features(old)
         steps = self.task.steps if method.overrides("make_optimizer") else 0
         objective = MethodObjective(self.traced, phase, self.architecture, self.view, steps)
 

@@ -13,7 +13,7 @@ import optax
 
 from spma_jax.data.arrays import share_per_class
 from spma_jax.data.dataset import Dataset, View
-from spma_jax.method import CurrentTask, Head, Method, Network, Params, Phase, Setup, calls
+from spma_jax.method import CurrentTask, Method, Network, Params, Phase, Setup, calls
 from spma_jax.method.calls import Traced
 from spma_jax.model.learning.assembly import architecture_of, phases_of
 from spma_jax.model.learning.best_epoch import BestEpoch
@@ -21,7 +21,8 @@ from spma_jax.model.learning.hooks import Hooks
 from spma_jax.model.learning.state import State
 from spma_jax.model.recipes.recipe import Recipe
 from spma_jax.networks.architectures import Architecture
-from spma_jax.networks.frozen import frozen_in, with_frozen
+from spma_jax.networks.draws import drawn, undrawn
+from spma_jax.networks.frozen import KEY, frozen_in
 from spma_jax.settings.shift import ShiftSettings
 from spma_jax.system import hosts
 from spma_jax.system.errors import UsageError
@@ -86,11 +87,11 @@ class Learner:
     @functools.cached_property
     def blank(self) -> State:
         """A state of zeros, with no class learned. A shift's has no stored examples."""
-        network, method = zeros_like(jax.eval_shape(self.architecture.init, 0)), self.method
+        network, method = zeros_like(self.architecture.shapes), self.method
         network = network.replace(architecture=self.kept_architecture)
         if method.layers().keeps_head and "head" not in network.params:
             turns = self.later[0].turns if self.later else 1
-            head = zeros_like(jax.eval_shape(lambda: self._fresh_head(turns, np.uint32(0))))
+            head = zeros_like(self._fresh_head(turns, np.uint32(0)))
             network = network.replace(params=network.params | {"head": head})
         setup = Setup(self.num_classes, self.kept_architecture.feature_dim, network.params)
         memory, replay = calls.new_arrays(method, "init_memory", setup), None
@@ -236,21 +237,20 @@ class Learner:
         return jax.tree.map(lambda array: array.astype(np.float32), params)
 
     def _first_network(self, task: Task, weights: Params | None) -> Network:
-        network = jitted(Architecture.init, self.architecture)(task.seed_for("weights"))
-        if frozen_in(network) is not None:
-            return with_frozen(network, weights)
-        given = {name: {"backbone": part} for name, part in (weights or {}).items()}
-        params = network.params | {"network": network.params["network"] | given.get("params", {})}
-        return network.replace(
-            params=params, batch_stats=network.batch_stats | given.get("batch_stats", {})
-        )
+        architecture, seed = self.architecture, task.seed_for("weights")
+        is_frozen = frozen_in(architecture.shapes) is not None
+        given = {"batch_stats": {KEY: weights}} if is_frozen else weights or {}
+        variables = drawn(jitted(_undrawn, architecture, tuple(given))(seed), seed)
+        for name, backbone in given.items():
+            variables[name] = variables[name] | {"backbone": backbone}
+        return architecture.network(variables)
 
     def _fresh_head(self, turns: int, task_seed: np.uint32) -> Params:
-        seed = derive_seed(derive_seed(task_seed, "weights"), "head")
-        architecture = self.architecture
-        return jitted(
-            Head.init, architecture.head, architecture.feature_dim, turns, self.num_classes
-        )(seed)
+        seed, dim = (
+            derive_seed(derive_seed(task_seed, "weights"), "head"),
+            self.architecture.feature_dim,
+        )
+        return self.architecture.head.init(dim, turns, self.num_classes, seed)
 
     def _stored_after(
         self, current: CurrentTask, stored: StoredExamples | None, task: Task
@@ -275,3 +275,11 @@ class Learner:
 
 def _scheduled(task: Task, phase: Phase) -> Task:
     return replace(task, epochs=phase.epochs, batch_size=phase.batch_size // phase.turns)
+
+
+def _undrawn(architecture: Architecture, given: tuple[str, ...], seed: jax.Array) -> Params:
+    """Returns `undrawn` variables, without the backbone's in the collections that are `given`."""
+    variables = undrawn(architecture.embedding, architecture.input_shape, seed)
+    for name in given:
+        variables.get(name, {}).pop("backbone", None)
+    return variables

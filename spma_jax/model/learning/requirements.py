@@ -57,7 +57,8 @@ def _require_shareable_batches(learner: Learner, devices: Devices, with_first: b
                 f"batch_size and presets.{learner.recipe.preset_name}.batch_share give {name} "
                 f"batches of {images} images, which {devices.size} device(s) cannot share"
             )
-    if learner.method.needs_examples:
+    # A shift method with a `replay` of 0 may need examples for its charts, but draws none.
+    if learner.method.needs_examples and getattr(learner.method.settings, "replay", True):
         is_shift = learner.recipe.settings.protocol == "shift"
         field = "anchors.batch_size" if is_shift else f"replay_batch_size of {name}"
         devices.require_shareable(field, learner.method.settings.replay_batch_size)
@@ -83,8 +84,8 @@ def _trace_hooks(learner: Learner) -> None:
         raise UsageError(
             f"init_memory of {learner.recipe.name} must give the same shapes in every call"
         )
-    inputs = np.zeros((2, *learner.architecture.input_shape), np.float32)
-    jax.eval_shape(lambda *given: scoring.assessment(learner.traced, *given), blank, inputs)
+    features = np.zeros((2, learner.kept_architecture.feature_dim), np.float32)
+    jax.eval_shape(lambda *given: scoring.assessment(learner.traced, *given), blank, features)
     if not learner.later or method.overrides("start_task"):  # Only data gives that memory.
         return
     phase = learner.later[0]
@@ -92,7 +93,8 @@ def _trace_hooks(learner: Learner) -> None:
     start = learner.later_start(blank, phase, task.seed)
     job = learner.hooks(blank, task).job(phase, start, None, "", "")
     count = phase.batch_size // phase.turns
-    inputs, labels = np.zeros((count, *inputs.shape[1:]), np.float32), np.zeros(count, np.int32)
+    inputs = np.zeros((count, *learner.architecture.input_shape), np.float32)
+    labels = np.zeros(count, np.int32)
 
     def trace(start: Snapshot, constants: object, inputs: jax.Array, labels: jax.Array) -> None:
         step = Step(inputs, labels, labels == 0, labels[0], labels[0], jax.random.key(0), None)

@@ -11,8 +11,10 @@ from spma_jax.method import Query, calls
 from spma_jax.method.calls import Traced
 from spma_jax.model.learning.calibration import Calibration, even_sample, joined
 from spma_jax.model.learning.state import State
+from spma_jax.networks.architectures import without_backbone
 from spma_jax.system.errors import DivergedError
-from spma_jax.training.inference import map_rows
+from spma_jax.training.inference import map_features
+from spma_jax.training.programs import Function
 
 _SCORES_AT_ONCE = 2**23
 
@@ -27,13 +29,12 @@ def scores(traced: Traced, state: State, inputs: jax.Array) -> jax.Array:
     return _by_class(traced, state, features(traced, state, inputs), "scores")
 
 
-def assessment(traced: Traced, state: State, inputs: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Returns the scores, and how well each row fits each class, from one pass of the network."""
-    found = features(traced, state, inputs)
-    by_score = _by_class(traced, state, found, "scores")
+def assessment(traced: Traced, state: State, features: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Returns the scores of features, and how well each row of them fits each class."""
+    by_score = _by_class(traced, state, features, "scores")
     if not traced.method.overrides("familiarity"):
         return by_score, by_score
-    return by_score, _by_class(traced, state, found, "familiarity")
+    return by_score, _by_class(traced, state, features, "familiarity")
 
 
 def _by_class(traced: Traced, state: State, features: jax.Array, hook: str) -> jax.Array:
@@ -43,8 +44,8 @@ def _by_class(traced: Traced, state: State, features: jax.Array, hook: str) -> j
     return jnp.where(state.seen, calls.by_class(traced.method, hook, query, classes), -jnp.inf)
 
 
-def _guesses(traced: Traced, state: State, inputs: jax.Array) -> tuple[jax.Array, jax.Array]:
-    found = scores(traced, state, inputs)
+def _guesses(traced: Traced, state: State, features: jax.Array) -> tuple[jax.Array, jax.Array]:
+    found = _by_class(traced, state, features, "scores")
     return found.argmax(1), jnp.isfinite(found).sum(1)
 
 
@@ -58,13 +59,13 @@ class Scorer(NamedTuple):
         self, data: Dataset, rows: np.ndarray | None = None
     ) -> tuple[np.ndarray, np.ndarray]:
         """Returns the rows' scores, and how familiar each is as each class."""
-        return map_rows(assessment, (self.traced,), self.state.replace(replay=None), data, rows)
+        return self._mapped(assessment, data, rows)
 
     def guesses(
         self, data: Dataset, rows: np.ndarray | None = None
     ) -> tuple[np.ndarray, np.ndarray]:
         """Returns each row's best class, and how many of its scores are finite."""
-        return map_rows(_guesses, (self.traced,), self.state.replace(replay=None), data, rows)
+        return self._mapped(_guesses, data, rows)
 
     def blocks(self, rows: np.ndarray) -> list[np.ndarray]:
         """Cuts rows into blocks whose scores easily fit in memory."""
@@ -76,6 +77,13 @@ class Scorer(NamedTuple):
         labels = np.asarray(data.labels)
         blocks = self.blocks(rows[even_sample(labels[rows])])
         return joined(*(Calibration.of(*self.assess(data, each), labels[each]) for each in blocks))
+
+    def _mapped(
+        self, function: Function, data: Dataset, rows: np.ndarray | None
+    ) -> tuple[np.ndarray, np.ndarray]:
+        network = self.state.network
+        head = self.state.replace(network=without_backbone(network), replay=None)
+        return map_features(function, (self.traced,), head, network, data, rows)
 
 
 def require_several_classes(guessed: np.ndarray, labels: np.ndarray, title: str) -> None:

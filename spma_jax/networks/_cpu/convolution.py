@@ -14,6 +14,8 @@ from spma_jax.networks._cpu.tangents import tangent_with_transpose
 Pair = tuple[jax.Array, jax.Array]  # images and a kernel, or the tangents or gradients of both
 Result = TypeVar("Result")
 
+_CHANNELS_FOR_PATCHES = 128
+
 _xla_convolve = functools.partial(
     jax.lax.conv_general_dilated, dimension_numbers=("NHWC", "HWIO", "NHWC")
 )
@@ -86,13 +88,16 @@ def _cpu_convolve(images: jax.Array, kernel: jax.Array, stride: int) -> jax.Arra
         return images @ kernel[0, 0]
     if _is_tiny(images, stride):
         return _convolve_pixel_by_pixel(images, kernel, stride)
+    if _is_deep(kernel, stride) or kernel.shape[:3] == (3, 3, 3):
+        return _patches(images, stride) @ kernel.reshape(-1, kernel.shape[-1])
     return plain_convolve(images, kernel, stride)
 
 
 def _cpu_gradients(images: jax.Array, kernel: jax.Array, cotangent: jax.Array, stride: int) -> Pair:
     if winograd.suits(images, kernel, stride):
         return winograd.gradients(images, kernel, cotangent)
-    if len(kernel) == 1 or _is_tiny(images, stride):
+    if len(kernel) == 1 or _is_tiny(images, stride) or _is_deep(kernel, stride):
+        images, cotangent = barrier((images, cotangent))  # or the forward pass keeps its patches
         products = functools.partial(_cpu_convolve, stride=stride)
         return jax.vjp(products, images, kernel)[1](cotangent)
     if (len(kernel), stride) == (3, 2):
@@ -108,6 +113,23 @@ def _cpu_gradients(images: jax.Array, kernel: jax.Array, cotangent: jax.Array, s
 def _is_tiny(images: jax.Array, stride: int) -> bool:
     """Returns True for an output of at most 2x2 pixels, where XLA is up to 100 times slower."""
     return max(images.shape[1:3]) <= 2 * stride
+
+
+def _is_deep(kernel: jax.Array, stride: int) -> bool:
+    """Returns True for a strided layer of so many channels that copying its patches pays."""
+    return (len(kernel), stride) == (3, 2) and kernel.shape[2] >= _CHANNELS_FOR_PATCHES
+
+
+def _patches(images: jax.Array, stride: int) -> jax.Array:
+    """Returns the 3x3 patch of each output pixel, flattened as a kernel is."""
+    _, height, width, _ = images.shape
+    padded = jnp.pad(images, ((0, 0), (1, 1), (1, 1), (0, 0)))
+    taps = [
+        padded[:, y : y + height : stride, x : x + width : stride]
+        for y in range(3)
+        for x in range(3)
+    ]
+    return barrier(jnp.concatenate(taps, -1))
 
 
 def _convolve_pixel_by_pixel(images: jax.Array, kernel: jax.Array, stride: int) -> jax.Array:
@@ -148,13 +170,6 @@ def _strided_image_gradient(kernel: jax.Array, cotangent: jax.Array) -> jax.Arra
 
 def _strided_kernel_gradient(images: jax.Array, cotangent: jax.Array) -> jax.Array:
     """Returns the kernel gradient of a 3x3 convolution at stride 2, as one matrix product."""
-    images, cotangent = barrier((images, cotangent))  # or the forward pass keeps the patches
-    _, height, width, outputs = cotangent.shape
-    padded = jnp.pad(images, ((0, 0), (1, 1), (1, 1), (0, 0)))
-    taps = [
-        padded[:, y : y + 2 * height - 1 : 2, x : x + 2 * width - 1 : 2]
-        for y in range(3)
-        for x in range(3)
-    ]
-    patches = barrier(jnp.concatenate(taps, -1)).reshape(-1, 9 * images.shape[-1])
+    images, cotangent = barrier((images, cotangent))  # or the forward pass keeps its patches
+    patches, outputs = _patches(images, 2).reshape(-1, 9 * images.shape[-1]), cotangent.shape[-1]
     return (patches.T @ cotangent.reshape(-1, outputs)).reshape(3, 3, -1, outputs)

@@ -17,7 +17,7 @@ from jax.lax import optimization_barrier as barrier
 
 _TILE = 4
 _SPAN = _TILE + 2
-_FEWEST_CHANNELS = 32  # With fewer, the transforms cost as much as they save.
+_FEWEST_CHANNELS = 16  # With fewer, the transforms cost as much as they save.
 # The interpolation points, besides infinity. They give less rounding error than 0, +-1 and +-2.
 _POINTS = (0, 0.625, -0.625, 1.5, -1.5)
 
@@ -29,6 +29,7 @@ def _evaluation(coefficients: int) -> np.ndarray:
 
 _FROM_KERNEL = np.kron(_evaluation(3), _evaluation(3)).astype(np.float32)  # both axes at once
 _FROM_TILE = _evaluation(_TILE).astype(np.float32)
+_WITHOUT_BORDER = np.pad(_FROM_TILE, ((0, 0), (1, 1)))
 _FROM_PATCH = np.linalg.inv(_evaluation(_SPAN)).T.astype(np.float32)
 
 
@@ -53,7 +54,7 @@ def gradients(
     image_gradient = _to_images(jnp.einsum("pto,pio->pti", patches, mirrored), images.shape)
     # Otherwise XLA transforms every layer's images during the forward pass, and keeps them all.
     images, patches = barrier((images, patches))
-    products = jnp.einsum("pti,pto->pio", barrier(_to_points(images, _FROM_TILE)), patches)
+    products = jnp.einsum("pti,pto->pio", barrier(_to_points(images, _WITHOUT_BORDER)), patches)
     kernel_gradient = jnp.matmul(_FROM_KERNEL.T[::-1], products.reshape(_SPAN**2, -1))
     return image_gradient, kernel_gradient.reshape(kernel.shape)
 
@@ -63,14 +64,21 @@ def _kernel_at_points(kernel: jax.Array, transform: np.ndarray) -> jax.Array:
 
 
 def _to_points(images: jax.Array, transform: np.ndarray) -> jax.Array:
-    """Transforms each tile, with any border that `transform` needs, to (36, tiles, channels)."""
-    _, height, width, channels = images.shape
-    offsets = range(transform.shape[1])
-    border = (len(offsets) - _TILE) // 2
-    padded = jnp.pad(images, ((0, 0), (border, border), (border, border), (0, 0)))
-    rows = barrier(_mix(transform, [padded[:, at : at + height : _TILE] for at in offsets], 0))
-    both = _mix(transform, [rows[:, :, :, at : at + width : _TILE] for at in offsets], 1)
-    return both.reshape(_SPAN**2, -1, channels)
+    """Transforms each tile, together with its border, to (36, tiles, channels)."""
+    rows = barrier(_mix(transform, _tile_pixels(images, 1), 0))
+    return _mix(transform, _tile_pixels(rows, 3), 1).reshape(_SPAN**2, -1, images.shape[-1])
+
+
+def _tile_pixels(maps: jax.Array, axis: int) -> list[jax.Array]:
+    """Returns, along one axis, the pixel before every tile, its own four, and the one after it."""
+    inside = [jax.lax.slice_in_dim(maps, at, None, _TILE, axis) for at in range(_TILE)]
+
+    def moved(pixels: jax.Array, tiles: int) -> jax.Array:
+        # XLA fuses this into the transform, whereas it would write padded maps out.
+        widths = [(tiles, -tiles, 0) if at == axis else (0, 0, 0) for at in range(maps.ndim)]
+        return jax.lax.pad(pixels, np.zeros((), maps.dtype), widths)
+
+    return [moved(inside[-1], 1), *inside, moved(inside[0], -1)]
 
 
 def _to_images(products: jax.Array, shape: tuple[int, ...]) -> jax.Array:
