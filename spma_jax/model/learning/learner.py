@@ -246,10 +246,8 @@ class Learner:
         return architecture.network(variables)
 
     def _fresh_head(self, turns: int, task_seed: np.uint32) -> Params:
-        seed, dim = (
-            derive_seed(derive_seed(task_seed, "weights"), "head"),
-            self.architecture.feature_dim,
-        )
+        seed = derive_seed(derive_seed(task_seed, "weights"), "head")
+        dim = self.architecture.feature_dim
         return self.architecture.head.init(dim, turns, self.num_classes, seed)
 
     def _stored_after(

@@ -4,8 +4,8 @@ Each 4x4 tile of the output takes 36 multiplications for a pair of channels, and
 differs from the direct sum only by rounding.
 
 The transforms are sums of scaled slices, along the rows and then along the columns. XLA compiles
-each pass to one loop that also does the tiling. The barriers keep it from fusing two passes, which
-would compute the first one six times over.
+each pass to one loop that also does the tiling. The barriers keep it from fusing a pass with the
+work before it, which it would then do six times over.
 """
 
 from collections.abc import Sequence
@@ -65,7 +65,7 @@ def _kernel_at_points(kernel: jax.Array, transform: np.ndarray) -> jax.Array:
 
 def _to_points(images: jax.Array, transform: np.ndarray) -> jax.Array:
     """Transforms each tile, together with its border, to (36, tiles, channels)."""
-    rows = barrier(_mix(transform, _tile_pixels(images, 1), 0))
+    rows = barrier(_mix(transform, _tile_pixels(barrier(images), 1), 0))
     return _mix(transform, _tile_pixels(rows, 3), 1).reshape(_SPAN**2, -1, images.shape[-1])
 
 
