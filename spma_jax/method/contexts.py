@@ -132,6 +132,9 @@ class CurrentTask(Generic[Memory]):
     _task: Task
     epoch: int | None = None  # the one that is about to start, or None outside `start_epoch`
     replay: "CurrentTask[Memory] | None" = None  # the same view of any stored examples
+    # In cross-validation, `end_task` can save work where one of these is False.
+    is_scored: bool = True  # whether `scores` will read the memory that it returns
+    is_built_on: bool = True  # whether anything else will
 
     @functools.cached_property
     def params(self) -> Params:

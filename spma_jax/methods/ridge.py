@@ -10,11 +10,13 @@ from typing import NamedTuple
 import chex
 import jax
 import numpy as np
+import scipy
 
 from spma_jax._maths.rows import product
 from spma_jax.method import CurrentTask, Drawn, Query, Role, Setup, setting
+from spma_jax.methods._shared import wide
 from spma_jax.methods._shared.closed_form import ClosedForm, mean_cosines
-from spma_jax.methods._shared.pooled import Pooled, drawn_scores, with_rows
+from spma_jax.methods._shared.pooled import Pooled, class_sums, deviations, drawn_scores, with_rows
 from spma_jax.settings.fields import Count, NonNegative
 
 _PENALTIES = 10.0 ** np.arange(-8, 9)
@@ -34,7 +36,7 @@ class Regression(NamedTuple):
 
     @property
     def classes(self) -> Pooled:
-        return Pooled(self.means, self.counts, self.covariance).in_float64()
+        return Pooled(np.float64(self.means), self.counts, self.covariance)
 
 
 class Ridge(ClosedForm[Regression]):
@@ -61,21 +63,28 @@ class Ridge(ClosedForm[Regression]):
         memory, (classes, dim) = task.memory, task.memory.weights.shape
         size = min(_MOST_ROWS, _MOST_VALUES // max(dim, classes))
         drawn, sample, start = task.rng.permutation(len(task.labels))[:size], [], 0
+        is_dual = not task.old_classes.any() and len(task.labels) <= min(size, dim // 4 - classes)
         for features, labels in task.chunks(dim):
-            rows = (
-                features
-                if memory.projection is None
-                else np.maximum(features @ memory.projection, 0)
-            )
-            memory = self._with_rows(memory, rows, labels)
+            rows = _through_layer(features, memory.projection)
+            if task.is_built_on or not is_dual:
+                memory = self._with_rows(memory, rows, labels)
             sample.append(rows[np.isin(start + np.arange(len(rows)), drawn)])
             start += len(rows)
-        rows = np.concatenate(sample)[np.argsort(np.argsort(drawn))]
-        gram, sums = self._normal_equations(memory)
+        rows, labels = np.concatenate(sample)[np.argsort(np.argsort(drawn))], task.labels[drawn]
+        if is_dual:  # A first few rows give the weights from their own, small Gram matrix.
+            memory, basis, sides = self._as_least_squares(task.memory, memory, rows, labels)
+            gram = basis @ basis.T
+        else:
+            gram, sides = self._normal_equations(memory)
         # A smaller penalty would drown in the rounding of the stored sums.
-        least = np.finfo(np.float32).eps * np.linalg.norm(gram) or 1.0
-        penalty = self.settings.penalty or _chosen_penalty(task, rows, task.labels[drawn], least)
-        return memory._replace(penalty=penalty, weights=_solved(gram, sums, max(penalty, least)))
+        least = (
+            np.finfo(np.float32).eps * scipy.linalg.norm(gram.ravel(), check_finite=False) or 1.0
+        )
+        penalty = self.settings.penalty or _chosen_penalty(task, rows, labels, least)
+        if not task.is_scored:
+            return memory._replace(penalty=penalty)
+        weights = wide.solve_with_penalty(gram, max(penalty, least), sides).T
+        return memory._replace(penalty=penalty, weights=weights @ basis if is_dual else weights)
 
     def scores(self, query: Query[Regression]) -> jax.Array:
         return product(_regressors(query), query.memory.weights.T)
@@ -91,27 +100,40 @@ class Ridge(ClosedForm[Regression]):
     def after_removal(self, memory: Regression) -> Regression:
         if not self.settings.balanced:  # Its Gram matrix cannot give a class up.
             return memory
-        return memory._replace(weights=_solved(*self._normal_equations(memory), memory.penalty))
+        gram, sides = self._normal_equations(memory)
+        return memory._replace(weights=wide.solve_with_penalty(gram, memory.penalty, sides).T)
 
     def _with_rows(self, memory: Regression, rows: np.ndarray, labels: np.ndarray) -> Regression:
         if self.settings.balanced:
-            classes = Pooled(np.float64(memory.means), memory.counts, memory.covariance)
-            return memory._replace(**with_rows(classes, rows, labels)._asdict())
-        gram, sums = rows.T @ rows, memory.sums.astype(np.float64)
+            return memory._replace(**with_rows(memory.classes, rows, labels)._asdict())
+        gram = wide.product(rows.T, rows)
         gram += memory.gram
-        np.add.at(sums, labels, rows)
-        return memory._replace(gram=gram, sums=sums)
+        return memory._replace(
+            gram=gram, sums=memory.sums + class_sums(rows, labels, len(memory.sums))
+        )
 
     def _normal_equations(self, memory: Regression) -> tuple[np.ndarray, np.ndarray]:
-        """Returns a fresh Gram matrix, and the (classes, d) right-hand sides."""
+        """Returns the Gram matrix, and the (d, classes) right-hand sides."""
         if not self.settings.balanced:
-            return np.array(memory.gram, np.float64), memory.sums
-        means, counts, covariance = memory.classes
-        sums = means * counts[counts > 0].mean()
-        gram = sums.T @ means
-        gram += counts.sum() * covariance
-        # The fit takes a small class's noise for its own, and so scores its other examples low.
-        return gram, sums * (1 + 1 / np.maximum(counts, 1))[:, None]
+            return wide.in_working_type(memory.gram), memory.sums.T
+        rows, targets = _class_rows(memory.classes)
+        rows = wide.in_working_type(rows)
+        gram = wide.product(rows.T, rows)
+        gram += rows.dtype.type(memory.counts.sum()) * memory.covariance
+        return gram, rows.T * targets
+
+    def _as_least_squares(
+        self, blank: Regression, memory: Regression, rows: np.ndarray, labels: np.ndarray
+    ) -> tuple[Regression, np.ndarray, np.ndarray]:
+        """Returns the memory of a first task, and rows and targets of the same normal equations."""
+        classes = len(memory.weights)
+        if not self.settings.balanced:
+            return memory, np.float64(rows), labels[:, None] == np.arange(classes)
+        means, counts, within = deviations(blank.classes, rows, labels)
+        memory = memory._replace(means=means, counts=counts)
+        of_classes, targets = _class_rows(memory.classes)
+        targets = np.concatenate([np.zeros((len(within), classes)), np.diag(targets)])
+        return memory, np.concatenate([within, of_classes]), targets
 
 
 class Ranpac(Ridge):
@@ -146,9 +168,19 @@ def _regressors(query: Query[Regression]) -> jax.Array:
     )
 
 
-def _solved(gram: np.ndarray, sums: np.ndarray, penalty: float) -> np.ndarray:
-    gram[np.diag_indices_from(gram)] += penalty
-    return np.linalg.solve(gram, sums.T).T
+def _through_layer(features: np.ndarray, projection: np.ndarray | None) -> np.ndarray:
+    """Returns `_regressors` on the host."""
+    if projection is None:
+        return wide.in_working_type(features)
+    projection = wide.in_working_type(projection)
+    return np.maximum(wide.product(features.astype(projection.dtype), projection), 0)
+
+
+def _class_rows(classes: Pooled) -> tuple[np.ndarray, np.ndarray]:
+    """Returns each mean as a row that weighs as much as an average class, and its own target."""
+    weight = np.sqrt(classes.counts[classes.counts > 0].mean())
+    # The fit takes a small class's noise for its own, and so scores its other examples low.
+    return weight * classes.means, weight * (1 + 1 / np.maximum(classes.counts, 1))
 
 
 def _chosen_penalty(task: CurrentTask, rows: np.ndarray, labels: np.ndarray, least: float) -> float:
@@ -165,15 +197,15 @@ def best_penalty(rows: np.ndarray, targets: np.ndarray, least: float) -> float:
     """Returns the power of ten whose fit to four fifths has the least error on the rest."""
     count = int(_FITTED_SHARE * len(rows))
     fitted, held_out = rows[:count], rows[count:]
-    # One eigendecomposition, of the smaller Gram matrix, serves every penalty.
+    # The smaller Gram matrix serves every penalty.
     if count < rows.shape[1]:
-        values, vectors = np.linalg.eigh(fitted @ fitted.T)
-        left, right = held_out @ fitted.T @ vectors, vectors.T @ targets[:count]
+        gram, left = wide.product(fitted, fitted.T), wide.product(held_out, fitted.T)
+        sides = targets[:count]
     else:
-        values, vectors = np.linalg.eigh(fitted.T @ fitted)
-        left, right = held_out @ vectors, vectors.T @ (fitted.T @ targets[:count])
+        gram, left, sides = wide.product(fitted.T, fitted), held_out, fitted.T @ targets[:count]
 
     def error(penalty: float) -> float:
-        return np.square(left @ (right / (values + penalty)[:, None]) - targets[count:]).mean()
+        guesses = left @ wide.solve_with_penalty(gram, penalty, sides)
+        return np.square(guesses - targets[count:]).mean()
 
-    return min(np.maximum(_PENALTIES, least), key=error)
+    return min(np.unique(np.maximum(_PENALTIES, least)), key=error)

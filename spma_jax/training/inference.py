@@ -50,7 +50,9 @@ def map_features(
     # Compiled apart, so that the network compiles once for all data, views and functions.
     load, embed = compiled(_load, devices, mirrored), compiled(_embed, devices)
     apply = compiled(_apply, devices, function, *settings)
-    arrays, network, seed = devices.place((arrays, network and for_features(network), seed))
+    network, seed = devices.place((network and for_features(network), seed))
+    if len(chunks) > 1 or devices.size > 1:  # For a single call, JAX copies only what it reads.
+        arrays = devices.place(arrays)
     outputs = []
     windows = Feed(data, devices, read_once=True).batches(chunks)
     for chunk, window in zip(chunks, windows, strict=True):

@@ -4,8 +4,10 @@ from typing import NamedTuple
 
 import chex
 import numpy as np
+import scipy
 
 from spma_jax.method import CurrentTask, Drawn, Setup
+from spma_jax.methods._shared import wide
 from spma_jax.methods._shared.prototypes import blank_means, covariance, linear_map
 
 _MOST_DRAWS, _FEWEST_DRAWS, _MOST_SCORES = 2000, 100, 2**23
@@ -38,17 +40,31 @@ def moved(classes: Pooled, old: np.ndarray, new: np.ndarray, ridge: float) -> Po
 
 def with_rows(classes: Pooled, rows: np.ndarray, labels: np.ndarray) -> Pooled:
     """Returns the statistics of the classes' own rows and of these together."""
-    before, sums = classes.counts[:, None], classes.counts[:, None] * classes.means
+    means, counts, within = deviations(classes, rows, labels)
+    within = wide.in_working_type(within / np.sqrt(counts.sum()))
+    spread = wide.product(within.T, within)
+    if earlier := classes.counts.sum():
+        spread += spread.dtype.type(earlier / counts.sum()) * classes.covariance
+    return Pooled(means, counts, spread)
+
+
+def deviations(
+    classes: Pooled, rows: np.ndarray, labels: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Returns the means and counts with these rows, and rows whose squares add to the spread."""
+    before = classes.counts[:, None]
     counts = classes.counts + np.bincount(labels, minlength=len(before))
-    np.add.at(sums, labels, rows)
+    sums = before * classes.means + class_sums(rows, labels, len(before))
     means = sums / np.maximum(counts, 1)[:, None]
     # A mean that moves adds to its earlier rows' spread, as one more row would.
     moves = (np.sqrt(before) * (classes.means - means))[np.unique(labels)]
-    within = np.concatenate([rows - means[labels], moves])
-    spread = within.T @ within
-    spread += before.sum() * classes.covariance
-    spread /= counts.sum()
-    return Pooled(means, counts, spread)
+    return means, counts, np.concatenate([rows - means[labels], moves])
+
+
+def class_sums(rows: np.ndarray, labels: np.ndarray, classes: int) -> np.ndarray:
+    """Returns the sum of each class's rows, in float64."""
+    places = labels, np.arange(len(rows))
+    return scipy.sparse.csr_array((np.ones(len(rows)), places), (classes, len(rows))) @ rows
 
 
 def with_task(classes: Pooled, task: CurrentTask) -> Pooled:

@@ -62,7 +62,16 @@ def cross_validated(
         model = before
         for index, (task, folds) in enumerate(tasks):
             if len(rows := task.rows[folds != fold]):
-                model, _ = learner.finish(untrained, model, replace(task, rows=rows))
+                # A later task may have no row outside this fold, and is then scored by this model.
+                is_built_on = any((later != fold).any() for _, later in tasks[index + 1 :])
+                is_scored = index in parts or not all((f != fold).any() for _, f in tasks[index:])
+                model, _ = learner.finish(
+                    untrained,
+                    model,
+                    replace(task, rows=rows),
+                    is_scored=is_scored,
+                    is_built_on=is_built_on,
+                )
             for earlier, own in tasks[: index + 1] if index in parts and model else ():
                 if len(rows := earlier.rows[own == fold]):
                     assert model is not None

@@ -190,8 +190,19 @@ class Learner:
             params["method"] = own
         return Snapshot(params, before.network.batch_stats, before.memory)
 
-    def finish(self, trained: Trained, before: State | None, task: Task) -> tuple[State, float]:
-        """Lets the method end the task. Returns the new state, and the whole task's seconds."""
+    def finish(
+        self,
+        trained: Trained,
+        before: State | None,
+        task: Task,
+        *,
+        is_scored: bool = True,
+        is_built_on: bool = True,
+    ) -> tuple[State, float]:
+        """Lets the method end the task. Returns the new state, and the whole task's seconds.
+
+        The keywords are those of `CurrentTask`.
+        """
         started, snapshot, method = time.monotonic(), trained.snapshot, self.method
         start, task = before or self.blank, task.on_device()
         hooks = replace(self.hooks(before, task), architecture=self.kept_architecture)
@@ -203,8 +214,11 @@ class Learner:
             snapshot = snapshot._replace(params=snapshot.params | {"head": head})
         if before is not None and self.phases(is_first=False):
             snapshot = hooks.with_final_network(snapshot)
-        replay = self._stored_after(hooks.context(snapshot, start.replay), start.replay, task)
-        memory = calls.new_memory(method, "end_task", hooks.context(snapshot, replay), start.memory)
+        replay = self._stored_after(hooks, snapshot, start.replay)
+        context = replace(
+            hooks.context(snapshot, replay), is_scored=is_scored, is_built_on=is_built_on
+        )
+        memory = calls.new_memory(method, "end_task", context, start.memory)
         params = {name: snapshot.params[name] for name in start.network.params}
         network = start.network.replace(params=params, batch_stats=snapshot.batch_stats)
         state = jax.device_get(State(network, start.seen | hooks.new_classes, memory, replay))
@@ -251,11 +265,12 @@ class Learner:
         return self.architecture.head.init(dim, turns, self.num_classes, seed)
 
     def _stored_after(
-        self, current: CurrentTask, stored: StoredExamples | None, task: Task
+        self, hooks: Hooks, now: Snapshot, stored: StoredExamples | None
     ) -> StoredExamples | None:
+        task = hooks.task
         if isinstance(settings := self.recipe.settings, ShiftSettings):
             per_class = settings.anchors.per_class
-            if current.old_network is None:
+            if hooks.before is None:
                 rng = derive_rng(task.run_seed, "anchors")
                 return StoredExamples.of_domain(task.train, task.rows, per_class, rng)
             return stored and stored.with_domain(
@@ -263,6 +278,7 @@ class Learner:
             )
         if stored is None:
             return None
+        current = hooks.context(now, stored)
         chosen = calls.selected_examples(self.method, current)
         order, logits = hosts.from_leader(lambda: chosen), None
         if self.method.stores_logits:
