@@ -15,6 +15,7 @@ from spma_jax.data.conventions import clean_inputs
 from spma_jax.data.readers.photos import Framing, upright_shape
 from spma_jax.settings.run import Settings
 from spma_jax.system.errors import UsageError
+from spma_jax.system.threads import in_parallel
 
 Photo = str | os.PathLike | Image.Image
 Example = Photo | ArrayLike
@@ -104,7 +105,8 @@ class InputForm(NamedTuple):
             given = _cleaned(given, self.settings.data.pixel_range)
             if given.shape[1:] == self.shape and not self.settings.data.margin:
                 return given
-        return np.stack([stored(example) for example in given])
+        is_slow = len(given) > 1 and isinstance(given[0], str | os.PathLike)
+        return np.stack([*(in_parallel if is_slow else map)(stored, given)])
 
     def _rows(self, rows: np.ndarray) -> np.ndarray:
         if rows.shape[1:] != self.batch_shape:

@@ -26,6 +26,7 @@ from spma_jax.model.learning.start import Backbone
 from spma_jax.model.learning.state import State
 from spma_jax.model.recipes.own_method import GivenMethod, OwnMethod
 from spma_jax.model.recipes.recipe import Recipe, resolve
+from spma_jax.model.serving import SmallBatches
 from spma_jax.networks.backbones import viewed_shape
 from spma_jax.networks.frozen import frozen_in
 from spma_jax.networks.own import GivenBackbone, OwnBackbone, backbone_name
@@ -34,6 +35,7 @@ from spma_jax.storage.model_file import ModelFile
 from spma_jax.system.errors import UsageError
 from spma_jax.system.trees import Tree, array_name, from_named_arrays
 from spma_jax.training.extraction import Extractor
+from spma_jax.training.inference import chunk_size
 from spma_jax.training.programs import Function, jitted
 
 History = Mapping[str, Mapping[str, np.ndarray]]  # for each phase, each term's value in each step
@@ -147,6 +149,21 @@ class Loaded:
         batch = Dataset(images, None, np.uint32(0), view, is_window=True)
         frozen = self.backbone.extractor and self.backbone.extractor.network
         return jitted(_on_batch, function, self.scorer.traced)(frozen, self.scorer.state, batch)
+
+    def assess(self, inputs: np.ndarray, cached: bool) -> tuple[np.ndarray, np.ndarray]:
+        """Returns `Scorer.assess` of stored inputs. Only many of them are `cached` as features."""
+        if len(inputs) < self.chunk_size:
+            return self._small_batches.assess(inputs)
+        return self.scorer.assess(self.as_data(inputs, cached=cached))
+
+    @functools.cached_property
+    def chunk_size(self) -> int:
+        return chunk_size(self.file.input_shape)
+
+    @functools.cached_property
+    def _small_batches(self) -> SmallBatches:
+        frozen = self.backbone.extractor and self.backbone.extractor.network
+        return SmallBatches(self.scorer, frozen, self.view)
 
     def as_data(
         self, inputs: Inputs, labels: np.ndarray | None = None, cached: bool = True

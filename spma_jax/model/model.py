@@ -63,9 +63,7 @@ class Answer:
     def __init__(self, model: Loaded, examples: Examples, keep: float) -> None:
         if not 0 < keep <= 1:
             raise UsageError(f"keep must be above 0 and at most 1, got {keep!r}")
-        self.scores, by_class = model.scorer.assess(
-            model.as_data(model.form.all(examples), cached=False)
-        )
+        self.scores, by_class = model.assess(model.form.all(examples), cached=False)
         self.labels: np.ndarray = model.classes[self.scores.argmax(1)]
         self.familiarity: np.ndarray = by_class.max(1)
         self._calibration, self._keep = model.calibration, keep

@@ -4,21 +4,20 @@ import itertools
 import logging
 import os
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from spma_jax.data.readers.folders import DECODING_THREADS
 from spma_jax.data.readers.listing import Finder
 from spma_jax.data.readers.numpy_files import mapped
 from spma_jax.model.inputs import Example, is_one_input
 from spma_jax.model.learning.calibration import required
 from spma_jax.model.loaded import Loaded
+from spma_jax.system import threads
 from spma_jax.system.errors import UsageError
 from spma_jax.system.messages import progress_bar
-from spma_jax.training.inference import chunk_size
+from spma_jax.training.extraction import CHUNKS_IN_A_FILE
 
 logger = logging.getLogger(__name__)
 
@@ -39,7 +38,6 @@ def predict(
         required(model.calibration)  # Its absence or weakness shows once, and before any work.
     found = Predictions([], [])
     items = [item for location in locations for item in _items(model, location, found.failures)]
-    size = chunk_size(model.file.input_shape)
 
     def read(item: tuple[str, Example]) -> np.ndarray | str:
         name, source = item
@@ -48,23 +46,22 @@ def predict(
         except ValueError as error:
             return str(error) if name in str(error) else f"{name}: {error}"
 
-    waiting = iter(progress_bar(items, "predicting", unit="image"))
-    with ThreadPoolExecutor(DECODING_THREADS) as pool:
-        while chunk := list(itertools.islice(waiting, size)):
-            results = list(zip((name for name, _ in chunk), pool.map(read, chunk), strict=True))
-            found.failures.extend(result for _, result in results if isinstance(result, str))
-            if readable := [pair for pair in results if not isinstance(pair[1], str)]:
-                names, inputs = zip(*readable, strict=True)
-                # Padding keeps one compiled shape.
-                rows = np.stack(inputs)[np.arange(size) % len(inputs)]
-                found.rows.extend(_table(model, names, rows, top, reject))
+    size = CHUNKS_IN_A_FILE * model.chunk_size
+    # The next images are decoded while the network takes these.
+    decoded = zip(items, threads.in_parallel(read, items, ahead=size), strict=True)
+    waiting = iter(progress_bar(decoded, "predicting", len(items), unit="image"))
+    while results := [(name, result) for (name, _), result in itertools.islice(waiting, size)]:
+        found.failures.extend(result for _, result in results if isinstance(result, str))
+        if readable := [pair for pair in results if not isinstance(pair[1], str)]:
+            names, inputs = zip(*readable, strict=True)
+            found.rows.extend(_table(model, names, np.stack(inputs), top, reject))
     return found
 
 
 def _table(
     model: Loaded, names: Sequence[str], inputs: np.ndarray, top: int, reject: bool
 ) -> Iterator[tuple[object, ...]]:
-    scores, by_class = model.scorer.assess(model.as_data(inputs, cached=False))
+    scores, by_class = model.assess(inputs, cached=True)
     is_known, probabilities = np.ones(len(scores), bool), scores
     if calibration := model.calibration:
         is_known = by_class.max(1) >= calibration.threshold() if reject else is_known

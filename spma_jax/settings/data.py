@@ -48,6 +48,8 @@ class DataSettings(Section):
     fit: Literal["pad", "crop"] = setting("pad", VIEW)  # How an oblong photo becomes a square.
     # verbatim leaves HDR dim, skips .hif, and accepts dark images.
     pixels: Literal["checked", "verbatim"] = setting("checked", Role.IMAGES)
+    # Decodes a large JPEG at down to an eighth of its size, which is several times faster.
+    reduce_jpegs: bool = setting(True, VIEW)
     validation: bool = False  # Scores on held-out training images, and reads no test image.
     interpolation: Literal["bilinear", "bicubic"] = setting("bilinear", VIEW)  # Of stored images.
     # Black and white, in deep image files.

@@ -198,5 +198,6 @@ def _holds(path: Path, content: bytes) -> bool:
 def _checksum(description: Json, arrays: Arrays) -> str:
     digest = hashlib.sha256(json.dumps(description, sort_keys=True).encode())
     for name, array in sorted(arrays.items()):
-        digest.update(f"{name} {array.dtype} {array.shape}".encode() + array.tobytes())
+        digest.update(f"{name} {array.dtype} {array.shape}".encode())
+        digest.update(np.ascontiguousarray(array).data)
     return f"sha256:{digest.hexdigest()}"

@@ -22,7 +22,7 @@ from spma_jax.system.errors import DivergedError
 from spma_jax.training.inference import chunk_size, features_of
 from spma_jax.training.progress import Progress
 
-_CHUNKS_IN_A_FILE = 25  # at most what a killed extraction loses
+CHUNKS_IN_A_FILE = 25  # at most what a killed extraction loses
 
 
 class Extractor:
@@ -81,7 +81,7 @@ class Extractor:
         self, parts: tuple[Inputs, ...], rows: np.ndarray
     ) -> Iterator[tuple[np.ndarray, Inputs]]:
         """Yields some `rows`, which count through all parts, and their inputs."""
-        size, start = _CHUNKS_IN_A_FILE * chunk_size(self._shape), 0
+        size, start = CHUNKS_IN_A_FILE * chunk_size(self._shape), 0
         for inputs in parts:
             own = rows[(start <= rows) & (rows < start + len(inputs))]
             for first in range(0, len(own), size):

@@ -1,13 +1,12 @@
 """Puts data on the devices: all at once if it fits, and otherwise one batch at a time."""
 
-import collections
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Iterable, Iterator
 
 import jax
 import numpy as np
 
 from spma_jax.data.dataset import Dataset
+from spma_jax.system.threads import in_parallel
 from spma_jax.training.devices import Devices
 
 _BATCHES_AHEAD = 2
@@ -25,7 +24,8 @@ class Feed:
     def batches(self, batches: Iterable[np.ndarray]) -> Iterator[Dataset]:
         """Yields, for each batch of row indices, a data set on the devices that has those rows."""
         if self._streams:
-            return _read_ahead(self._window, batches)
+            # The order is a function of the step, so a checkpoint need not hold the reader's state.
+            return in_parallel(self._window, batches, ahead=_BATCHES_AHEAD, threads=1)
         return (self._placed for _ in batches)
 
     def _window(self, batch: np.ndarray) -> Dataset:
@@ -33,17 +33,3 @@ class Feed:
         images = np.asarray(self._data.inputs[shares.ravel()])
         images = self._devices.scatter(images.reshape(*shares.shape, *images.shape[1:]))
         return self._placed.replace(inputs=images, is_window=True)
-
-
-def _read_ahead(
-    read: Callable[[np.ndarray], Dataset], items: Iterable[np.ndarray]
-) -> Iterator[Dataset]:
-    # The order is a function of the step, so the reader has no state for a checkpoint to hold.
-    with ThreadPoolExecutor(1) as reader:
-        pending: collections.deque[Future[Dataset]] = collections.deque()
-        for item in items:
-            pending.append(reader.submit(read, item))
-            if len(pending) > _BATCHES_AHEAD:
-                yield pending.popleft().result()
-        while pending:
-            yield pending.popleft().result()

@@ -3,7 +3,6 @@
 import logging
 import os
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
@@ -20,12 +19,9 @@ from spma_jax.data.readers.tables import read_metadata, read_table
 from spma_jax.data.selection import labelled_domain, sampled, separated
 from spma_jax.settings.run import DataSettings
 from spma_jax.system import caches
+from spma_jax.system.threads import in_parallel
 
 logger = logging.getLogger(__name__)
-
-# A thread holds one whole photo, and Pillow decodes outside the GIL.
-DECODING_THREADS = min(os.cpu_count() or 1, 16)
-_FILES_AT_ONCE = 256
 
 
 def read_folder(root: Path, settings: DataSettings, choose_shape: ChooseShape) -> Domain:
@@ -90,9 +86,7 @@ def _decoded(paths: Sequence[Path], shape: Shape, settings: DataSettings) -> Ite
         with photos.opened(path) as image:
             if not settings.pixel_range:
                 peaks.add(image, path)
-            return framing.pixels(image, shape)
+            return framing.decoded(image, shape)
 
-    with ThreadPoolExecutor(DECODING_THREADS) as pool:
-        for start in range(0, len(paths), _FILES_AT_ONCE):
-            yield from pool.map(read, paths[start : start + _FILES_AT_ONCE])
+    yield from in_parallel(read, paths)  # Pillow decodes outside the GIL.
     peaks.require_usual_scale(of_most=settings.pixels == "checked")

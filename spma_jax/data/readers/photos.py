@@ -1,6 +1,7 @@
 """Turns an image file into the uint8 pixels that a network is given."""
 
 import contextlib
+import math
 import os
 import re
 from collections.abc import Callable, Iterator
@@ -32,6 +33,7 @@ SUFFIXES = frozenset(
 )
 # Pillow would hand some other formats to outside programs.
 _FORMATS = ("JPEG", "PNG", "GIF", "BMP", "DIB", "TIFF", "WEBP", "AVIF", "JPEG2000", "PPM", "TGA")
+_DECODED_PER_STORED = 2  # pixels along a side. With fewer, fine patterns would alias.
 _JPEG_START, _HEADER_BYTES = b"\xff\xd8\xff", 2**14
 # What turns an image upright, for the EXIF orientations from 2 on.
 _TRANSPOSES = "FLIP_LEFT_RIGHT ROTATE_180 FLIP_TOP_BOTTOM TRANSPOSE ROTATE_270 TRANSVERSE ROTATE_90"
@@ -47,17 +49,33 @@ class Framing:
     fit: str = "crop"  # as `data.fit`
     margin: int = 0  # The central square is so much smaller, and the photo's ends lie beside it.
     maps_hdr: bool = True
+    reduces_jpegs: bool = True
 
     @classmethod
     def of(cls, settings: DataSettings) -> "Framing":
         fit = "crop" if settings.crops_centre else settings.fit
         maps_hdr = settings.pixels == "checked"
-        return cls(settings.interpolation, settings.pixel_range, fit, settings.margin, maps_hdr)
+        return cls(
+            settings.interpolation,
+            settings.pixel_range,
+            fit,
+            settings.margin,
+            maps_hdr,
+            settings.reduce_jpegs,
+        )
 
     def read(self, path: str | os.PathLike[str], shape: Shape) -> np.ndarray:
         """Reads an image file, and fits it to `shape` as `pixels` does."""
         with opened(path) as image:
-            return self.pixels(image, shape)
+            return self.decoded(image, shape)
+
+    def decoded(self, image: Image.Image, shape: Shape) -> np.ndarray:
+        """Returns `pixels` of a file just `opened`. Of a large JPEG, it skips the finest detail."""
+        if self.reduces_jpegs and image.format == "JPEG":
+            fitted = max(image.size) if self.fit == "pad" else min(image.size)
+            share = _DECODED_PER_STORED * max(shape[:2]) / fitted
+            image.draft(None, (math.ceil(share * image.width), math.ceil(share * image.height)))
+        return self.pixels(image, shape)
 
     def pixels(self, image: Image.Image, shape: Shape) -> np.ndarray:
         """Rotates an image upright, fills transparency with white, and fits it to `shape`."""

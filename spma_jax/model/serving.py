@@ -1,0 +1,50 @@
+"""Scores a few inputs at once, as a server must: on one device, with little Python or padding."""
+
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from spma_jax.data.dataset import Dataset, View
+from spma_jax.method import Network
+from spma_jax.method.calls import Traced
+from spma_jax.model.learning import scoring
+from spma_jax.training.programs import Program, jitted
+
+_GROWTH = 4  # from one compiled batch size to the next
+
+
+class SmallBatches:
+    """A scorer, behind any `frozen` backbone whose features it takes."""
+
+    def __init__(self, scorer: scoring.Scorer, frozen: Network | None, view: View | None) -> None:
+        # Flattened once, since that would take longer than a small network does.
+        self._arrays, structure = jax.tree.flatten((frozen, scorer.state))
+        self._settings = scorer.traced, structure, view
+        self._by_size: dict[int, Program] = {}
+
+    def assess(self, inputs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Returns what `Scorer.assess` does, for stored inputs."""
+        size, count = 1, len(inputs)
+        while size * _GROWTH <= count:
+            size *= _GROWTH
+        if size not in self._by_size:
+            self._by_size[size] = jitted(_assessed, *self._settings)
+        batches = inputs[np.arange(count + -count % size).reshape(-1, size) % count]
+        parts = [self._by_size[size](self._arrays, batch) for batch in batches]
+        scores, familiarity = np.concatenate([np.asarray(part) for part in parts], 1)[:, :count]
+        return scores, familiarity
+
+
+def _assessed(
+    traced: Traced,
+    structure: jax.tree_util.PyTreeDef,
+    view: View | None,
+    arrays: Sequence[jax.Array],
+    stored: jax.Array,
+) -> jax.Array:
+    frozen, state = jax.tree.unflatten(structure, arrays)
+    inputs = Dataset(stored, None, np.uint32(0), view, is_window=True).load(jnp.arange(len(stored)))
+    features = state.network.features(frozen.features(inputs) if frozen else inputs)
+    return jnp.stack(scoring.assessment(traced, state, features))
