@@ -1,12 +1,15 @@
 """The commands for data and experiments: `check`, `train`, `report` and `cache`."""
 
+import functools
 import os
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from cyclopts import Parameter
 
+from spma_jax.cli.process import set_up_process
 from spma_jax.cli.shared import EXIT_USAGE, Integer, LocalPath, Overrides, loading_jax, say, show
 from spma_jax.experiment.report.formats import markdown_text
 from spma_jax.experiment.report.saving import PAGE, require_page_writable
@@ -14,6 +17,9 @@ from spma_jax.system import caches
 from spma_jax.system.errors import UsageError, unknown
 from spma_jax.system.files import location
 from spma_jax.system.outputs import require_writable, write_output
+
+if TYPE_CHECKING:
+    from ml_collections import ConfigDict
 
 _DETERMINISTIC = "--xla_gpu_deterministic_ops=true"
 _Labels = Literal["checked", "distinct", "verbatim"]
@@ -58,6 +64,7 @@ def train(
     config: str,
     workdir: str,
     overrides: Overrides,
+    jobs: Integer = 1,
     deterministic: bool = False,
     coordinator: str | None = None,
     num_processes: Integer | None = None,
@@ -71,6 +78,7 @@ def train(
     Args:
       config: A built-in name such as cifar10_shift or a .py file, with any variant, as in :small.
       workdir: A folder, or gs://BUCKET/FOLDER.
+      jobs: Train so many runs side by side, each on its share of the cores and on one GPU.
       deterministic: Use only repeatable GPU kernels.
       coordinator: With several hosts, the HOST:PORT where process 0 listens.
       num_processes: How many processes run this same command.
@@ -84,28 +92,44 @@ def train(
         raise UsageError("--coordinator, --num-processes and --process-id go together")
     if coordinator is not None and not coordinator.rpartition(":")[2].isdigit():
         raise UsageError(f"--coordinator must be HOST:PORT, got {coordinator!r}")
+    if jobs < 1:
+        raise UsageError(f"--jobs must be at least 1, got {jobs}")
+    if jobs > 1:  # The first process to start would otherwise take most of each GPU.
+        os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
     if deterministic:
         os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} {_DETERMINISTIC}".strip()
     with loading_jax():
         from spma_jax.experiment.choices import Choices
-        from spma_jax.experiment.config.loading import as_written, completed, override
         from spma_jax.experiment.report.tables import results_table
         from spma_jax.experiment.runner import launch_run
+        from spma_jax.experiment.workers import Workers
         from spma_jax.system import hosts
-    fields = as_written(config)
-    # Taken before the config is completed, to tell a file's own fields from the defaults.
-    written, flags = fields.to_dict(), dict(overrides)
-    fields = completed(fields)
-    for path, text in flags.items():
-        override(fields, path, text)
+    fields, written = _with_overrides(config, flags := dict(overrides))
+    workers = Workers(jobs, functools.partial(_in_a_worker, config, flags)) if jobs > 1 else None
     if coordinator or cluster:
         hosts.join(coordinator, num_processes, process_id, cluster)
     with hosts.leaving_after_a_lone_fault(EXIT_USAGE):
         choices = hosts.on_all(lambda: Choices.of(fields, written, flags))
-        outcome = launch_run(fields, workdir, choices)
+        outcome = launch_run(fields, workdir, choices, workers=workers)
     if hosts.is_leader() and outcome.results["runs"]:
         show(results_table(outcome.results["runs"]))
     outcome.raise_if_failed()
+
+
+def _with_overrides(config: str, flags: Mapping[str, str]) -> tuple["ConfigDict", dict[str, Any]]:
+    """Returns the completed config, and the values that its file sets."""
+    from spma_jax.experiment.config.loading import as_written, completed, override
+
+    fields = as_written(config)
+    written, fields = fields.to_dict(), completed(fields)
+    for path, text in flags.items():
+        override(fields, path, text)
+    return fields, written
+
+
+def _in_a_worker(config: str, flags: Mapping[str, str]) -> "ConfigDict":
+    set_up_process("train", {})
+    return _with_overrides(config, flags)[0]
 
 
 def report(

@@ -1,6 +1,7 @@
 """What the commands share. Each imports JAX only once it runs, so that --help is quick."""
 
 import contextlib
+import gc
 import os
 import sys
 from collections.abc import Iterator, Sequence
@@ -52,6 +53,13 @@ def say(message: str) -> None:
 @contextlib.contextmanager
 def loading_jax() -> Iterator[None]:
     """Defers interrupts while JAX is imported, since the import can swallow them."""
-    interrupts = Interrupts()
+    interrupts, is_first = Interrupts(), "jax" not in sys.modules
     with interrupts.installed(), interrupts.deferred():
-        yield
+        # Modules last until the exit, so searching them for garbage would only slow the command.
+        gc.disable()
+        try:
+            yield
+        finally:
+            if is_first:
+                gc.freeze()
+            gc.enable()

@@ -9,8 +9,8 @@ import numpy as np
 
 from spma_jax.data.learned import Learned
 from spma_jax.experiment.config.loading import entry_name
+from spma_jax.experiment.experiment import PROTOCOLS
 from spma_jax.experiment.pool import pool
-from spma_jax.experiment.runner import PROTOCOLS
 from spma_jax.methods import BY_NAME
 from spma_jax.model.loaded import Loaded
 from spma_jax.model.model import Location, Model

@@ -45,6 +45,7 @@ class Plan(Generic[Data]):
     data: Data  # as the protocol reads it
     backbone: Backbone
     identity: Identity
+    given: Settings  # from which `make_plan` made it
 
 
 def make_plan(
@@ -54,7 +55,7 @@ def make_plan(
     stored: Identity | None,
 ) -> Plan[Data]:
     """Returns the plan of the settings. `stored` is the workdir's identity, unless it is new."""
-    given, shared = given.resolved(), stored and stored.get("shared", {})
+    as_given, given, shared = given, given.resolved(), stored and stored.get("shared", {})
     report_idle_axes(given)
     entries = _entries(given, objects)
     draft, weights, digest = with_pretrained(replace(given, methods=tuple(entries)), shared)
@@ -82,7 +83,7 @@ def make_plan(
         if start.weights is not None:
             digests["model.pretrained"] = digest_of(start.weights)
     identity = identity_of(settings, recipes.values(), data_digests | digests)
-    return Plan(settings, recipes, runs, data, start, identity)
+    return Plan(settings, recipes, runs, data, start, identity, as_given)
 
 
 def _entries(settings: Settings, objects: Objects) -> dict[str, OwnMethod | None]:

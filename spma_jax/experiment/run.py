@@ -31,6 +31,17 @@ class Run:
             for index in range(1 if self.sharing.follows else sequence.count)
         }
 
+    @property
+    def first_folder(self) -> str:
+        """That of its first task, which other methods may share."""
+        return self.sequence.place(0)[0]
+
+    def train_shared(self, trainer: Trainer) -> None:
+        """Writes all that it shares with the runs of the same `first_folder`."""
+        first, sequence = self.train_first(trainer), self.sequence
+        if self.protocol.shared_models(self.workdir, sequence.seed, sequence.learner.recipe):
+            sequence.start(sequence.learner.finish(first, None, sequence.task(0))[0], self.workdir)
+
     def train_first(self, trainer: Trainer) -> Trained:
         learner, sequence = self.sequence.learner, self.sequence
         weights = self.protocol.plan.backbone.weights_for(learner.recipe)

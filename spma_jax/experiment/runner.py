@@ -1,30 +1,25 @@
 """Runs a config in a workdir: every seed and method that has no result there yet."""
 
 import dataclasses
+import itertools
 import logging
-import math
 import os
-from collections.abc import Iterator, Sequence
-from pathlib import Path
+from contextlib import ExitStack
 from typing import NamedTuple
 
 from ml_collections import ConfigDict
 
 from spma_jax.data.overview import understood
+from spma_jax.experiment import shared_networks
 from spma_jax.experiment.choices import Choices
 from spma_jax.experiment.config.loading import Objects, to_settings
-from spma_jax.experiment.incremental.protocol import Incremental
+from spma_jax.experiment.experiment import PROTOCOLS, Experiment
 from spma_jax.experiment.listeners import listening, require_wandb
 from spma_jax.experiment.plan import Plan, make_plan
 from spma_jax.experiment.pool import pool, ranked_metric, scored_on
-from spma_jax.experiment.protocol import Protocol
 from spma_jax.experiment.report.saving import require_page_writable
-from spma_jax.experiment.run import Run
-from spma_jax.experiment.shared_networks import SharedNetworks
-from spma_jax.experiment.shift.protocol import Shift
-from spma_jax.model.learning.learner import Learner, Trained
+from spma_jax.experiment.workers import Workers
 from spma_jax.model.learning.recording import Callback, Launch, launched
-from spma_jax.model.learning.requirements import require_feasible
 from spma_jax.networks.frozen import KEY
 from spma_jax.settings.run import split_variant
 from spma_jax.storage import checkpoints
@@ -32,12 +27,8 @@ from spma_jax.storage.records import Json
 from spma_jax.storage.workdir import Workdir, run_key
 from spma_jax.system import hosts
 from spma_jax.system.errors import DivergedError, UsageError
-from spma_jax.training.devices import Devices
-from spma_jax.training.loop import Trainer
 
 logger = logging.getLogger(__name__)
-
-PROTOCOLS: dict[str, type[Protocol]] = {"shift": Shift, "incremental": Incremental}
 
 
 def run(
@@ -78,9 +69,12 @@ def launch_run(
     workdir: str | os.PathLike[str],
     choices: Choices,
     callback: Callback | None = None,
+    workers: Workers | None = None,
 ) -> Outcome:
     """Does the work of `run`, given what the user has set of the config."""
     with launched() as launch:
+        if workers:
+            launch = dataclasses.replace(launch, devices=workers.devices_of_each())
         given = hosts.on_all(lambda: to_settings(config))
         hosts.on_all(lambda: require_wandb(given))
         folder = hosts.on_all(lambda: Workdir(workdir).of_job(given.sweep))
@@ -92,7 +86,7 @@ def launch_run(
         plan = hosts.on_all(
             lambda: make_plan(given, Objects.of(config), protocol.read_data, stored)
         )
-        experiment = hosts.on_all(lambda: _Experiment(protocol(plan), folder.path, launch.devices))
+        experiment = hosts.on_all(lambda: Experiment(plan, folder.path, launch.devices))
         hosts.on_all(lambda: choices.refuse_unread(plan, given, record))
         probed = hosts.on_all(lambda: _probed(plan, record))
         _require_equal_hosts(plan)
@@ -104,48 +98,13 @@ def launch_run(
             if hosts.is_leader():
                 logger.info(understood(plan.data, found=found))
             with listening(plan.settings, folder.path, callback) as tell:
-                failures = _train_missing(plan, experiment, folder, launch, tell)
+                failures = _train_missing(experiment, folder, launch, tell, workers)
             if hosts.is_leader():
                 logger.info(scored_on(found))
             results = folder.results()
             if results["runs"]:
                 hosts.from_leader(lambda: _write_report(folder))
             return Outcome(results, _unexpected(failures, plan, results))
-
-
-class _Experiment:
-    """Makes the runs of a plan. Creating it checks each method, and writes nothing."""
-
-    def __init__(self, protocol: Protocol, workdir: Path, devices: Devices) -> None:
-        self.protocol, self.plan, self.workdir = protocol, protocol.plan, workdir
-        self.learners: dict[str, Learner] = {}
-        for name, recipe in self.plan.recipes.items():
-            self.learners[name] = learner = self.plan.backbone.learner(recipe, protocol.num_classes)
-            require_feasible(learner, devices)
-            if recipe.settings.protocol == "shift":  # Its hold-out may be empty.
-                protocol.sequence(learner, 0, to_count=True).task(0)
-
-    def runs(self, seed: int, methods: Sequence[str], *, to_count: bool = False) -> Iterator[Run]:
-        sharing = SharedNetworks.among([self.plan.recipes[name] for name in methods], seed)
-        for name, share in zip(methods, sharing, strict=True):
-            sequence = self.protocol.sequence(self.learners[name], seed, to_count=to_count)
-            yield Run(self.protocol, sequence, self.workdir, share)
-
-    def steps(self, seed: int, methods: Sequence[str]) -> int:
-        runs = self.runs(seed, methods, to_count=True)
-        return sum({folder: n for run in runs for folder, n in run.steps().items()}.values())
-
-    def learn(
-        self, trainer: Trainer, launch: Launch, seed: int, methods: Sequence[str]
-    ) -> Iterator[Json]:
-        """Yields each method's entry for results.json as it finishes."""
-        firsts: dict[str, Trained] = {}
-        for run in self.runs(seed, methods):
-            folder, _ = run.sequence.place(0)
-            if folder not in firsts:
-                firsts[folder] = run.train_first(trainer)
-            yield run.learn(trainer, launch.interrupts, firsts[folder])
-        checkpoints.delete(run.sharing.folder(self.workdir))
 
 
 def _probed(plan: Plan, record: Json | None) -> Json:
@@ -177,7 +136,7 @@ def _require_equal_hosts(plan: Plan) -> None:
     hosts.on_all(compare)
 
 
-def _missing(plan: Plan, experiment: _Experiment, folder: Workdir) -> dict[int, list[str]]:
+def _missing(plan: Plan, experiment: Experiment, folder: Workdir) -> dict[int, list[str]]:
     """Returns the methods to train, by seed: the unfinished, or else those whose model is lost."""
     finished = {run_key(run): run for run in folder.results()["runs"]}
     runs = [(seed, name) for seed, names in plan.runs.items() for name in names]
@@ -202,9 +161,10 @@ def _missing(plan: Plan, experiment: _Experiment, folder: Workdir) -> dict[int, 
 
 
 def _train_missing(
-    plan: Plan, experiment: _Experiment, folder: Workdir, launch: Launch, tell: Callback
+    experiment: Experiment, folder: Workdir, launch: Launch, tell: Callback, workers: Workers | None
 ) -> list[tuple[str, str]]:
     """Trains the runs that have no result. Returns the method and the reason of each failure."""
+    plan = experiment.plan
     settings, missing = plan.settings, _missing(plan, experiment, folder)
     steps = sum(experiment.steps(seed, methods) for seed, methods in missing.items())
     finished, left = len(folder.results()["runs"]), sum(map(len, missing.values()))
@@ -222,20 +182,27 @@ def _train_missing(
             None,
         )
     setup, failures = {"devices": launch.devices.size, "precision": settings.precision}, []
-    with launch.trainer(folder.path, settings, steps, tell) as trainer:
-        for seed, methods in missing.items():
-            while methods:
-                try:
-                    for entry in experiment.learn(trainer, launch, seed, tuple(methods)):
-                        _add_run(folder, seed, methods[0], setup | entry)
-                        name, metrics = methods.pop(0), entry["metrics"]
-                        trainer.progress.say(f"seed {seed}, {name}: {_headline(entry)}")
-                        tell(dict(kind="run", method=name, seed=seed, metrics=metrics))
-                except DivergedError as error:
-                    name = methods.pop(0)
-                    folder.add_failure(_naming(seed, name) | {"reason": str(error)})
-                    failures.append((name, str(error)))
-                    trainer.progress.say(f"seed {seed}, {name}: failed. {error}")
+    with launch.trainer(folder.path, settings, steps, tell) as trainer, ExitStack() as stack:
+        if workers:
+            ended = stack.enter_context(
+                workers.learning(experiment, missing, trainer.progress, tell)
+            )
+        else:
+            seeds = (
+                experiment.learn(trainer, launch.interrupts, *each) for each in missing.items()
+            )
+            ended = itertools.chain.from_iterable(seeds)
+        for seed, name, entry, failure in ended:
+            if failure:
+                folder.add_failure(_naming(seed, name) | {"reason": failure})
+                failures.append((name, failure))
+                trainer.progress.say(f"seed {seed}, {name}: failed. {failure}")
+            else:
+                folder.add_run(_naming(seed, name) | setup | entry)
+                trainer.progress.say(f"seed {seed}, {name}: {_headline(entry)}")
+                tell(dict(kind="run", method=name, seed=seed, metrics=entry["metrics"]))
+            if name == missing[seed][-1]:
+                checkpoints.delete(shared_networks.folder(folder.path, seed))
     return failures
 
 
@@ -255,12 +222,6 @@ def _headline(entry: Json) -> str:
     if held_out := entry.get("held_out_examples"):
         line += f"; learned {entry['learned_examples']:,} examples and held out {held_out:,}"
     return line
-
-
-def _add_run(folder: Workdir, seed: int, name: str, entry: Json) -> None:
-    if not all(map(math.isfinite, entry["metrics"].values())):
-        raise DivergedError(f"seed {seed}, {name} has non-finite metrics")
-    folder.add_run(_naming(seed, name) | entry)
 
 
 def _naming(seed: int, name: str) -> Json:

@@ -33,9 +33,6 @@ class SharedNetworks(NamedTuple):
                 seed, key, bool(key) and key in keys[:index], bool(key) and key in keys[index + 1 :]
             )
 
-    def folder(self, workdir: Path) -> Path:
-        return workdir / "checkpoints" / f"seed{self.seed}" / "shared-networks"
-
     def load(self, workdir: Path, index: int, before: State, task_folder: str) -> Trained | None:
         """Returns what another method has trained, if any has, and copies its logs."""
         if not (
@@ -63,7 +60,11 @@ class SharedNetworks(NamedTuple):
         digest = hosts.from_leader(
             lambda: checkpoints.checksum(named_arrays(_weights(before.network)), self.key)
         )
-        return self.folder(workdir) / f"task{index + 1}-{digest[:16]}"
+        return folder(workdir, self.seed) / f"task{index + 1}-{digest[:16]}"
+
+
+def folder(workdir: Path, seed: int) -> Path:
+    return workdir / "checkpoints" / f"seed{seed}" / "shared-networks"
 
 
 def _weights(holder: Network | Snapshot) -> Snapshot:

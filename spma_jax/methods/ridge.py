@@ -128,7 +128,7 @@ class Ridge(ClosedForm[Regression]):
         """Returns the memory of a first task, and rows and targets of the same normal equations."""
         classes = len(memory.weights)
         if not self.settings.balanced:
-            return memory, np.float64(rows), labels[:, None] == np.arange(classes)
+            return memory, rows.astype(np.float64), labels[:, None] == np.arange(classes)
         means, counts, within = deviations(blank.classes, rows, labels)
         memory = memory._replace(means=means, counts=counts)
         of_classes, targets = _class_rows(memory.classes)

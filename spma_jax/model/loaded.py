@@ -147,8 +147,9 @@ class Loaded:
                 f"but got {images.dtype} {images.shape}.{is_one}"
             )
         batch = Dataset(images, None, np.uint32(0), view, is_window=True)
-        frozen = self.backbone.extractor and self.backbone.extractor.network
-        return jitted(_on_batch, function, self.scorer.traced)(frozen, self.scorer.state, batch)
+        return jitted(_on_batch, function, self.scorer.traced)(
+            self._frozen, self.scorer.state, batch
+        )
 
     def assess(self, inputs: np.ndarray, cached: bool) -> tuple[np.ndarray, np.ndarray]:
         """Returns `Scorer.assess` of stored inputs. Only many of them are `cached` as features."""
@@ -162,8 +163,12 @@ class Loaded:
 
     @functools.cached_property
     def _small_batches(self) -> SmallBatches:
-        frozen = self.backbone.extractor and self.backbone.extractor.network
-        return SmallBatches(self.scorer, frozen, self.view)
+        return SmallBatches(self.scorer, self._frozen, self.view)
+
+    @property
+    def _frozen(self) -> Network | None:
+        """The backbone whose features the scorer takes, if it takes any."""
+        return self.backbone.extractor.network if self.backbone.extractor else None
 
     def as_data(
         self, inputs: Inputs, labels: np.ndarray | None = None, cached: bool = True

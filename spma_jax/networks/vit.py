@@ -54,7 +54,9 @@ class ViT(nn.Module):
             for collection, fresh in _fresh_block(block, self.make_rng("params")).items():
                 self.put_variable(collection, name, fresh)
         held = (each for each in ("params", ADAPTERS) if self.has_variable(each, name))
-        variables = {collection: self.get_variable(collection, name) for collection in held}
+        variables: VariableDict = {
+            collection: self.get_variable(collection, name) for collection in held
+        }
         drops_out = trains and self.model.trainable == "adapter"
         key = self.make_rng("dropout") if drops_out else None
         is_large = not _is_symbolic(tokens) and tokens.size * self.model.depth > _MOST_VALUES_SAVED

@@ -39,12 +39,12 @@ class Progress:
         """Removes already trained steps from the total, so they do not skew the time estimate."""
         self._bar.total = self._total = self._total - steps
 
-    def advance(self, *, ends_phase: bool) -> None:
+    def advance(self, count: int = 1, *, ends_phase: bool) -> None:
         if not self._done:
             # The first step compiles, which would inflate the time left for long after.
             self._started = self._last_line = time.monotonic()
             self._bar.reset()
-        self.advance_by(1, ends_phase=ends_phase)
+        self.advance_by(count, ends_phase=ends_phase)
 
     def advance_by(self, count: int, *, ends_phase: bool = False) -> None:
         self._done, now = self._done + count, time.monotonic()

@@ -52,3 +52,15 @@ def test_no_flipped_bit_of_cached_features_is_believed():
     for place in range(0, len(content), 7):
         path.write_bytes(content[:place] + bytes([content[place] ^ 4]) + content[place + 1 :])
         assert not cache.read(keys, 2)[1].any()
+
+
+def test_a_look_up_opens_only_the_files_that_it_needs_and_outlives_its_index(monkeypatch):
+    cache, keys = FeatureCache.of("weights"), np.array([b"a", b"b", b"c"], "S16")
+    for row in range(3):
+        cache.add(keys[row : row + 1], np.float32([[row]]))
+        assert cache.read(keys, 1)[1].sum() == row + 1
+    opened, original = [], FeatureCache._opened
+    monkeypatch.setattr(FeatureCache, "_opened", lambda *a: opened.append(a) or original(*a))
+    assert (cache.read(keys[2:], 1)[0].tolist(), len(opened)) == ([[2]], 1)
+    (cache.folder / "index").write_bytes((cache.folder / "index").read_bytes()[:-30])
+    assert cache.read(keys, 1)[0].tolist() == [[0], [1], [2]]

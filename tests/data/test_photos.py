@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 from PIL import Image, ImageOps
+from sklearn.datasets import load_sample_images
 
 from spma_jax.data.readers import photos
 
@@ -65,3 +66,22 @@ def test_too_many_pixels_are_refused_by_the_header(tmp_path, monkeypatch):
     with pytest.raises(ValueError) as raised:
         photos.Framing().read(tmp_path / "huge.pgm", CLEAN.shape)
     assert "huge.pgm: it has 16000x16000 pixels, and the limit is 250,000,000" in str(raised.value)
+
+
+@pytest.mark.parametrize("fit", ["pad", "crop"])
+def test_a_large_jpeg_is_decoded_smaller_and_looks_the_same(fit, tmp_path):
+    scene = Image.fromarray(load_sample_images().images[0][:424])
+    exif = Image.Exif()
+    exif[0x0112] = 6  # It lies on its side.
+    scene.save(path := tmp_path / "large.jpg", exif=exif)
+    full, reduced = (
+        photos.Framing(fit=fit, reduces_jpegs=on).read(path, (24, 24, 3)) for on in (False, True)
+    )
+    assert 0 < np.abs(np.int16(full) - reduced).mean() < 2
+    with Image.open(path) as image:  # A caller's own image is left as it is.
+        np.testing.assert_array_equal(photos.Framing(fit=fit).pixels(image, (24, 24, 3)), full)
+        assert image.size == scene.size
+    shape = (200, 200, 3)  # That is over a quarter of its side.
+    np.testing.assert_array_equal(
+        *(photos.Framing(fit=fit, reduces_jpegs=on).read(path, shape) for on in (False, True))
+    )

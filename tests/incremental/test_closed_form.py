@@ -9,9 +9,10 @@ from sklearn.linear_model import Ridge
 import spma_jax
 from spma_jax import cli
 from spma_jax.experiment.config.loading import override
+from spma_jax.methods._shared import wide
 from spma_jax.methods._shared.pooled import Pooled, with_rows
 from spma_jax.methods.lda import Lda, oracle_shrinkage
-from spma_jax.methods.ridge import best_penalty
+from spma_jax.methods.ridge import Ranpac, best_penalty
 from spma_jax.storage.model_file import read_model_file
 from tests import rows as heads
 
@@ -189,3 +190,35 @@ def test_a_small_task_does_not_ruin_ridge_when_the_rows_are_as_many_as_the_featu
     config.update(methods=("ridge",), num_tasks=5, model={"pretrained": ""})
     config.data.update(source=str(tmp_path / "rows.npz"), central_crop=False)
     assert spma_jax.run(config, tmp_path / "run")["runs"][0]["metrics"]["a_last"] > 0.7
+
+
+@pytest.mark.parametrize("balanced", [True, False])
+@pytest.mark.parametrize("where", ["dual", "wide", "accelerator"])
+def test_each_way_of_solving_ranpac_gives_the_plain_weights(where, balanced, monkeypatch):
+    def memory(*parts):
+        method, config = Ranpac(width=600, penalty=30, balanced=balanced), {"calibrate": False}
+        model = spma_jax.fit(method, ROWS[parts[0]], LABELS[parts[0]], config=config)
+        for part in parts[1:]:
+            model = model.update(ROWS[part], LABELS[part])
+        return model._loaded.state.memory
+
+    # An update solves the normal equations, whereas few first rows take the dual form.
+    some, others = slice(None, 131, 2), slice(1, 131, 2)
+    expected, solved, solve = memory(some, others), [], wide.solve_with_penalty
+    monkeypatch.setattr(wide, "solve_with_penalty", lambda *a: solved.append(a[0]) or solve(*a))
+    if where != "dual":
+        monkeypatch.setattr(wide, "_LEAST_COLUMNS", 600)
+        is_used = where == "accelerator"
+        monkeypatch.setattr(wide, "_suits_accelerator", lambda a: is_used and a.dtype == "float32")
+    found = memory(slice(131)) if where == "dual" else memory(some, others)
+    assert (len(solved[-1]) < 600, solved[-1].dtype == "float64") == (where == "dual",) * 2
+    rows = (QUERIES @ expected.projection).clip(0)
+    np.testing.assert_allclose(rows @ found.weights.T, rows @ expected.weights.T, atol=0.02)
+    for name in ("covariance", "means") if balanced else ("gram", "sums"):
+        ours, theirs = getattr(found, name), getattr(expected, name)
+        np.testing.assert_allclose(ours, theirs, atol=1e-5 * theirs.max())
+
+
+def test_a_matrix_that_rounding_has_left_indefinite_is_still_solved():
+    found = wide.solve_with_penalty(np.diag(np.float32([3, -2])), 1, np.ones((2, 1)))
+    assert found.ravel().tolist() == [0.25, -1]

@@ -102,7 +102,7 @@ class DomainSequence(Sequence):
             origin = checkpoints.origin_of(first.network.params)
             settings, task = cast(ShiftSettings, protocol.plan.settings), self.task(0)
             notes = {"origin": origin, "calibration": as_json(self._calibration(0, self._teacher))}
-            if hosts.any_of(not (saved and saved.notes == notes)):
+            if hosts.any_of(not (saved and _gist(saved.notes) == _gist(notes))):
                 rng = derive_rng(self.seed, "anchors")
                 stored = StoredExamples.of_domain(
                     task.train, task.rows, settings.anchors.per_class, rng
@@ -154,3 +154,8 @@ class DomainSequence(Sequence):
 def _teacher_suffix(recipe: Recipe) -> str:
     is_own = recipe.digest and recipe.method.overrides("first_phase")  # It may change anything.
     return f"-{recipe.name}" if is_own else recipe.folder_suffix()
+
+
+def _gist(notes: Json) -> tuple[object, bool]:
+    """Returns what tells two saved teachers apart. Their calibrations may round differently."""
+    return notes.get("origin"), bool(notes.get("calibration"))
