@@ -87,5 +87,5 @@ install:
 # By pip, which follows the machine's own settings for where PyTorch's builds come from.
 .venv-torch/.has-torch: $(pins)
 	python3 -m venv --clear .venv-torch
-	.venv-torch/bin/pip install --quiet $$(grep -E '^(torch|torchvision|timm|transformers)==' constraints.txt) numpy pillow
+	.venv-torch/bin/pip install --quiet $$(grep -E '^(torch|torchvision|timm|transformers)==' constraints.txt) numpy pillow scikit-learn
 	@touch $@

@@ -84,7 +84,7 @@ def main() -> None:
         "--torch", default=sys.executable, metavar="PYTHON", help="an interpreter with PyTorch"
     )
     parser.add_argument(
-        "--quick", action="store_true", help="leave out the `:small` runs and the ViTs"
+        "--quick", action="store_true", help="time only the steps and single phases"
     )
     small_runs.add_sources(parser)
     arguments = parser.parse_args()
@@ -109,8 +109,9 @@ def main() -> None:
             if platform == "cpu" and case.epochs and not arguments.quick:
                 small_runs.compare(case.method, arguments.sources, arguments.torch, Path(folder))
     if platform == "cpu" and not arguments.quick:
-        command = [sys.executable, "-m", "benchmarks.pretrained", "--speed", "--torch"]
-        subprocess.run([*command, arguments.torch], check=True)
+        torch = f"--torch={arguments.torch}"
+        for name, *flags in (("pretrained", "--speed", torch), ("photos", torch), ("rows",)):
+            subprocess.run([sys.executable, "-u", "-m", f"benchmarks.{name}", *flags], check=True)
     print(f"step speed over PyTorch: {statistics.geometric_mean(speeds):.2f}")
 
 

@@ -1,6 +1,7 @@
 """What is timed, and how a side of the comparison talks to the driver."""
 
 import json
+import statistics
 import sys
 import time
 from collections.abc import Callable
@@ -58,6 +59,12 @@ def seconds(action: Callable[[], Any]) -> float:
     started = time.perf_counter()
     action()
     return time.perf_counter() - started
+
+
+def in_turn(rounds: int, *actions: Callable[[], Any]) -> list[float]:
+    """Returns each action's median seconds, after a first call that warms it up."""
+    times = [[seconds(action) for action in actions] for _ in range(1 + rounds)]
+    return [statistics.median(own) for own in zip(*times[1:], strict=True)]
 
 
 def peak_bytes() -> int:

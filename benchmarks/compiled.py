@@ -13,6 +13,7 @@ import jax
 import numpy as np
 from jax.experimental import topologies
 
+from benchmarks import vit_phases
 from benchmarks.cases import CASES, Case
 from benchmarks.hlo import kernels_of_a_step
 from benchmarks.phases import CLASSES, SHAPE, Workload, fresh_carry, job_of, noise
@@ -77,6 +78,19 @@ def of_a_bare_resnet(batch_size: int) -> Program:
     return functools.partial(train_steps, job.objective, None), arguments
 
 
+def of_a_vit(method: str) -> Program:
+    objective, arguments = vit_phases.first_dispatch(
+        method, vit_phases.VIT_B, 128, "bfloat16", STEPS_ON_AN_ACCELERATOR
+    )
+    return functools.partial(train_steps, objective, None), arguments
+
+
+def of_extraction() -> Program:
+    images = np.zeros((128, *vit_phases.SHAPE), np.float32)
+    network = vit_phases.extractor(vit_phases.DINOV2_SMALL).network
+    return lambda _, network, images: network.features(images), (None, network, images)
+
+
 def figures(program: Program, deterministic: bool = False) -> list[str]:
     steps, arguments = jax.jit(program[0], donate_argnums=0), program[1]
     gpu = topologies.get_topology_desc(platform="cuda", target_config=H100, topology="1x1x1")
@@ -97,8 +111,8 @@ def figures(program: Program, deterministic: bool = False) -> list[str]:
         f"{moved / 1e9:.2f}",
         f"{sum(kernel.bytes for kernel in kernels if kernel.flops) / 1e9:.2f}",
         f"{compiled.memory_analysis().temp_size_in_bytes / 1e9:.2f}",
-        f"{flops / 1e9:.0f}",
-        f"{1e3 * max(moved / BANDWIDTH, flops / PEAK_FLOPS):.2f}",
+        f"{flops / 1e9:.0f}" if flops else "",
+        f"{1e3 * max(moved / BANDWIDTH, flops / PEAK_FLOPS):.2f}" if flops else "",
         f"{_scattered_values(exported.mlir_module()):,}",
     ]
 
@@ -110,7 +124,9 @@ def _scattered_values(module: str) -> int:
 
 
 def main() -> None:
-    argparse.ArgumentParser("python -m benchmarks.compiled", description=__doc__).parse_args()
+    parser = argparse.ArgumentParser("python -m benchmarks.compiled", description=__doc__)
+    parser.add_argument("words", nargs="*", help="keep only the rows whose names have one of them")
+    words = parser.parse_args().words or [""]
     spma, gatf = CASES["cuda"]
     rows: dict[str, Callable[[], list[str]]] = {
         "`gatf`, 256 images": lambda: figures(of_a_paper(gatf)),
@@ -119,11 +135,15 @@ def main() -> None:
         "`gatf`, max-pool stem, `--deterministic`": lambda: figures(
             of_a_paper(gatf, stem="imagenet"), deterministic=True
         ),
+        "`gatf_lora`, ViT-B, 128 images": lambda: figures(of_a_vit("gatf_lora")),
+        "`slca`, ViT-B, 128 images": lambda: figures(of_a_vit("slca")),
+        "DINOv2-small's features of 128 images, in float32": lambda: figures(of_extraction()),
     }
     print(f"Compiled, not measured: one bfloat16 step for an H100, by JAX {jax.__version__}\n")
     print(f"| {' | '.join(COLUMNS)} |\n{'|---' * len(COLUMNS)}|", flush=True)
     for name, row in rows.items():
-        print(f"| {' | '.join([name, *row()])} |", flush=True)
+        if any(word in name for word in words):
+            print(f"| {' | '.join([name, *row()])} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -21,6 +21,7 @@ DEVICE_TESTS = (
     *("tests/models/test_networks.py", "tests/training/test_dispatch.py"),
     *("tests/maths/test_vectors.py", "tests/maths/test_gatf_vectors.py"),
     *("tests/data/test_trivial_augment.py", "tests/data/test_views.py"),
+    "tests/models/test_attention.py",
 )
 _DESCRIBE = "import jax; print(f'{jax.devices()[0].device_kind}, JAX {jax.__version__}')"
 # What an accelerator chooses for itself, on as little work as will run.
@@ -87,6 +88,8 @@ def check(arguments: argparse.Namespace, folder: Path) -> list[tuple[str, Outcom
             result = small_runs.first_run(folder / method)
             found = f"{result['precision']}: {small_runs.described(method, result['metrics'])}"
         parts.append((f"`{method}` on `{paper.config}`, one seed", outcome, found))
+    vit = run([sys.executable, "-m", "benchmarks.vit_phases", *["--tiny"] * rehearses], deadline)
+    parts.append(("A vision transformer", vit, vit.output))
     if arguments.platform != "tpu":  # The comparison is with PyTorch, on the same device.
         cases = "rehearsal" if rehearses else arguments.platform
         options = [f"--platform={cases}", f"--torch={arguments.torch}"]

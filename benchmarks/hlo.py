@@ -16,8 +16,8 @@ class Kernel(NamedTuple):
 
 
 def kernels_of_a_step(program: str) -> list[Kernel]:
-    """Of one turn of the program's outermost loop."""
-    (body,) = re.findall(r"\bbody=(%[\w.-]+)", _computation(program, "ENTRY"))
+    """Of one turn of the program's outermost loop, or of all of it if it has none."""
+    (body,) = re.findall(r"\bbody=(%[\w.-]+)", _computation(program, "ENTRY")) or ["ENTRY"]
     lines = _computation(program, body).splitlines()
     shapes, kernels = {}, []
     for found in filter(None, map(_INSTRUCTION.match, lines)):

@@ -39,11 +39,11 @@ class _Idle(Trainer):
         return job.start, 0.0
 
 
-def job_of(learner: Learner, task: Task, before: State | None = None) -> Job:
+def job_of(learner: Learner, task: Task, before: State | None = None, weights: Any = None) -> Job:
     """Returns the job with which the learner begins a first task, or the one after `before`."""
     trainer = _Idle(Devices(1), Progress(0))
     if before is None:
-        learner.train_first(trainer, task, None, "timed", "timed")
+        learner.train_first(trainer, task, weights, "timed", "timed")
     else:
         learner.train_later(trainer, before, task, "timed", "timed")
     return trainer.jobs[0]

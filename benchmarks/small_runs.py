@@ -3,17 +3,14 @@
 import argparse
 import dataclasses
 import json
-import multiprocessing
-import os
-import subprocess
 import sys
-import time
 from collections.abc import Sequence
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+
+from benchmarks.launches import launch
 
 
 class Paper(NamedTuple):
@@ -60,14 +57,14 @@ def first_run(workdir: Path) -> dict[str, Any]:
 
 def compare(method: str, sources: Sequence[str], torch_python: str, folder: Path) -> None:
     """`folder` holds the untrained network that the step's comparison left there."""
-    # In a process of its own, since a child's peak memory starts from its parent's.
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        pool.submit(_write_problem, method, source_of(method, sources), folder).result()
+    _write_problem(method, source_of(method, sources), folder)
     # PyTorch's run has no diagnostics, and ours starts with no compiled code.
     fields = {"diagnostics": False} if method == "gatf" else {}
     ours = train_command(method, str(folder / "small.npz"), folder / "run", **fields)
-    spent, peak = _launch(ours, {"JAX_PLATFORMS": "cpu", "XDG_CACHE_HOME": str(folder / "caches")})
-    torch_spent, torch_peak = _launch([torch_python, "-m", "benchmarks.torch_small", str(folder)])
+    spent, peak, _ = launch(
+        ours, {"JAX_PLATFORMS": "cpu", "XDG_CACHE_HOME": str(folder / "caches")}
+    )
+    torch_spent, torch_peak, _ = launch([torch_python, "-m", "benchmarks.torch_small", str(folder)])
     theirs = json.loads((folder / "metrics.json").read_text())
     print(
         f"  {PAPERS[method].config}: {spent:.0f} s against {torch_spent:.0f} s, so "
@@ -98,14 +95,3 @@ def _write_problem(method: str, source: str, folder: Path) -> None:
             images = rng.randint(0, 256, (len(labels), 32, 32, 3), dtype=np.uint8)
         arrays |= {f"x_{name}": images[labels < classes], f"y_{name}": labels[labels < classes]}
     np.savez(folder / "small.npz", **arrays)
-
-
-def _launch(command: list[str], variables: dict[str, str] | None = None) -> tuple[float, float]:
-    """The seconds that it took, and the peak memory of its largest process in GB."""
-    started, environment = time.perf_counter(), os.environ | (variables or {})
-    process = subprocess.Popen(command, stdout=subprocess.DEVNULL, env=environment)
-    _, status, usage = os.wait4(process.pid, 0)
-    process.returncode = os.waitstatus_to_exitcode(status)
-    if process.returncode:
-        sys.exit(f"{' '.join(command)} failed")
-    return time.perf_counter() - started, usage.ru_maxrss * 1024 / 1e9

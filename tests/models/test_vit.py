@@ -10,7 +10,7 @@ import pytest
 from spma_jax.networks.frozen import FrozenBackbone, frozen_in, with_frozen, without_frozen
 from spma_jax.networks.pretrained import load_pretrained
 from spma_jax.networks.pretrained.checkpoint import digest_of
-from spma_jax.networks.vit import ViT, _attention_by_head
+from spma_jax.networks.vit import ViT
 from spma_jax.settings.run import DataSettings, ModelSettings
 from tests import vits
 
@@ -28,13 +28,6 @@ def test_the_checkpoint_decides_the_network_and_its_inputs(layout, tmp_path):
     with jax.default_matmul_precision("highest"):
         features = jax.jit(ViT(model).apply)(variables, IMAGES)
     np.testing.assert_allclose(features, vits.drawn(layout, IMAGES)[1], atol=1e-4)
-
-
-def test_the_cpus_attention_is_that_of_the_accelerators():
-    parts = np.random.RandomState(0).normal(size=(3, 2, 5, 3, 4)).astype(np.float32)
-    with jax.default_matmul_precision("highest"):
-        expected = jax.nn.dot_product_attention(*parts)
-        np.testing.assert_allclose(_attention_by_head(*parts), expected, atol=1e-5)
 
 
 def test_bfloat16_gives_nearly_the_same_float32_features(tmp_path):
