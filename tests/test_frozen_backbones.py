@@ -56,6 +56,25 @@ def update(data, *flags):
     return read_model_file("updated").arrays
 
 
+def test_any_number_of_photos_scores_alike_and_only_predict_uses_the_cache(
+    folder, computed, monkeypatch, capsys
+):
+    monkeypatch.setattr("spma_jax.training.inference._CPU_SHARE", (8, 2**18))
+    run({})
+    model, paths = spma_jax.export("run", "model"), sorted(folder.glob("dark/*/*"))
+    computed.clear()
+    expected = model.classify(paths)
+    for count in (1, 2, 5):  # These take no whole chunk.
+        few = model.classify(paths[:count])
+        np.testing.assert_allclose(few.scores, expected.scores[:count], rtol=1e-3, atol=0.1)
+        np.testing.assert_allclose(few.familiarity, expected.familiarity[:count], atol=1e-4)
+    for _ in range(2):
+        capsys.readouterr()
+        assert cli.main(["predict", "model", "dark"]) == 0
+        labels = [line.split(",")[1] for line in capsys.readouterr().out.splitlines()[1:]]
+        assert (labels, sum(computed)) == (expected.labels.tolist(), 2 * len(paths))
+
+
 @pytest.mark.slow
 def test_features_are_computed_once_for_all_methods_seeds_and_launches(folder, computed):
     first = run({"methods": "lda,ncm", "seeds": "1,2", "num_tasks": 2})

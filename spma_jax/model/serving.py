@@ -30,10 +30,13 @@ class SmallBatches:
         while size * _GROWTH <= count:
             size *= _GROWTH
         if size not in self._by_size:
-            self._by_size[size] = jitted(_assessed, *self._settings)
-        batches = inputs[np.arange(count + -count % size).reshape(-1, size) % count]
-        parts = [self._by_size[size](self._arrays, batch) for batch in batches]
-        scores, familiarity = np.concatenate([np.asarray(part) for part in parts], 1)[:, :count]
+            self._by_size[size] = program = jitted(_assessed, *self._settings)
+            program.values = jax.device_put(program.values)
+        if count % size:
+            inputs = np.resize(inputs, (count + -count % size, *inputs.shape[1:]))
+        program, starts = self._by_size[size], range(0, count, size)
+        parts = [program(self._arrays, inputs[start : start + size]) for start in starts]
+        scores, familiarity = np.concatenate(parts, 1)[:, :count]
         return scores, familiarity
 
 

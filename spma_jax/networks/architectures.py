@@ -10,7 +10,7 @@ import numpy as np
 from flax import struct
 
 from spma_jax._maths.rows import product, unit_rows
-from spma_jax.networks.backbones import Identity, ResNet
+from spma_jax.networks.backbones import Identity, ResNet, RowScale
 from spma_jax.networks.draws import Distribution
 from spma_jax.networks.layers import Dense, Training, folded
 
@@ -137,6 +137,14 @@ def without_backbone(network: Network) -> Network:
     """Returns all that `logits` reads."""
     top = {name: part for name, part in network.params["network"].items() if name != "backbone"}
     return network.replace(params=network.params | {"network": top}, batch_stats={})
+
+
+def row_scale_of(network: Network) -> RowScale | None:
+    """Returns the scale of the rows, if the features are just those."""
+    module = network.architecture.feature_module
+    if module.top or not isinstance(module.backbone, Identity):
+        return None
+    return module.backbone.scale
 
 
 def can_fold(network: Network) -> bool:

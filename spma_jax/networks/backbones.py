@@ -1,6 +1,6 @@
 """The ResNets and the MLP, and the choice among all backbones."""
 
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import flax.linen as nn
 import jax
@@ -13,6 +13,8 @@ from spma_jax.networks.vit import ViT
 from spma_jax.settings.applied_scale import applied_scale
 from spma_jax.settings.run import DataSettings, Settings
 from spma_jax.system.errors import UsageError
+
+Rows = TypeVar("Rows", jax.Array, np.ndarray)
 
 
 class BasicBlock(nn.Module):
@@ -80,7 +82,7 @@ class RowScale(NamedTuple):
         data = applied_scale(settings.data, settings.trains_network)
         return cls(data.row_mean, data.row_std)
 
-    def __call__(self, rows: jax.Array) -> jax.Array:
+    def __call__(self, rows: Rows) -> Rows:
         mean, std = np.array(self, np.float32)
         return (rows - mean) / std if self.mean else rows
 

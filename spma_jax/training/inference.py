@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from spma_jax.data.dataset import Dataset
-from spma_jax.networks.architectures import Network, can_fold, with_folded_norms
+from spma_jax.networks.architectures import Network, can_fold, row_scale_of, with_folded_norms
 from spma_jax.training.devices import Devices
 from spma_jax.training.feed import Feed
 from spma_jax.training.programs import Function, compiled, jitted
@@ -73,6 +73,9 @@ def features_of(
     mirrored: bool = False,
 ) -> np.ndarray:
     """Returns the features that `map_features` would give to its function."""
+    if network and (scale := row_scale_of(network)) is not None:  # It needs no device.
+        inputs = data.inputs if data.is_streamed else np.asarray(data.inputs)
+        return scale(np.array(inputs) if rows is None else np.asarray(inputs[rows]))
     return map_features(_as_they_are, (), None, network, data, rows, seed, mirrored=mirrored)
 
 

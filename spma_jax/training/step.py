@@ -7,20 +7,17 @@ from typing import Any, NamedTuple, cast
 import chex
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 
 from spma_jax.data.dataset import Dataset
 from spma_jax.networks.architectures import Params
 from spma_jax.networks.frozen import with_frozen, without_frozen
 from spma_jax.settings.fields import Section
-from spma_jax.system.trees import Tree
 from spma_jax.training.devices import Devices
 from spma_jax.training.programs import Program, compiled
 from spma_jax.training.task import Step, device_share
 
 Terms = dict[str, jax.Array]  # scalars by name
-_Packed = tuple[jax.Array, list[jax.Array]]
 
 
 class Objective(Section, abc.ABC):
@@ -84,7 +81,7 @@ def train_step(
 
     batch_stats, constants = with_frozen((carry.batch_stats, constants), frozen)
     gradients, terms, batch_stats = objective.gradients(carry.params, batch_stats, constants, step)
-    norm = optax.tree.norm(_with_joined_vectors(gradients))
+    norm = _global_norm(gradients)
     update = optax.with_extra_args_support(objective.optimizer()).update
     extras = {"epoch": at.epoch, "gradient_norm": norm}
     updates, optimizer = update(gradients, carry.optimizer, carry.params, **extras)
@@ -109,42 +106,20 @@ def train_steps(
         carry, terms = step(carry, at=jax.tree.map(lambda field: field[0], positions))
         return carry, jax.tree.map(lambda term: jnp.asarray(term)[None], terms)
 
-    def packed_step(before: _Packed, at: Position) -> tuple[_Packed, Terms]:
-        after, terms = step(unpack(before, carry), at=at)
+    def unless_padding(before: Carry, at: Position) -> tuple[Carry, Terms]:
+        after, terms = step(before, at=at)
         # A loop of fixed length never asks the host whether to go on, and compiles only once.
-        return optax.tree.where(at.batch[0] >= 0, pack(after), before), terms
+        return cast(Carry, optax.tree.where(at.batch[0] >= 0, after, before)), terms
 
-    packed, terms = jax.lax.scan(packed_step, pack(carry), positions)
-    return unpack(packed, carry), terms
+    return jax.lax.scan(unless_padding, carry, positions)
 
 
 def compiled_steps(objective: Objective, devices: Devices) -> Program:
     return compiled(train_steps, devices, objective, donates=True)
 
 
-# cuDNN takes kernels with the output channels first.
-_TO_CUDNN, _FROM_CUDNN = (3, 0, 1, 2), (1, 2, 3, 0)
-
-
-def _is_vector(leaf: jax.Array) -> bool:
-    return leaf.ndim == 1 and leaf.dtype == jnp.float32
-
-
-def _with_joined_vectors(tree: object) -> _Packed:
-    leaves = jax.tree.leaves(tree)
-    vectors = [jnp.zeros(0, jnp.float32), *filter(_is_vector, leaves)]
-    return jnp.concatenate(vectors), [leaf for leaf in leaves if not _is_vector(leaf)]
-
-
-def pack(tree: object) -> _Packed:
-    """Joins the float vectors, and puts kernels in cuDNN's layout, to save a loop's launches."""
-    vectors, others = _with_joined_vectors(tree)
-    return vectors, [a.transpose(_TO_CUDNN) if a.ndim == 4 else a for a in others]
-
-
-def unpack(packed: _Packed, like: Tree) -> Tree:
-    """Returns a packed pytree in the structure of `like`. XLA fuses the slices into their uses."""
-    ends = np.cumsum([leaf.size for leaf in jax.tree.leaves(like) if _is_vector(leaf)], dtype=int)
-    vectors = iter(jnp.split(packed[0], ends[:-1]))
-    others = (a.transpose(_FROM_CUDNN) if a.ndim == 4 else a for a in packed[1])
-    return jax.tree.map(lambda leaf: next(vectors if _is_vector(leaf) else others), like)
+def _global_norm(gradients: Params) -> jax.Array:
+    """Joins the vectors first, since a GPU would launch a kernel for the sum of each."""
+    leaves = jax.tree.leaves(gradients)
+    vectors = jnp.concatenate([jnp.zeros(0, jnp.float32), *(a for a in leaves if a.ndim == 1)])
+    return optax.tree.norm([vectors, *(leaf for leaf in leaves if leaf.ndim != 1)])

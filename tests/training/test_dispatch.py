@@ -14,7 +14,6 @@ import spma_jax
 from spma_jax.data.dataset import Dataset
 from spma_jax.training import dispatch, loop
 from spma_jax.training.dispatch import dispatch_length, dispatches, epoch_batches
-from spma_jax.training.step import pack, unpack
 from spma_jax.training.task import Task
 from tests import tiny
 
@@ -61,14 +60,6 @@ def test_only_an_accelerator_takes_several_steps_unasked(backend, expected, monk
     long = task_of(np.arange(400), epochs=1)
     assert (dispatch_length(long, 0), dispatch_length(long, 7)) == (expected, 7)
     assert dispatch_length(TASK, 7) == TASK.steps_per_epoch
-
-
-def test_packing_joins_the_vectors_and_is_undone():
-    kernel = np.arange(24.0, dtype=np.float32).reshape(1, 2, 3, 4)
-    tree = {"a": kernel[0, 0, 0], "count": np.arange(2), "kernel": kernel, "z": kernel[0, 1, 2]}
-    vectors, others = packed = pack(tree)
-    assert (vectors.shape, [leaf.shape for leaf in others]) == ((8,), [(2,), (4, 1, 2, 3)])
-    chex.assert_trees_all_equal(unpack(packed, tree), tree)
 
 
 def assert_same_run(workdir, other, phases):

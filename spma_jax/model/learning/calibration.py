@@ -106,7 +106,9 @@ class Calibration:
         return float(np.quantile(self.familiarity, 1 - keep, method="weibull"))
 
     def probabilities(self, scores: np.ndarray) -> np.ndarray:
-        return scipy.special.softmax(np.float64(scores) / self.temperature, axis=1)
+        # For a single row, SciPy's softmax would take a quarter of the whole call.
+        odds = np.exp((np.float64(scores) - scores.max(1, keepdims=True)) / self.temperature)
+        return odds / odds.sum(1, keepdims=True)
 
 
 def required(calibration: Calibration | None) -> Calibration:

@@ -14,7 +14,6 @@ from spma_jax.model.learning.state import State
 from spma_jax.networks.architectures import without_backbone
 from spma_jax.system.errors import DivergedError
 from spma_jax.training.inference import map_features
-from spma_jax.training.programs import Function
 
 _SCORES_AT_ONCE = 2**23
 
@@ -44,11 +43,6 @@ def _by_class(traced: Traced, state: State, features: jax.Array, hook: str) -> j
     return jnp.where(state.seen, calls.by_class(traced.method, hook, query, classes), -jnp.inf)
 
 
-def _guesses(traced: Traced, state: State, features: jax.Array) -> tuple[jax.Array, jax.Array]:
-    found = _by_class(traced, state, features, "scores")
-    return found.argmax(1), jnp.isfinite(found).sum(1)
-
-
 class Scorer(NamedTuple):
     """A method with a trained state. Each of its functions takes some rows of the data, or all."""
 
@@ -59,13 +53,18 @@ class Scorer(NamedTuple):
         self, data: Dataset, rows: np.ndarray | None = None
     ) -> tuple[np.ndarray, np.ndarray]:
         """Returns the rows' scores, and how familiar each is as each class."""
-        return self._mapped(assessment, data, rows)
+        network = self.state.network
+        head = self.state.replace(network=without_backbone(network), replay=None)
+        return map_features(assessment, (self.traced,), head, network, data, rows)
 
     def guesses(
         self, data: Dataset, rows: np.ndarray | None = None
     ) -> tuple[np.ndarray, np.ndarray]:
         """Returns each row's best class, and how many of its scores are finite."""
-        return self._mapped(_guesses, data, rows)
+        blocks = self.blocks(np.arange(len(data.inputs)) if rows is None else rows)
+        found = (self.assess(data, block)[0] for block in blocks)
+        best, finite = zip(*((s.argmax(1), np.isfinite(s).sum(1)) for s in found), strict=True)
+        return np.concatenate(best), np.concatenate(finite)
 
     def blocks(self, rows: np.ndarray) -> list[np.ndarray]:
         """Cuts rows into blocks whose scores easily fit in memory."""
@@ -77,13 +76,6 @@ class Scorer(NamedTuple):
         labels = np.asarray(data.labels)
         blocks = self.blocks(rows[even_sample(labels[rows])])
         return joined(*(Calibration.of(*self.assess(data, each), labels[each]) for each in blocks))
-
-    def _mapped(
-        self, function: Function, data: Dataset, rows: np.ndarray | None
-    ) -> tuple[np.ndarray, np.ndarray]:
-        network = self.state.network
-        head = self.state.replace(network=without_backbone(network), replay=None)
-        return map_features(function, (self.traced,), head, network, data, rows)
 
 
 def require_several_classes(guessed: np.ndarray, labels: np.ndarray, title: str) -> None:
