@@ -49,7 +49,7 @@ def anti_collapse_loss(
     centred, _ = centre_rows(rows, mask)
     scaled = centred / jnp.sqrt(jnp.maximum(mask.sum(dtype=rows.dtype) - 1, 1))
     # The R of these rows is G.T up to signs. Forming the covariance would round the jitter away
-    # in float32, and Cholesky would then return NaN for a singular batch.
+    # in float32, and one plain Cholesky factor would then be NaN for a singular batch.
     stacked = jnp.concatenate([scaled, _JITTER**0.5 * jnp.eye(rows.shape[1], dtype=rows.dtype)])
     return -jnp.mean(jnp.minimum(_diagonal_of_r(stacked), beta))
 
