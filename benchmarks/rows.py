@@ -20,6 +20,7 @@ from spma_jax.methods import Lda, Ranpac
 
 # Rows, their width, and classes.
 _SIZES = ((300, 32, 6), (100_000, 384, 100))
+_ROUNDING = 0.03  # Another number of cores can move a seed's accuracy by so much.
 
 
 def made_up(count: int, width: int, classes: int, seed: int = 0) -> tuple[np.ndarray, np.ndarray]:
@@ -91,11 +92,10 @@ def side_by_side() -> None:
         return spent, [run["metrics"]["a_last"] for run in runs]
 
     (alone, expected), (together, found) = digits(1), digits(2)
-    print(
-        f"digits_incremental: {together:.0f} s with --jobs=2 against {alone:.0f} s, so "
-        f"{alone / together:.2f}. "
-        f"a_last differs by up to {np.abs(np.subtract(found, expected)).max():.3f}"
-    )
+    if (gap := np.abs(np.subtract(found, expected)).max()) > _ROUNDING:
+        sys.exit(f"with --jobs=2, a run's a_last differs by {gap:.3f}")
+    times = f"{together:.0f} s with --jobs=2 against {alone:.0f} s, so {alone / together:.2f}"
+    print(f"digits_incremental: {times}. a_last differs by up to {gap:.3f}")
 
 
 def main() -> None:

@@ -23,8 +23,8 @@ def read(path: Path) -> np.ndarray:
     with Image.open(path) as image:
         if "--draft" in sys.argv:
             image.draft(None, (2 * _SIDE, 2 * _SIDE * image.height // image.width))
-        upright = ImageOps.exif_transpose(image).convert("RGB")
-    return np.asarray(ImageOps.pad(upright, (_SIDE, _SIDE), color="grey"))
+        ImageOps.exif_transpose(image, in_place=True)
+        return np.asarray(ImageOps.pad(image, (_SIDE, _SIDE), color="grey").convert("RGB"))
 
 
 @torch.inference_mode()

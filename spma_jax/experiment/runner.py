@@ -181,9 +181,12 @@ def _train_missing(
             experiment.runs(seed, [m for m in methods if plan.recipes[m].settings.stores_features]),
             None,
         )
+    unended = {seed: set(methods) for seed, methods in missing.items()}
     setup, failures = {"devices": launch.devices.size, "precision": settings.precision}, []
     with launch.trainer(folder.path, settings, steps, tell) as trainer, ExitStack() as stack:
         if workers:
+            planned = [(seed, name) for seed, names in plan.runs.items() for name in names]
+            stack.callback(folder.sort_runs, planned)
             ended = stack.enter_context(
                 workers.learning(experiment, missing, trainer.progress, tell)
             )
@@ -201,7 +204,8 @@ def _train_missing(
                 folder.add_run(_naming(seed, name) | setup | entry)
                 trainer.progress.say(f"seed {seed}, {name}: {_headline(entry)}")
                 tell(dict(kind="run", method=name, seed=seed, metrics=entry["metrics"]))
-            if name == missing[seed][-1]:
+            unended[seed].remove(name)
+            if not unended[seed]:
                 checkpoints.delete(shared_networks.folder(folder.path, seed))
     return failures
 

@@ -7,6 +7,7 @@ same plan, and then trains each assignment that it is sent.
 import contextlib
 import functools
 import logging
+import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -16,6 +17,7 @@ from typing import NamedTuple, cast
 
 import jax
 from ml_collections import ConfigDict
+from tqdm import tqdm
 
 from spma_jax.experiment.config.loading import Objects
 from spma_jax.experiment.experiment import PROTOCOLS, Ended, Experiment
@@ -25,6 +27,7 @@ from spma_jax.settings.identity import Identity
 from spma_jax.settings.run import Settings
 from spma_jax.system import hosts, processes
 from spma_jax.system.errors import DivergedError, UsageError
+from spma_jax.system.files import bucket_errors
 from spma_jax.system.interrupts import Interrupts
 from spma_jax.training.devices import Devices
 from spma_jax.training.loop import Trainer
@@ -64,7 +67,7 @@ class Workers(NamedTuple):
         progress: Progress,
         tell: Callback,
     ) -> Iterator[Iterator[Ended]]:
-        """Yields the runs as they end, but in the order of `missing`."""
+        """Yields the runs as they end."""
         plan, waiting = experiment.plan, _assignments(experiment, missing)
         serve = functools.partial(
             _serve, self.load_config, plan.given, plan.identity, experiment.workdir
@@ -74,8 +77,7 @@ class Workers(NamedTuple):
             progress.say(f"Training in {count} processes")
         gpus = jax.local_device_count() if jax.default_backend() == "gpu" else 0
         with processes.children(count, serve, gpus) as idle:
-            schedule = _Schedule(waiting, list(idle), progress, tell)
-            yield (schedule.ended(seed, name) for seed in missing for name in missing[seed])
+            yield _Schedule(waiting, list(idle), progress, tell).runs()
 
 
 def _assignments(experiment: Experiment, missing: Mapping[int, Sequence[str]]) -> list[_Assignment]:
@@ -101,37 +103,35 @@ class _Schedule:
     ) -> None:
         self._waiting, self._idle, self._progress = waiting, idle, progress
         self._busy: dict[Connection, _Assignment] = {}
-        self._ended: dict[tuple[int, str], Ended] = {}
         self._handlers: dict[str, Callable[..., object]] = {
             "log": logger.log,
             "event": tell,
             "steps": self._count,
             "skip": progress.skip,
-            "ended": self._end,
         }
 
-    def ended(self, seed: int, name: str) -> Ended:
-        """Keeps the workers busy until that run has ended."""
-        while (seed, name) not in self._ended:
+    def runs(self) -> Iterator[Ended]:
+        while self._waiting or self._busy:
             while self._idle and (ready := self._next()):
                 self._waiting.remove(ready)
                 self._busy[worker := self._idle.pop()] = ready
                 with contextlib.suppress(ConnectionError):  # Its last message will say why.
                     worker.send(ready)
             for sender in wait(list(self._busy)):
-                self._receive(cast(Connection, sender))
-        return self._ended.pop((seed, name))
+                yield from self._receive(cast(Connection, sender))
 
     def _next(self) -> _Assignment | None:
         untrained = {each.first_folder for each in self._busy.values() if each.is_first_task}
         return next((each for each in self._waiting if each.first_folder not in untrained), None)
 
-    def _receive(self, worker: Connection) -> None:
+    def _receive(self, worker: Connection) -> Iterator[Ended]:
+        """Acts on the worker's next message, and yields any runs that it ends."""
         try:
             kind, *values = worker.recv()
         except (EOFError, ConnectionError):
             raise OSError(
-                "one of the --jobs has died. If memory ran out, repeat the command with fewer."
+                "one of the --jobs has died. If it left no message, memory may have run out: "
+                "repeat the command with fewer."
             ) from None
         if kind == "error":
             raise values[0]
@@ -139,8 +139,9 @@ class _Schedule:
             folder = self._busy[worker].first_folder
             for lost in [each for each in self._waiting if each.first_folder == folder]:
                 self._waiting.remove(lost)
-                for name in lost.methods:
-                    self._end(Ended(lost.seed, name, {}, values[0]))
+                yield from (Ended(lost.seed, name, {}, values[0]) for name in lost.methods)
+        elif kind == "ended":
+            yield values[0]
         elif kind == "idle":
             del self._busy[worker]
             self._idle.append(worker)
@@ -150,9 +151,6 @@ class _Schedule:
     def _count(self, title: str, steps: int, ends_phase: bool) -> None:
         self._progress.start_phase("", title)
         self._progress.advance(steps, ends_phase=ends_phase)
-
-    def _end(self, run: Ended) -> None:
-        self._ended[run.seed, run.name] = run
 
 
 def _serve(
@@ -168,6 +166,7 @@ def _serve(
         with contextlib.suppress(ConnectionError):  # The launch has ended, and SIGTERM follows.
             launcher.send(message)
 
+    tqdm.set_lock(threading.RLock())  # Its usual one would be reported as leaked after a signal.
     library, interrupts = logging.getLogger("spma_jax"), Interrupts()
     library.propagate, library.handlers = False, [logging.NullHandler()]
     try:
@@ -182,7 +181,7 @@ def _serve(
         recorder = functools.partial(Checkpointing, workdir, plan.settings, interrupts, tell)
         length = plan.settings.steps_per_dispatch
         trainer = Trainer(Devices.all(), _RelayedProgress(send), recorder, length)
-        with interrupts.installed(), advice_on_memory():
+        with interrupts.installed(), advice_on_memory(), bucket_errors():
             while True:
                 _train(experiment, trainer, interrupts, launcher.recv(), send)
                 send("idle")

@@ -9,7 +9,6 @@ from spma_jax._maths.sharding import on_any_mesh, whole_batch
 from spma_jax.transport import AffineMap
 
 _JITTER = 1e-6
-_CHOLESKY_PASSES = 3
 
 
 @on_any_mesh
@@ -136,12 +135,17 @@ def _diagonal_of_r(matrix: jax.Array) -> jax.Array:
 
     Householder's QR takes the columns one by one, and a GPU's whole step would wait for it.
     """
-    columns, solve = matrix.shape[1], jax.lax.linalg.triangular_solve
-    shift = 4 * columns * jnp.finfo(matrix.dtype).eps  # above the rounding of a Gram matrix
-    scales = jnp.ones(columns, matrix.dtype)
-    for _ in range(_CHOLESKY_PASSES):
-        # Any triangular factor only scales diag(R), so none needs a gradient.
-        gram = jax.lax.stop_gradient(product(matrix.T, matrix))
-        factor = jnp.linalg.cholesky(gram + shift * jnp.diag(gram.diagonal()), upper=True)
-        matrix, scales = solve(factor, matrix), scales * factor.diagonal()
-    return scales * jnp.linalg.norm(matrix, axis=0)  # The columns are orthogonal by now.
+    shift = 4 * matrix.shape[1] * jnp.finfo(matrix.dtype).eps  # above a Gram matrix's rounding
+
+    def triangle(matrix: jax.Array) -> jax.Array:
+        gram = product(matrix.T, matrix)
+        shrunk = (1 - shift) * gram + shift * jnp.diag(gram.diagonal())
+        return jnp.linalg.cholesky(shrunk, upper=True)
+
+    # Dividing by any fixed triangle only scales diag(R), and leaves the columns more orthogonal.
+    scales = jax.lax.stop_gradient(jnp.abs(matrix).max(0))
+    matrix /= scales
+    for _ in range(2):
+        factor = triangle(jax.lax.stop_gradient(matrix))
+        matrix, scales = jax.lax.linalg.triangular_solve(factor, matrix), scales * factor.diagonal()
+    return scales * triangle(matrix).diagonal()

@@ -62,29 +62,47 @@ class Ridge(ClosedForm[Regression]):
     def end_task(self, task: CurrentTask[Regression]) -> Regression:
         memory, (classes, dim) = task.memory, task.memory.weights.shape
         size = min(_MOST_ROWS, _MOST_VALUES // max(dim, classes))
-        drawn, sample, start = task.rng.permutation(len(task.labels))[:size], [], 0
-        is_dual = not task.old_classes.any() and len(task.labels) <= min(size, dim // 4 - classes)
+        drawn = task.rng.permutation(len(task.labels))[:size]
+        if not task.old_classes.any() and len(task.labels) <= min(size, dim // 4 - classes):
+            return self._from_few_rows(task, drawn)
+        sample, start = [], 0
         for features, labels in task.chunks(dim):
             rows = _through_layer(features, memory.projection)
-            if task.is_built_on or not is_dual:
-                memory = self._with_rows(memory, rows, labels)
+            memory = self._with_rows(memory, rows, labels)
             sample.append(rows[np.isin(start + np.arange(len(rows)), drawn)])
             start += len(rows)
-        rows, labels = np.concatenate(sample)[np.argsort(np.argsort(drawn))], task.labels[drawn]
-        if is_dual:  # A first few rows give the weights from their own, small Gram matrix.
-            memory, basis, sides = self._as_least_squares(task.memory, memory, rows, labels)
-            gram = basis @ basis.T
-        else:
-            gram, sides = self._normal_equations(memory)
-        # A smaller penalty would drown in the rounding of the stored sums.
-        least = (
-            np.finfo(np.float32).eps * scipy.linalg.norm(gram.ravel(), check_finite=False) or 1.0
-        )
-        penalty = self.settings.penalty or _chosen_penalty(task, rows, labels, least)
+        rows = np.concatenate(sample)[np.argsort(np.argsort(drawn))]
+        gram, sides = self._normal_equations(memory)
+        memory = memory._replace(penalty=self._penalty(task, gram, rows, task.labels[drawn]))
         if not task.is_scored:
-            return memory._replace(penalty=penalty)
-        weights = wide.solve_with_penalty(gram, max(penalty, least), sides).T
-        return memory._replace(penalty=penalty, weights=weights @ basis if is_dual else weights)
+            return memory
+        return memory._replace(weights=wide.solve_with_penalty(gram, memory.penalty, sides).T)
+
+    def _from_few_rows(self, task: CurrentTask[Regression], order: np.ndarray) -> Regression:
+        """Ends a first task by the dual form, whose Gram matrix has a row for each example."""
+        memory, classes, labels = task.memory, len(task.new_classes), task.labels[order]
+        rows = basis = _through_layer(task.features(rows=order), memory.projection)
+        targets = labels[:, None] == np.arange(classes)
+        if self.settings.balanced:
+            means, counts, within = deviations(memory.classes, rows, labels)
+            memory = memory._replace(means=means, counts=counts)
+            of_classes, own = _class_rows(memory.classes)
+            basis = np.concatenate([within, of_classes])
+            targets = np.concatenate([np.zeros((len(within), classes)), np.diag(own)])
+        if task.is_built_on:
+            memory = self._with_rows(task.memory, rows, labels)
+        basis = basis.astype(np.float64)
+        penalty = self._penalty(task, gram := basis @ basis.T, rows, labels)
+        weights = wide.solve_with_penalty(gram, penalty, targets).T @ basis
+        return memory._replace(penalty=penalty, weights=weights)
+
+    def _penalty(
+        self, task: CurrentTask, gram: np.ndarray, rows: np.ndarray, labels: np.ndarray
+    ) -> float:
+        # A smaller penalty would drown in the rounding of the stored sums.
+        norm = scipy.linalg.norm(gram.ravel(), check_finite=False)
+        least = np.finfo(np.float32).eps * norm or 1.0
+        return max(self.settings.penalty or _chosen_penalty(task, rows, labels, least), least)
 
     def scores(self, query: Query[Regression]) -> jax.Array:
         return product(_regressors(query), query.memory.weights.T)
@@ -121,19 +139,6 @@ class Ridge(ClosedForm[Regression]):
         gram = wide.product(rows.T, rows)
         gram += rows.dtype.type(memory.counts.sum()) * memory.covariance
         return gram, rows.T * targets
-
-    def _as_least_squares(
-        self, blank: Regression, memory: Regression, rows: np.ndarray, labels: np.ndarray
-    ) -> tuple[Regression, np.ndarray, np.ndarray]:
-        """Returns the memory of a first task, and rows and targets of the same normal equations."""
-        classes = len(memory.weights)
-        if not self.settings.balanced:
-            return memory, rows.astype(np.float64), labels[:, None] == np.arange(classes)
-        means, counts, within = deviations(blank.classes, rows, labels)
-        memory = memory._replace(means=means, counts=counts)
-        of_classes, targets = _class_rows(memory.classes)
-        targets = np.concatenate([np.zeros((len(within), classes)), np.diag(targets)])
-        return memory, np.concatenate([within, of_classes]), targets
 
 
 class Ranpac(Ridge):

@@ -4,7 +4,7 @@ import contextlib
 import logging
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from spma_jax.settings.identity import Identity, differences
 from spma_jax.settings.run import Sweep, join_variant
@@ -115,6 +115,16 @@ class Workdir:
             self._write_results(results["runs"], failed)
 
         hosts.from_leader(write)
+
+    def sort_runs(self, order: Sequence[tuple[int, str]]) -> None:
+        """Puts the runs and failures of those seeds and methods last, and in that order."""
+        places, results = {key: place for place, key in enumerate(order)}, self.read_results()
+        runs, failed = (
+            sorted(results.get(kind, []), key=lambda run: places.get(run_key(run), -1))
+            for kind in ("runs", "failed")
+        )
+        if (runs, failed) != (results["runs"], results.get("failed", [])):
+            self._write_results(runs, failed)
 
     def _write_results(self, runs: list[Json], failed: list[Json]) -> None:
         write_json(self._results_path, {"runs": runs, "failed": failed})

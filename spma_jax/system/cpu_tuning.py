@@ -35,7 +35,7 @@ def return_freed_memory() -> None:
 
 
 def one_blas_thread() -> AbstractContextManager[object]:
-    """Limits BLAS to one thread. Otherwise its threads spin for 0.1 s after a small factorisation."""
+    """Limits BLAS to one thread. Otherwise its threads spin for 0.1 s after each small solve."""
     import scipy.linalg  # noqa: F401  Only a library that is loaded can be limited.
     import threadpoolctl  # The benchmark's PyTorch side uses this file without it.
 

@@ -31,8 +31,13 @@ def children(count: int, serve: Serve, gpus: int) -> Iterator[list[Connection]]:
         for process, connection in zip(processes, connections, strict=True):
             process.terminate()
             connection.close()
-        for process in processes:
-            process.join()
+        try:
+            for process in processes:
+                process.join()
+        finally:  # After a second signal, none may write on while its parent frees the locks.
+            for process in processes:
+                process.kill()
+                process.join()
 
 
 @contextlib.contextmanager

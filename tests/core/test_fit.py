@@ -7,6 +7,7 @@ import os
 import pickle
 import sys
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -320,3 +321,12 @@ def test_an_update_to_a_file_is_not_taken_for_one_by_another_optimizer(tmp_path)
         model.update(*rows([3, 4]), optimizer=optax.sgd(0.01), output=tmp_path / "new")
     with pytest.raises(ValueError, match="the optimizer was"):
         model.update(*rows([3, 4]), optimizer=optax.sgd(0.02), output=tmp_path / "new")
+
+
+def test_a_model_with_bfloat16_weights_is_saved_and_opened(tmp_path):
+    x, y = np.float32(np.random.RandomState(0).normal(size=(12, 3))), np.arange(12) % 2
+    backbone = nn.Dense(4, param_dtype="bfloat16")
+    model = spma_jax.fit(spma_jax.methods.Lda(), x, y, backbone=backbone)
+    model.save(tmp_path / "model")
+    opened = spma_jax.load_model(tmp_path / "model", backbone=backbone)
+    np.testing.assert_array_equal(opened.predict(x), model.predict(x))

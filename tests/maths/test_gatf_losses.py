@@ -2,6 +2,7 @@
 
 import chex
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from absl.testing import parameterized
@@ -77,3 +78,15 @@ def test_works_under_vmap_and_in_float64(name):
 def test_anti_collapse_is_accurate_far_from_the_origin_and_reads_beta():
     assert_close(losses.anti_collapse_loss(NEW + 4096), dense_anti_collapse(NEW, None))
     assert_close(losses.anti_collapse_loss(NEW, beta=0.01), -0.01)
+
+
+def test_anti_collapse_has_the_second_derivatives_of_its_formula_and_no_overflow():
+    rows = np.random.RandomState(0).normal(0, 0.5, (8, 3)).astype(np.float32)
+
+    def formula(rows):
+        return -jnp.linalg.cholesky(jnp.cov(rows.T) + 1e-6 * jnp.eye(3)).diagonal().mean()
+
+    with jax.default_matmul_precision("highest"):
+        found, expected = (jax.hessian(f)(rows) for f in (losses.anti_collapse_loss, formula))
+    np.testing.assert_allclose(found, expected, atol=1e-4)
+    assert losses.anti_collapse_loss(1e25 * rows) == -1

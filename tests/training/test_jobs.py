@@ -77,6 +77,7 @@ def test_workers_end_with_their_launch_and_save_their_work_if_they_can(number, t
         launch.send_signal(number)
         said = launch.stderr.read()  # It ends only once every worker has.
     assert "Traceback" not in said
+    assert "Warning" not in said
     with locks.held(tmp_path / ".lock"):
         steps = [getattr(tiny.saved(tmp_path, f"seed{s}/teacher"), "step", 0) for s in (7, 8)]
     assert (launch.returncode, all(steps)) == (

@@ -59,12 +59,14 @@ def cross_validated(
     untrained = Trained(Snapshot(network.params, network.batch_stats, None))
     parts: dict[int, list[Scored]] = {index: [] for index in scored_after}
     for fold in range(max(folds.max() for _, folds in tasks) + 1):
-        model = before
+        model, teach = before, [(folds != fold).any() for _, folds in tasks]
         for index, (task, folds) in enumerate(tasks):
             if len(rows := task.rows[folds != fold]):
-                # A later task may have no row outside this fold, and is then scored by this model.
-                is_built_on = any((later != fold).any() for _, later in tasks[index + 1 :])
-                is_scored = index in parts or not all((f != fold).any() for _, f in tasks[index:])
+                # This model is also scored after any later task that teaches it nothing.
+                is_scored, is_built_on = (
+                    index in parts or not all(teach[index:]),
+                    any(teach[index + 1 :]),
+                )
                 model, _ = learner.finish(
                     untrained,
                     model,
