@@ -12,8 +12,6 @@ from spma_jax.method.calls import Traced
 from spma_jax.model.learning import scoring
 from spma_jax.training.programs import Program, jitted
 
-_GROWTH = 4  # from one compiled batch size to the next
-
 
 class SmallBatches:
     """A scorer, behind any `frozen` backbone whose features it takes."""
@@ -26,17 +24,13 @@ class SmallBatches:
 
     def assess(self, inputs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Returns what `Scorer.assess` does, for stored inputs."""
-        size, count = 1, len(inputs)
-        while size * _GROWTH <= count:
-            size *= _GROWTH
+        count = len(inputs)
+        size = 2 ** (count - 1).bit_length()  # so that few sizes are ever compiled
         if size not in self._by_size:
             self._by_size[size] = program = jitted(_assessed, *self._settings)
             program.values = jax.device_put(program.values)
-        if count % size:
-            inputs = np.resize(inputs, (count + -count % size, *inputs.shape[1:]))
-        program, starts = self._by_size[size], range(0, count, size)
-        parts = [program(self._arrays, inputs[start : start + size]) for start in starts]
-        scores, familiarity = np.concatenate(parts, 1)[:, :count]
+        padded = inputs if count == size else np.resize(inputs, (size, *inputs.shape[1:]))
+        scores, familiarity = np.array(self._by_size[size](self._arrays, padded))[:, :count]
         return scores, familiarity
 
 

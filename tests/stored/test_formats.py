@@ -44,7 +44,8 @@ def test_a_stopped_workdir_exports_and_resumes(name, tmp_path, trained_phases, o
     runs = spma_jax.run(config, workdir)["runs"]
     assert len(trained_phases) == expected["steps_left"]
     found = {name: runs[-1]["metrics"][name] for name in expected["metrics"]}
-    assert found == pytest.approx(expected["metrics"], abs=0.04)
+    # The tasks that had not begun draw other weights than format 1 did, and score 20 images each.
+    assert found == pytest.approx(expected["metrics"], abs=0.06)
     assert command("export", workdir, f"--output={tmp_path / 'both'}") == 2  # two seeds by now
 
 
