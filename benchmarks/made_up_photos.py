@@ -7,7 +7,7 @@ from PIL import Image
 from sklearn.datasets import load_sample_images
 
 TWELVE_MEGAPIXELS = (4000, 3000)
-_CLASSES, _GRAIN = 6, 4  # Without a sensor's grain, a large JPEG would be too quick to decode.
+_CLASSES, _GRAIN = 6, 7  # Without a sensor's grain, a large JPEG would be too quick to decode.
 
 
 def write_photos(folder: Path, count: int, size: tuple[int, int], seed: int) -> list[Path]:

@@ -10,6 +10,7 @@ import json
 import os
 import re
 import tempfile
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,7 @@ from spma_jax.system import files
 from spma_jax.system.errors import DamagedError
 
 _DRAFTS = ".drafts"
+_SECONDS_TO_SETTLE = 0.5
 # Errors of the system that damage can cause. Others, such as a denied read, say nothing of it.
 _SIGNS_OF_DAMAGE = (errno.ENOENT, errno.EISDIR, errno.ENOTDIR)
 
@@ -84,6 +86,9 @@ def _drafts(folder: Path) -> Iterator[Path]:
     drafts.mkdir(parents=True)
     try:
         yield drafts
+    except (OSError, ValueError):
+        time.sleep(_SECONDS_TO_SETTLE)  # TensorStore's other writes go on, and make folders anew.
+        raise
     finally:
         with contextlib.suppress(OSError):
             files.remove(drafts)

@@ -129,7 +129,7 @@ def test_classes_of_one_image_in_tasks_smaller_than_a_batch(tmp_path, trained_ph
     ("form", "numbers"), [("shared", 4 * 4), ("diagonal", 6 * 4), ("low_rank", 6 * 4 * 3)]
 )
 def test_a_compact_covariance_is_what_is_stored_and_goes_through_an_update(form, numbers, tmp_path):
-    changes = {"classifier.covariance": form, "num_tasks": 2}
+    changes = {"classifier.covariance": form, "num_tasks": 2, "epochs": 20}
     changes |= {"classifier.rank": 2} if form == "low_rank" else {}
     (run,) = spma_jax.run(tiny.digits(changes), tmp_path / "run")["runs"]
     assert run["stored_bytes"] == 4 * (numbers + 6 * 4 + 6)
