@@ -16,7 +16,11 @@ from benchmarks.phases import Workload
 from spma_jax.data.dataset import Dataset
 from spma_jax.method import ReplayStep
 from spma_jax.model.learning.recording import Checkpointing
-from spma_jax.system.cpu_tuning import one_blas_thread, return_freed_memory
+from spma_jax.system.cpu_tuning import (
+    dispatch_on_calling_thread,
+    one_blas_thread,
+    return_freed_memory,
+)
 from spma_jax.system.interrupts import Interrupts
 from spma_jax.system.trees import named_arrays
 from spma_jax.training.devices import Devices
@@ -59,6 +63,7 @@ def whole_run(phase: Workload) -> None:
 
 def main(case: Case, folder: Path) -> None:
     jax.config.update("jax_enable_compilation_cache", False)
+    dispatch_on_calling_thread()  # as the command does
     phase = Workload(case)
     return_freed_memory()
     started = time.perf_counter()

@@ -19,7 +19,7 @@ from spma_jax.data.readers.photos import Framing
 from spma_jax.model.recipes.defaults import defaults
 from spma_jax.networks.pretrained import load_pretrained
 from spma_jax.settings.run import DataSettings, ModelSettings
-from spma_jax.system.cpu_tuning import keep_freed_memory
+from spma_jax.system.cpu_tuning import dispatch_on_calling_thread, keep_freed_memory
 from spma_jax.training.extraction import Extractor
 
 TOLERANCE = 1e-4
@@ -91,6 +91,7 @@ def main() -> None:
     parser.add_argument("--speed", action="store_true", help="time them, on a CPU")
     arguments = parser.parse_args()
     keep_freed_memory()
+    dispatch_on_calling_thread()
     if arguments.speed:
         for entry in arguments.names or TIMED:
             compare_speed(entry, arguments.torch)

@@ -10,7 +10,7 @@ import jax
 
 from benchmarks.cases import CASES, seconds
 from benchmarks.phases import Workload
-from spma_jax.system.cpu_tuning import keep_freed_memory
+from spma_jax.system.cpu_tuning import dispatch_on_calling_thread, keep_freed_memory
 
 STEPS = 3
 # The first pattern that matches an operation's name and its JAX primitive decides.
@@ -43,6 +43,7 @@ def shares(phase: Workload) -> dict[str, float]:
 
 def main() -> None:
     keep_freed_memory()
+    dispatch_on_calling_thread()
     # On more cores, an operation's event ends once its work is handed to the threads.
     os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
     jax.config.update("jax_platforms", "cpu")

@@ -26,7 +26,7 @@ _ROUNDING = 0.03  # Another number of cores can move a seed's accuracy by so muc
 def made_up(count: int, width: int, classes: int, seed: int = 0) -> tuple[np.ndarray, np.ndarray]:
     labels, centres = np.arange(count) % classes, np.random.RandomState(0).randn(classes, width)
     noise = np.random.default_rng(seed).standard_normal((count, width), np.float32)
-    return np.float32(0.5 + 6 * width**-0.5 * centres)[labels] + noise, labels
+    return (0.5 + 6 * width**-0.5 * centres).astype(np.float32)[labels] + noise, labels
 
 
 def one_row() -> None:

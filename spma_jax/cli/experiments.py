@@ -14,6 +14,7 @@ from spma_jax.cli.shared import EXIT_USAGE, Integer, LocalPath, Overrides, loadi
 from spma_jax.experiment.report.formats import markdown_text
 from spma_jax.experiment.report.saving import PAGE, require_page_writable
 from spma_jax.system import caches
+from spma_jax.system.cpu_tuning import dispatch_on_calling_thread
 from spma_jax.system.errors import UsageError, unknown
 from spma_jax.system.files import location
 from spma_jax.system.outputs import require_writable, write_output
@@ -129,6 +130,7 @@ def _with_overrides(config: str, flags: Mapping[str, str]) -> tuple["ConfigDict"
 
 def _in_a_worker(config: str, flags: Mapping[str, str]) -> "ConfigDict":
     set_up_process("train", {})
+    dispatch_on_calling_thread()
     return _with_overrides(config, flags)[0]
 
 

@@ -10,6 +10,7 @@ from typing import Annotated
 
 from cyclopts import Parameter, Token
 
+from spma_jax.system.cpu_tuning import dispatch_on_calling_thread
 from spma_jax.system.files import writing
 from spma_jax.system.interrupts import Interrupts
 from spma_jax.system.messages import as_text
@@ -52,7 +53,7 @@ def say(message: str) -> None:
 
 @contextlib.contextmanager
 def loading_jax() -> Iterator[None]:
-    """Defers interrupts while JAX is imported, since the import can swallow them."""
+    """Wraps a command's imports of JAX, which could swallow an interrupt, and then sets it up."""
     interrupts, is_first = Interrupts(), "jax" not in sys.modules
     with interrupts.installed(), interrupts.deferred():
         # Modules last until the exit, so searching them for garbage would only slow the command.
@@ -63,3 +64,5 @@ def loading_jax() -> Iterator[None]:
             if is_first:
                 gc.freeze()
             gc.enable()
+        if is_first:
+            dispatch_on_calling_thread()

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import cast
+from typing import Literal, cast
 
 import flax.linen as nn
 import jax
@@ -156,8 +156,18 @@ def _attention(query: jax.Array, key: jax.Array, value: jax.Array) -> jax.Array:
     )
     if not (suits_cudnn and is_ampere_or_later(jax.local_devices()[0])):
         return _attention_by_head(query, key, value)
-    fused = functools.partial(jax.nn.dot_product_attention, implementation="cudnn")
+    fused = functools.partial(_fused_attention, "cudnn")
     return jax.lax.platform_dependent(query, key, value, cuda=fused, default=_attention_by_head)
+
+
+def _fused_attention(implementation: Literal["cudnn", "xla"], *parts: jax.Array) -> jax.Array:
+    """Masks a padding token, since JAX gives cuDNN's gradient only an even number of them."""
+    count, tokens, *_ = parts[0].shape
+    query, key, value = (jnp.pad(part, ((0, 0), (0, tokens % 2), (0, 0), (0, 0))) for part in parts)
+    lengths = jnp.full(count, tokens, jnp.int32)
+    return jax.nn.dot_product_attention(
+        query, key, value, key_value_seq_lengths=lengths, implementation=implementation
+    )[:, :tokens]
 
 
 def _attention_by_head(query: jax.Array, key: jax.Array, value: jax.Array) -> jax.Array:

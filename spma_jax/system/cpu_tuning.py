@@ -6,7 +6,7 @@ import platform
 import sys
 from contextlib import AbstractContextManager
 
-_M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 
 def usable_cores() -> int:
@@ -18,14 +18,20 @@ def keep_freed_memory() -> None:
     """Makes glibc reuse freed memory. It affects the whole process, so only the CLI calls it.
 
     XLA allocates each step's scratch space anew. By default glibc maps and unmaps so large a
-    block every time, and each step pays again to fault its pages in. Call this before JAX
-    starts its threads, since only the main arena can grow without mapping.
+    block every time, and each step pays again to fault its pages in. It needs
+    `dispatch_on_calling_thread`, since only the main thread's arena can grow without mapping.
     """
     if platform.libc_ver()[0] == "glibc":
         mallopt = ctypes.CDLL(None).mallopt
-        mallopt(_M_ARENA_MAX, 1)
         mallopt(_M_MMAP_MAX, 0)
         mallopt(_M_TRIM_THRESHOLD, -1)
+
+
+def dispatch_on_calling_thread() -> None:
+    """Makes the CPU start each program on its caller's thread. Call it before JAX's first use."""
+    import jax  # The benchmark's PyTorch side uses this file without it.
+
+    jax.config.update("jax_cpu_enable_async_dispatch", False)
 
 
 def return_freed_memory() -> None:
@@ -37,6 +43,6 @@ def return_freed_memory() -> None:
 def one_blas_thread() -> AbstractContextManager[object]:
     """Limits BLAS to one thread. Otherwise its threads spin for 0.1 s after each small solve."""
     import scipy.linalg  # noqa: F401  Only a library that is loaded can be limited.
-    import threadpoolctl  # The benchmark's PyTorch side uses this file without it.
+    import threadpoolctl
 
     return threadpoolctl.threadpool_limits(1, user_api="blas")

@@ -28,6 +28,13 @@ def test_attention_and_its_gradients_are_jaxs(queries, dtype, tolerance):
     chex.assert_trees_all_close(found, expected, atol=tolerance)
 
 
+def test_the_token_that_pads_for_cudnn_changes_nothing():
+    parts = np.random.RandomState(0).normal(size=(3, 2, 5, 3, 8)).astype(np.float32)
+    with jax.default_matmul_precision("highest"):
+        found, expected = vit._fused_attention("xla", *parts), vit._attention_by_head(*parts)
+    np.testing.assert_allclose(found, expected, atol=1e-5)
+
+
 def test_a_large_batch_recomputes_its_blocks_for_the_same_gradients(monkeypatch):
     module = vit.ViT(ModelSettings(width=8, heads=2, depth=3, patch_size=2, trainable="adapter"))
     images, key = np.random.RandomState(0).rand(4, 8, 8, 3).astype("f"), jax.random.key(0)
