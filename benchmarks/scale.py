@@ -22,7 +22,7 @@ from spma_jax.model.learning import scoring
 from spma_jax.model.learning.learner import Learner
 from spma_jax.model.recipes.defaults import defaults
 from spma_jax.model.recipes.recipe import resolve
-from spma_jax.system.cpu_tuning import keep_freed_memory
+from spma_jax.system.cpu_tuning import dispatch_on_calling_thread, keep_freed_memory
 from spma_jax.training.task import Task
 
 _TEST_IMAGES = 10_000
@@ -74,6 +74,7 @@ MEASUREMENTS: dict[str, Callable[[Path], float]] = {
 
 def measure(name: str) -> str:
     keep_freed_memory()
+    dispatch_on_calling_thread()
     logging.getLogger("absl").setLevel(logging.ERROR)
     with tempfile.TemporaryDirectory() as folder:
         spent = MEASUREMENTS[name](Path(folder))
