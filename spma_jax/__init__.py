@@ -4,11 +4,12 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from spma_jax import charts, gaussians, losses, methods, metrics, transport
+    from spma_jax import charts, gaussians, heads, losses, methods, metrics, transport
     from spma_jax.experiment.config.loading import get_config
     from spma_jax.experiment.export import export
     from spma_jax.experiment.runner import run
     from spma_jax.method import Method, MethodSettings
+    from spma_jax.model.estimator import ContinualClassifier
     from spma_jax.model.fitting import fit
     from spma_jax.model.model import Model, load_model
 
@@ -16,6 +17,7 @@ __version__ = "0.1.0"
 
 # All is loaded on first use: the maths needs no training stack, and the command starts before JAX.
 _LAZY = {
+    "ContinualClassifier": "spma_jax.model.estimator",
     "Method": "spma_jax.method",
     "MethodSettings": "spma_jax.method",
     "Model": "spma_jax.model.model",
@@ -26,7 +28,8 @@ _LAZY = {
     "run": "spma_jax.experiment.runner",
 }
 __all__ = ["Method", "MethodSettings", "Model", "export", "fit", "get_config", "load_model", "run"]
-__all__ += ["charts", "gaussians", "losses", "methods", "metrics", "transport"]
+__all__ += ["ContinualClassifier"]
+__all__ += ["charts", "gaussians", "heads", "losses", "methods", "metrics", "transport"]
 
 
 def __getattr__(name: str) -> Any:

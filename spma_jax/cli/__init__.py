@@ -7,14 +7,18 @@ from inspect import BoundArguments
 from cyclopts import App, CycloptsError, Parameter
 
 import spma_jax
-from spma_jax.cli import experiments, models
+from spma_jax.cli import answers, experiments, models
 from spma_jax.cli.process import set_up_process
 from spma_jax.cli.shared import EXIT_DIVERGED, EXIT_INTERRUPTED, EXIT_USAGE, say
 from spma_jax.system import messages
 from spma_jax.system.errors import DivergedError, UsageError
 from spma_jax.system.files import bucket_errors
 
-_COMMANDS: Sequence[Callable[..., None]] = (*experiments.COMMANDS, *models.COMMANDS)
+_COMMANDS: Sequence[Callable[..., None]] = (
+    *experiments.COMMANDS,
+    *models.COMMANDS,
+    *answers.COMMANDS,
+)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

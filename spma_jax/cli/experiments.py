@@ -43,6 +43,7 @@ def check(
     """
     with loading_jax():
         from spma_jax.data import overview
+        from spma_jax.data.readers.text_tables import holds_texts
         from spma_jax.data.sources import read_images
         from spma_jax.settings.fields import Text, changed
         from spma_jax.settings.run import DataSettings
@@ -50,7 +51,8 @@ def check(
     # Copies stay in the test set, so that they can be named.
     settings = DataSettings(source=source, labels=labels, group_equal=False)
     settings = changed(settings, {"pixel_range": Text(pixel_range)}, "data.")
-    domain = read_images(settings, stem="imagenet")
+    has_texts = holds_texts(Path(os.path.expanduser(source)))
+    domain = read_images(settings, "imagenet", overview.text_digests if has_texts else None)
     groups = overview.duplicates(domain)
     lines = [overview.understood(domain, None), f"Equal across classes or splits: {len(groups)}"]
     lines += [f"  {' = '.join(group)}" for group in groups]

@@ -1,46 +1,20 @@
-"""The commands that write or use a model file."""
+"""The commands that write a model file."""
 
-import io
-import json
+import functools
 from collections.abc import Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
 from cyclopts import Parameter
 
+from spma_jax.cli.model_flags import ModelFlags, Source
 from spma_jax.cli.shared import Integer, LocalPath, Overrides, loading_jax, say, show
-from spma_jax.experiment.report.formats import csv_text, markdown_text
-from spma_jax.system.errors import UsageError
-from spma_jax.system.outputs import require_writable, write_output
+from spma_jax.experiment.report.formats import markdown_text
+from spma_jax.system.files import require_new
 
 if TYPE_CHECKING:
-    from spma_jax.model.loaded import Loaded
     from spma_jax.storage.model_file import ModelFile
-
-Source = Annotated[str, Parameter(metavar="SOURCE", help="As for data.source.")]
-
-
-@Parameter(name="*")
-@dataclass(frozen=True)
-class ModelFlags:
-    """Names a model file, and any code of the user's that it needs.
-
-    Attributes:
-      factory: FILE.py:FUNCTION, for a backbone of your own.
-      method: FILE.py:NAME, for a method of your own.
-    """
-
-    model: str
-    _: KW_ONLY
-    factory: str | None = None
-    method: str | None = None
-
-    def load(self) -> "Loaded":
-        from spma_jax.model.loaded import Loaded
-        from spma_jax.storage.model_file import read_model_file
-
-        return Loaded.open(read_model_file(self.model), self.factory, self.method)
 
 
 def export(
@@ -70,42 +44,6 @@ def export(
     _describe(model, output)
 
 
-def predict(
-    model: ModelFlags,
-    images: list[str],
-    *,
-    output: LocalPath | None = None,
-    top: Integer | None = None,
-    reject: bool = False,
-) -> None:
-    """Classify images, into a CSV with the columns path, label and score.
-
-    Args:
-      images: Files, folders, or .npy files of inputs.
-      output: The CSV file. By default, it is printed.
-      top: Give so many rows for each image, with probabilities.
-      reject: Give no label if no class fits.
-    """
-    with loading_jax():
-        from spma_jax.model.predict import predict as classify
-    seen = require_writable(output, "predict") if output else None
-    if top is not None and top < 1:
-        raise UsageError(f"--top must be at least 1, got {top}")
-    found = classify(model.load(), images, top or 0, reject)
-    heading = ["path", "label", "score"]
-    if top:
-        heading += ["probability", "rank"]
-    text = csv_text([heading, *found.rows])
-    if output and found.rows:
-        write_output(output, text, "predict", seen)
-    elif found.rows:
-        show(text.removesuffix("\n"))
-    if found.failures:
-        count = sum(not top or row[-1] == 1 for row in found.rows)
-        summary = f"{count} classified, and {len(found.failures)} not:"
-        raise UsageError("\n  ".join([summary, *found.failures]))
-
-
 def update(
     model: ModelFlags,
     *,
@@ -114,7 +52,7 @@ def update(
     overrides: Overrides,
     check: Sequence[str] = (),
 ) -> None:
-    """Teach a model new classes (GATF) or a new domain (SPMA), into a new file.
+    """Teach a model more examples, new classes or a new domain, into a new file.
 
     Override a training field with --config.FIELD=VALUE, as in --config.epochs=20.
 
@@ -137,73 +75,41 @@ def update(
         for each in checks
         for score in each.scores(old, new)
     ]
-    show(markdown_text([("Data", "Images", "Accuracy before", "Accuracy after"), *rows]))
+    show(markdown_text([("Data", "Examples", "Accuracy before", "Accuracy after"), *rows]))
 
 
-def evaluate(
-    model: ModelFlags,
-    *,
-    data: Source,
-    output: LocalPath | None = None,
-    report: LocalPath | None = None,
-) -> None:
-    """Score a model on the examples that it has not learned: a source's test set, or else all.
+def correct(model: ModelFlags, *, data: Source, output: LocalPath) -> None:
+    """Make a closed-form head get these examples right, into a new file.
 
-    Args:
-      output: A .json file for the figures.
-      report: An .html file that shows the mistakes.
+    An example that it has learned under another label is moved. Any that fail are named.
     """
     with loading_jax():
-        from spma_jax.model.evaluate import Evaluation
+        from spma_jax.model.forgetting import correct as put_right
         from spma_jax.model.labelled import Labelled
-    seen = {path: require_writable(path, "evaluate") for path in (output, report) if path}
-    found = Evaluation.of(model.load(), Labelled(data))
-    figures = found.figures
-    for name in ("accuracy", "balanced_accuracy", "calibration_error"):
-        if figures[name] is not None:
-            show(f"{name}: {figures[name]:.3f}, of {figures['images']} images")
-    classes = [
-        (name, scores["images"], _share(scores["recall"]), _share(scores["precision"]))
-        for name, scores in figures["classes"].items()
-    ]
-    _table(("Class", "Images", "Recall", "Precision"), classes)
-    _table(("Label", "Taken for", "Images"), [[*pair.values()] for pair in figures["confusions"]])
-    _table(("Unknown to the model", "Images"), [*figures["unknown_classes"].items()])
-    if output:
-        text = json.dumps({"format_version": 1} | figures, indent=2)
-        write_output(output, text, "evaluate", seen[output])
-    if report:
-        write_output(report, found.page(), "evaluate", seen[report])
+    require_new(output)
+    _write(put_right(model.load(), Labelled(data))[0].file, output)
 
 
-def inspect(model: str, /, *, as_json: Annotated[bool, Parameter("--json")] = False) -> None:
-    """Say what a model file holds."""
-    from spma_jax.storage import header
-
-    found = header.inspect(model)
-    if as_json:
-        return show(json.dumps(found, indent=2))
-    columns = [found.pop(name) for name in ("class_names", "image_counts", "added_in_update")]
-    found["versions"] = ", ".join(f"{name} {value}" for name, value in found["versions"].items())
-    for name, value in found.items():
-        show(f"{name}: {_recorded(value)}")
-    rows = [[*map(_recorded, row)] for row in zip(*columns, strict=True)]
-    _table(("class_names", "Images", "Added in update"), rows)
-
-
-def embed(model: ModelFlags, *, data: Source, output: LocalPath) -> None:
-    """Write the features, labels and paths of a source's images to an .npz file."""
+def forget(model: ModelFlags, *, data: Source, output: LocalPath) -> None:
+    """Take examples out of a closed-form head, as if it had never learned them, into a new file."""
     with loading_jax():
-        import numpy as np
-
-        from spma_jax.model.evaluate import embed as features_of
+        from spma_jax.model.forgetting import forget as take_out
         from spma_jax.model.labelled import Labelled
-    seen = require_writable(output, "embed")
-    arrays: dict[str, Any] = features_of(model.load(), Labelled(data))
-    content = io.BytesIO()
-    np.savez(content, format_version=1, **arrays)
-    write_output(output, content.getvalue(), "embed", seen)
-    say(f"wrote {output}: features of shape {arrays['features'].shape}.")
+    require_new(output)
+    _write(take_out(model.load(), Labelled(data)).file, output)
+
+
+def merge(model: ModelFlags, others: list[str], *, output: LocalPath) -> None:
+    """Add closed-form heads together, as if one had learned all their examples, into a new file.
+
+    Args:
+      others: Further model files, of the same method and backbone.
+    """
+    with loading_jax():
+        from spma_jax.model.merging import merge as added
+    require_new(output)
+    further = (replace(model, model=other).load() for other in others)
+    _write(functools.reduce(added, further, model.load()).file, output)
 
 
 def edit(
@@ -212,34 +118,40 @@ def edit(
     output: LocalPath,
     remove: Sequence[str] = (),
     rename: Annotated[Sequence[tuple[str, str]], Parameter(metavar="OLD NEW")] = (),
+    merge: Annotated[Sequence[tuple[str, str]], Parameter(metavar="CLASS INTO")] = (),
     calibrate: str | None = None,
 ) -> None:
-    """Remove or rename classes, or calibrate a model, into a new file.
+    """Remove, rename or merge classes, or calibrate a model, into a new file.
 
     Args:
       remove: A class's name. Repeat the flag for several.
-      calibrate: A source of images that the model has not learned from.
+      merge: For a closed-form head, make one class a part of another.
+      calibrate: A source of examples that the model has not learned from.
     """
     with loading_jax():
         from spma_jax.model.edit import edit as change
         from spma_jax.model.labelled import Labelled
     data = Labelled(calibrate) if calibrate else None
-    edited = change(model.load(), remove, rename, data)
-    edited.write(output)
-    _describe(edited, output)
+    _write(change(model.load(), remove, rename, data, merge), output)
 
 
 def convert(model: ModelFlags, *, to: Literal["onnx", "stablehlo"], output: LocalPath) -> None:
-    """Write a model as one ONNX or StableHLO file, from uint8 images to scores."""
+    """Write a model as one ONNX or StableHLO file, with its scores, probabilities and rejection."""
     with loading_jax():
         from spma_jax.model.convert import convert as write
     loaded = model.load()
     paths = " and ".join(map(str, write(loaded, to, output)))
-    shape = ", ".join(map(str, loaded.form.batch_shape))
-    say(f"wrote {paths}, for {loaded.form.batch_type} inputs of shape (batch, {shape}).")
+    form = loaded.form
+    shape = "tokens" if form.tokenizer else ", ".join(map(str, form.batch_shape))
+    say(f"wrote {paths}, for {form.batch_type} {form.input_name} of shape (batch, {shape}).")
 
 
-COMMANDS = (export, predict, update, evaluate, inspect, embed, edit, convert)
+COMMANDS = (export, update, correct, forget, merge, edit, convert)
+
+
+def _write(model: "ModelFile", path: Path) -> None:
+    model.write(path)
+    _describe(model, path)
 
 
 def _describe(model: "ModelFile", path: Path) -> None:
@@ -252,16 +164,3 @@ def _describe(model: "ModelFile", path: Path) -> None:
         private.append("the digests by which it knows its examples")
     if private:
         say(f"wrote {path}.private: {', and '.join(private)}. Keep it to yourself.")
-
-
-def _table(heading: tuple[str, ...], rows: Sequence[Sequence[object]]) -> None:
-    if rows:
-        show(f"\n{markdown_text([heading, *rows])}")
-
-
-def _share(value: float | None) -> str:
-    return "" if value is None else f"{value:.3f}"
-
-
-def _recorded(value: object) -> object:
-    return "not recorded" if value is None else value

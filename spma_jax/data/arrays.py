@@ -2,7 +2,7 @@
 
 import hashlib
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -40,7 +40,7 @@ class StoredImages:
         return np.asarray(self.open()[self.rows], dtype)
 
 
-Inputs = np.ndarray | StoredImages  # uint8 NHWC images, or float32 feature rows
+Inputs = np.ndarray | StoredImages  # uint8 NHWC images, float32 feature rows, or int32 tokens
 
 _VALUES_AT_ONCE = 2**22
 
@@ -51,6 +51,15 @@ class Split:
     labels: np.ndarray  # int32 indices into the class names
     paths: np.ndarray | None = None  # of the rows' files, if they have any
     digests: np.ndarray | None = None  # `row_digests` of the inputs, before any backbone
+    weights: np.ndarray | None = None  # as so many copies of each row, if they are not all 1
+    texts: np.ndarray | None = None  # of which the inputs are the tokens
+
+    @classmethod
+    def of_all(cls, parts: Sequence["Split"]) -> "Split":
+        """Returns the inputs, labels, digests and weights of digested splits, in one."""
+        columns = zip(*((part.inputs, part.labels, part.digests) for part in parts), strict=True)
+        inputs, labels, digests = map(np.concatenate, columns)
+        return cls(inputs, labels, digests=digests, weights=joined_weights(parts))
 
     def digested(self) -> "Split":
         return replace(self, digests=row_digests(self.inputs))
@@ -60,8 +69,12 @@ class Split:
         inputs = self.inputs
         if isinstance(inputs, np.memmap):
             inputs = StoredImages.of(lambda: self.inputs)
-        paths, digests = (None if a is None else a[rows] for a in (self.paths, self.digests))
-        return Split(inputs[rows], self.labels[rows], paths, digests)
+        columns = (None if column is None else column[rows] for column in self._optional_columns)
+        return Split(inputs[rows], self.labels[rows], *columns)
+
+    @property
+    def _optional_columns(self) -> tuple[np.ndarray | None, ...]:
+        return self.paths, self.digests, self.weights, self.texts
 
     def capped(self, per_class: int, seed: int | None = None) -> "Split":
         """Keeps `per_class` rows of each class, in order: the first, or a draw by `seed`.
@@ -84,12 +97,10 @@ class Split:
 
     def joined(self, other: "Split") -> "Split":
         """Returns these rows, followed by the other split's."""
-        paths, digests = (
-            None if a is None or b is None else np.concatenate([a, b])
-            for a, b in ((self.paths, other.paths), (self.digests, other.digests))
-        )
+        pairs = zip(self._optional_columns, other._optional_columns, strict=True)
+        columns = (None if a is None or b is None else np.concatenate([a, b]) for a, b in pairs)
         labels = np.concatenate([self.labels, other.labels])
-        return Split(_joined(self.inputs, other.inputs), labels, paths, digests)
+        return Split(_joined(self.inputs, other.inputs), labels, *columns)
 
 
 @dataclass(frozen=True)
@@ -179,7 +190,9 @@ def sample_per_class(labels: np.ndarray, count: int | np.ndarray) -> np.ndarray:
 def places_in_class(labels: np.ndarray) -> np.ndarray:
     """Returns each row's rank in its class: how many earlier rows have the same label."""
     order = np.argsort(labels, kind="stable")
-    return np.argsort(order) - np.searchsorted(labels[order], labels)
+    places = np.empty_like(order)
+    places[order] = np.arange(len(order)) - np.searchsorted(labels[order], labels[order])
+    return places
 
 
 def share_per_class(labels: np.ndarray, share: float, rng: np.random.RandomState) -> np.ndarray:
@@ -193,6 +206,19 @@ def row_digests(inputs: Inputs) -> np.ndarray:
     parts = map(np.ascontiguousarray, chunks(inputs))
     rows = (row for part in parts for row in part + part.dtype.type(0))  # -0.0 + 0 is 0.0
     return np.fromiter((hashlib.sha256(row.data).digest()[:16] for row in rows), "S16", len(inputs))
+
+
+def digest_keys(digests: np.ndarray) -> np.ndarray:
+    """Returns the first 64 bits of each digest. They are in the same order, and quicker to sort."""
+    return np.ascontiguousarray(digests, "S16").view(">u8")[::2].astype(np.uint64)
+
+
+def joined_weights(parts: Sequence[Any]) -> np.ndarray | None:
+    """Returns the `weights` of all parts, with 1 for each label of a part that has none."""
+    if all(part.weights is None for part in parts):
+        return None
+    each = [np.ones(len(p.labels), np.float32) if p.weights is None else p.weights for p in parts]
+    return np.concatenate(each)
 
 
 def chunks(inputs: Inputs, dtype: type | None = None) -> Iterator[np.ndarray]:

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from spma_jax.data.arrays import chunks
 from spma_jax.data.readers.photos import Range, eight_bit
 
 _CHANNELS = (1, 3)
@@ -52,7 +53,7 @@ def _is_one_hot(labels: np.ndarray) -> bool:
 
 def _feature_rows(name: str, rows: np.ndarray) -> np.ndarray:
     rows = rows.astype(np.float32, copy=False)
-    if not np.isfinite(rows).all():
+    if not all(np.isfinite(part).all() for part in chunks(rows)):
         raise ValueError(f"{name} holds a NaN or an infinity")
     return rows
 

@@ -1,5 +1,6 @@
 """Summarises a source as it was read, so that a misreading shows before any training."""
 
+import hashlib
 import io
 from collections.abc import Sequence
 from typing import Any
@@ -9,6 +10,7 @@ from PIL import Image, ImageDraw, ImageOps
 
 from spma_jax.data.arrays import Domain, first_per_class, row_digests
 from spma_jax.data.readers.photos import Framing
+from spma_jax.data.texts import require_usable
 
 _ORIGINS = {
     "test": "the source's test set",
@@ -36,11 +38,19 @@ def understood(
         f"{count} ({_ORIGINS[origin]})" for count, origin in found["scored_on"] if count
     )
     scored = f" Scored on {tests}." if tests else ""
+    has_texts = isinstance(data, Domain) and data.train.texts is not None
+    inputs = "Texts" if has_texts else f"Inputs of {'x'.join(map(str, data.input_shape))}"
     return (
-        f"{classes} classes, with their training images: "
+        f"{classes} classes, with their training examples: "
         f"{listed([f'{name} {count}' for name, count in counts], most_classes)}\n"
-        f"Inputs of {'x'.join(map(str, data.input_shape))}.{scored}{share}"
+        f"{inputs}.{scored}{share}"
     )
+
+
+def text_digests(texts: Sequence[str], names: Sequence[str]) -> np.ndarray:
+    """Stands in for a tokenizer where there is no encoder, so that equal texts have equal rows."""
+    require_usable(texts, names)
+    return np.stack([np.frombuffer(hashlib.sha256(t.encode()).digest(), np.int32) for t in texts])
 
 
 def duplicates(domain: Domain) -> list[list[str]]:

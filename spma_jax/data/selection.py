@@ -39,7 +39,7 @@ def labelled_domain(
     values, labels = np.unique(given[0], return_inverse=True)
     limits.require_within(len(values), limits.CLASSES, f"{origin} has {{}} classes")
     names = tuple(map(str, values.tolist()))
-    train = Split(train.inputs, labels.astype(np.int32))
+    train = replace(train, labels=labels.astype(np.int32))
     if test is None:
         rows = _test_rows(train.labels, settings, ids or range(len(labels)))
         return Domain(*train.divided(rows), names, "held-out")
@@ -50,7 +50,7 @@ def labelled_domain(
             f"in {origin}, the classes {sorted(unmatched, key=str)[:10]} are in only the test set"
         )
     labels = np.searchsorted(values, given[1]).astype(np.int32)
-    return Domain(train, Split(test.inputs, labels), names)
+    return Domain(train, replace(test, labels=labels), names)
 
 
 def selected(domain: Domain, settings: DataSettings) -> Domain:

@@ -12,14 +12,16 @@ import numpy as np
 
 from spma_jax.data.arrays import Domain, Split, StoredImages, fingerprint
 from spma_jax.data.caches.images import cached
-from spma_jax.data.readers import archives
+from spma_jax.data.readers import archives, cells
 from spma_jax.data.readers.embedded import read_digits
 from spma_jax.data.readers.folders import read_folder
 from spma_jax.data.readers.listing import composed
 from spma_jax.data.readers.numpy_files import is_npy_folder, read_npy_folder, read_npz
 from spma_jax.data.readers.photos import LARGEST_KEPT_SIDE, ChooseShape, Framing, Shape
+from spma_jax.data.readers.text_tables import read_texts
 from spma_jax.data.readers.tfds import read_tfds
 from spma_jax.data.selection import selected
+from spma_jax.data.texts import Tokenize
 from spma_jax.settings.run import DataSettings
 from spma_jax.system import limits
 from spma_jax.system.errors import UsageError
@@ -29,9 +31,11 @@ logger = logging.getLogger(__name__)
 _USUAL_SIDE = {"cifar": 32, "imagenet": 224}
 
 
-def read_images(settings: DataSettings, stem: str = "cifar") -> Domain:
-    """Reads `data.source`, which decides the shape of a model's inputs."""
-    domain = _read(settings, functools.partial(choose_shape, settings, stem))
+def read_images(
+    settings: DataSettings, stem: str = "cifar", tokenize: Tokenize | None = None
+) -> Domain:
+    """Reads `data.source`, which decides the shape of a model's inputs. Texts need `tokenize`."""
+    domain = _read(settings, functools.partial(choose_shape, settings, stem), tokenize)
     if len(domain.class_names) < 2:
         raise UsageError(f"{settings.source} has only one class")
     return held(domain, stored_shape(domain.input_shape, settings), settings).scorable()
@@ -48,7 +52,9 @@ def stored_shape(shape: Shape, settings: DataSettings) -> Shape:
     return shape
 
 
-def read_more(source: str, settings: DataSettings, shape: Shape) -> Domain:
+def read_more(
+    source: str, settings: DataSettings, shape: Shape, tokenize: Tokenize | None = None
+) -> Domain:
     """Reads another source, and resizes its images to an existing model's input `shape`."""
 
     def models_shape(_: Iterator[Shape]) -> Shape:
@@ -56,26 +62,29 @@ def read_more(source: str, settings: DataSettings, shape: Shape) -> Domain:
             raise UsageError(f"{source} holds images, but the model takes feature rows")
         return shape
 
-    domain = _read(replace(settings, source=source, paper_classes=()), models_shape)
+    domain = _read(replace(settings, source=source, paper_classes=()), models_shape, tokenize)
     if domain.input_shape != shape and {len(domain.input_shape), len(shape)} != {3}:
         raise UsageError(f"{source} holds inputs of {domain.input_shape}, the model's are {shape}")
     return held(domain, shape, settings)
 
 
-def _read(settings: DataSettings, choose_shape: ChooseShape) -> Domain:
+def _read(settings: DataSettings, choose_shape: ChooseShape, tokenize: Tokenize | None) -> Domain:
     source, path = settings.source, Path(os.path.expanduser(settings.source))
-    if source.startswith("tfds:"):
+    is_archive = source.lower().endswith(archives.SUFFIXES) and path.is_file()
+    if source.startswith("tfds:") and not tokenize:
         return read_tfds(source.removeprefix("tfds:"), settings, choose_shape)
-    if source == "digits":
+    if tokenize and not is_archive:
+        domain = read_texts(path, settings, tokenize)
+    elif source == "digits":
         domain = read_digits()
     elif source and path.is_dir():
         if not is_npy_folder(path):
             return read_folder(path, settings, choose_shape)
         domain = read_npy_folder(path, settings)
-    elif source.lower().endswith(archives.SUFFIXES) and path.is_file():
+    elif is_archive:
         folder = archives.unpacked(path, any_names=settings.labels != "checked")
-        return _read(replace(settings, source=str(folder)), choose_shape)
-    elif source.lower().endswith((".csv", ".tsv", ".jsonl")) and path.is_file():
+        return _read(replace(settings, source=str(folder)), choose_shape, tokenize)
+    elif source.lower().endswith(cells.SUFFIXES) and path.is_file():
         return read_folder(path, settings, choose_shape)
     elif source.lower().endswith(".npz") and path.is_file():
         domain = read_npz(path, settings)
@@ -113,12 +122,12 @@ def _check_normalisation(settings: DataSettings) -> None:
 def held(domain: Domain, shape: Shape, settings: DataSettings) -> Domain:
     """Resizes the inputs to `shape`, and loads them into memory unless they are to be streamed."""
     count = len(domain.train.labels) + len(domain.test.labels)
-    is_streamed = count * math.prod(shape) > settings.stream_above_gb * 1e9
+    dtype = np.dtype(np.uint8) if len(shape) > 1 else np.asarray(domain.train.inputs[:1]).dtype
+    is_streamed = count * math.prod(shape) * dtype.itemsize > settings.stream_above_gb * 1e9
 
     def hold(split: Split) -> Split:
         images = split.inputs
         if not len(images):
-            dtype = np.uint8 if len(shape) > 1 else np.float32
             return replace(split, inputs=np.zeros((0, *shape), dtype))
         if images.shape[1:] != shape or (len(shape) == 3 and domain.margin != settings.margin):
             images = _resized(split, shape, Framing.of(settings))

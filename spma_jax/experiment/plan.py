@@ -6,9 +6,16 @@ from typing import Generic, Protocol
 
 from typing_extensions import TypeVar
 
+from spma_jax.data.texts import Tokenize
 from spma_jax.experiment.config.loading import Objects
 from spma_jax.experiment.config.sweeps import report_idle_axes, rows_of, share_of_job
-from spma_jax.model.learning.start import Backbone, FirstData, for_data, with_pretrained
+from spma_jax.model.learning.start import (
+    Backbone,
+    FirstData,
+    for_data,
+    tokenizer_of,
+    with_pretrained,
+)
 from spma_jax.model.recipes.defaults import defaults
 from spma_jax.model.recipes.own_method import OwnMethod
 from spma_jax.model.recipes.recipe import Recipe, identity_of, resolve
@@ -51,7 +58,7 @@ class Plan(Generic[Data]):
 def make_plan(
     given: Settings,
     objects: Objects,
-    read_data: Callable[[Settings], tuple[Data, dict[str, str]]],
+    read_data: Callable[[Settings, Tokenize | None], tuple[Data, dict[str, str]]],
     stored: Identity | None,
 ) -> Plan[Data]:
     """Returns the plan of the settings. `stored` is the workdir's identity, unless it is new."""
@@ -72,7 +79,7 @@ def make_plan(
     drafts = list(resolved(draft).values())
     _check_methods(draft, drafts)
     runs = share_of_job(draft)
-    data, data_digests = read_data(draft)
+    data, data_digests = read_data(draft, tokenizer_of(draft, weights))
     settings = for_data(draft, data, any(each.settings.stores_features for each in drafts), shared)
     recipes = resolved(settings)
     start = Backbone.of(settings, recipes.values(), data.input_shape, weights, backbone)

@@ -55,6 +55,11 @@ class Pool:
         return self.config["data"]["validation"]
 
     @property
+    def has_one_task(self) -> bool:
+        """Whether it is a plain classifier's, with no forgetting to show."""
+        return all(len(run.get("tasks", ())) == 1 for run in self.runs)
+
+    @property
     def class_names(self) -> list[str]:
         return self.records[0]["data"]["class_names"]
 

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import ClassVar, Generic
 
 from spma_jax.data.learned import Learned
+from spma_jax.data.texts import Tokenize
 from spma_jax.experiment.plan import Data, Plan
 from spma_jax.model.learning.calibration import Calibration
 from spma_jax.model.learning.learner import Learner
@@ -61,7 +62,7 @@ class Protocol(abc.ABC, Generic[Data]):
 
     @staticmethod
     @abc.abstractmethod
-    def read_data(settings: Settings) -> tuple[Data, dict[str, str]]:
+    def read_data(settings: Settings, tokenize: Tokenize | None) -> tuple[Data, dict[str, str]]:
         """Returns the data, and a digest of it for each field that names some."""
 
     @abc.abstractmethod

@@ -209,9 +209,18 @@ class CurrentTask(Generic[Memory]):
 
     def chunks(self, width: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """Yields `features()` and `labels` in parts, sized for rows of `width` values."""
-        size = max(_VALUES_IN_A_CHUNK // width, _FEWEST_IN_A_CHUNK)
+        for features, labels, _ in self.weighted_chunks(width):
+            yield features.astype(np.float64), labels
+
+    def weighted_chunks(
+        self, width: int
+    ) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray | None]]:
+        """Yields `chunks` in float32, with the examples' `sample_weight` if they have any."""
+        size, weights = max(_VALUES_IN_A_CHUNK // width, _FEWEST_IN_A_CHUNK), self._task.weights
         for part in (slice(start, start + size) for start in range(0, len(self.labels), size)):
-            yield self.features(rows=part), self.labels[part]
+            rows = self._task.rows[part]
+            features = features_of(self.network, *self._view(rows, False, None))
+            yield features, self.labels[part], None if weights is None else weights[rows]
 
     def _view(
         self, rows: np.ndarray, augmented: bool, seed: np.uint32 | None

@@ -23,6 +23,7 @@ from spma_jax.methods.ldc import Ldc
 from spma_jax.methods.lwf import Lwf
 from spma_jax.methods.ncm import Ncm
 from spma_jax.methods.pass_ import Pass
+from spma_jax.methods.random_ridge import RandomRidge
 from spma_jax.methods.replay import Replay
 from spma_jax.methods.ridge import Ranpac, Ridge
 from spma_jax.methods.sdc import Sdc
@@ -68,6 +69,7 @@ BY_NAME: dict[str, dict[str, type[Method]]] = {
         "lda": Lda,
         "ridge": Ridge,
         "ranpac": Ranpac,
+        "random_ridge": RandomRidge,
         "slca": Slca,
         "gatf_lora": GatfLora,
     },
@@ -87,7 +89,7 @@ BY_NAME: dict[str, dict[str, type[Method]]] = {
     },
 }
 # These need a pretrained backbone or feature rows.
-FOR_PRETRAINED = ("ncm", "lda", "ridge", "ranpac", "slca", "gatf_lora")
+FOR_PRETRAINED = ("ncm", "lda", "ridge", "ranpac", "random_ridge", "slca", "gatf_lora")
 
 __all__ = ["ClosedForm"]
 __all__ += sorted(kind.__name__ for each in BY_NAME.values() for kind in each.values())

@@ -6,9 +6,10 @@ import chex
 import jax
 import numpy as np
 
+from spma_jax._maths.linear_algebra import unit_rows
 from spma_jax._maths.rows import product
 from spma_jax.method import CurrentTask, Query, Setup
-from spma_jax.methods._shared.prototypes import blank_matrices, blank_means, linear_map, unit
+from spma_jax.methods._shared.prototypes import blank_matrices, blank_means, linear_map
 from spma_jax.methods.ldc import Ldc
 from spma_jax.methods.lwf import Lwf
 from spma_jax.settings.fields import Fraction, Positive
@@ -58,7 +59,7 @@ class Dpcr(Lwf):
         for label in np.flatnonzero(task.new_classes):
             rows = plain[task.labels == label]
             means[label], grams[label] = rows.mean(0), rows.T @ rows
-        return ClassSums(means, grams, counts, unit(weights))
+        return ClassSums(means, grams, counts, unit_rows(weights))
 
     def scores(self, query: Query[ClassSums]) -> jax.Array:
         return product(query.features, query.memory.weights.T)

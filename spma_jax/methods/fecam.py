@@ -1,20 +1,17 @@
 """Feature covariance-aware metric, FeCAM (Goswami et al., 2023)."""
 
-from typing import Annotated, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
-import scipy
 
-from spma_jax import gaussians
-from spma_jax._maths.blocks import map_in_blocks
-from spma_jax._maths.rows import product, unit_rows
+from spma_jax import gaussians, heads
+from spma_jax._maths.linear_algebra import unit_rows
 from spma_jax.method import CurrentTask, HeadKind, MethodSettings, Query, Setup, setting
-from spma_jax.methods._shared.closed_form import FrozenAfterFirstTask
-from spma_jax.methods._shared.pooled import Pooled, with_rows
-from spma_jax.methods._shared.prototypes import blank_matrices, blank_means, covariance, unit
+from spma_jax.methods._shared.closed_form import FromSums, FrozenAfterFirstTask
+from spma_jax.methods._shared.prototypes import blank_matrices, blank_means, covariance
 from spma_jax.settings.fields import Positive, rule
 
 _Power = Annotated[float, rule(lambda value: 0 < value <= 1, "above 0 and at most 1")]
@@ -38,7 +35,7 @@ def _is_usual_form(settings: "Fecam.Settings") -> bool:
     return not settings.vit_form
 
 
-class Fecam(FrozenAfterFirstTask[Classes | UnitClasses]):
+class Fecam(FromSums[Any], FrozenAfterFirstTask[Any]):
     """Freezes the backbone, and picks the nearest class under each one's own covariance.
 
     Example:
@@ -61,18 +58,38 @@ class Fecam(FrozenAfterFirstTask[Classes | UnitClasses]):
         return self.settings.vit_form
 
     @property
+    def keeps_sums(self) -> bool:
+        return self.settings.vit_form
+
+    @property
     def trains_backbone(self) -> bool:
         return not self.settings.vit_form
 
     def init_memory(self, setup: Setup) -> Classes | UnitClasses:
         means, matrices = blank_means(setup), blank_matrices(setup)
         if self.settings.vit_form:
-            return UnitClasses(means, np.zeros(setup.num_classes, int), matrices, matrices)
+            return UnitClasses(means, np.zeros(setup.num_classes), matrices, matrices)
         return Classes(means, matrices)
+
+    def summed_rows(self, memory: UnitClasses, features: chex.Array) -> chex.Array:
+        return unit_rows(features)
+
+    def stored_sums(self, memory: UnitClasses) -> heads.Sums:
+        means = np.asarray(memory.unit_means, np.float64)
+        scatter = memory.covariances * np.asarray(memory.counts)[:, None, None]
+        return heads.Sums(np.float64(memory.counts), np.zeros(means.shape[1]), means, scatter)
+
+    def with_sums(self, memory: UnitClasses, sums: heads.Sums) -> UnitClasses:
+        sizes = np.where(sums.counts > 0, sums.counts, np.inf).astype(np.float32)[:, None, None]
+        return UnitClasses(sums.means, sums.counts, sums.scatter / sizes, memory.whitenings)
+
+    def solved(self, memory: UnitClasses, sums: heads.Sums) -> UnitClasses:
+        head = heads.solve_fecam(sums, balanced=self.settings.balanced)
+        return memory._replace(whitenings=head.whitenings)
 
     def end_task(self, task: CurrentTask) -> Classes | UnitClasses:
         if self.settings.vit_form:
-            return _with_unit_rows(task, self.settings.balanced)
+            return super().end_task(task)
         features, (means, covariances) = task.features(), task.memory
         transformed, dim = self._tukey(features), features.shape[1]
         off_diagonal = 1 - np.eye(dim)
@@ -85,65 +102,17 @@ class Fecam(FrozenAfterFirstTask[Classes | UnitClasses]):
 
     def scores(self, query: Query[Classes | UnitClasses]) -> jax.Array:
         if isinstance(memory := query.memory, UnitClasses):
-            return -_unit_distances(memory, unit_rows(query.features))
+            head = heads.Whitened(memory.unit_means, memory.whitenings, True)
+            return heads.scores(head, unit_rows(query.features))
         means = self._tukey(memory.means)
         classes = gaussians.ClassGaussians(means, memory.covariances, jnp.ones(len(means)))
         features = self._tukey(query.features)
         return -gaussians.class_distances(features, classes, shrinkage=self.settings.shrinkage)
 
     def after_removal(self, memory: Classes | UnitClasses) -> Classes | UnitClasses:
-        if isinstance(memory, UnitClasses) and self.settings.balanced:
-            return _with_borrowed_whitenings(memory)
-        return memory
+        return super().after_removal(memory) if self.settings.vit_form else memory
 
     def _tukey(self, features: chex.Array) -> chex.Array:
         # Keeping the sign admits a backbone that does not end in a ReLU.
         numpy = features.__array_namespace__()
         return numpy.sign(features) * abs(features) ** self.settings.power
-
-
-def _with_unit_rows(task: CurrentTask[UnitClasses], balanced: bool) -> UnitClasses:
-    means, counts, covariances, whitenings = task.memory
-    for features, labels in task.chunks(means.shape[1]):
-        for label in np.unique(labels):
-            own = Pooled(np.float64(means[[label]]), counts[[label]], covariances[label])
-            rows = unit(features[labels == label])
-            own = with_rows(own, rows, np.zeros(len(rows), int))
-            (means[label],), (counts[label],), covariances[label] = own
-    if balanced:
-        return _with_borrowed_whitenings(task.memory)
-    for label in np.flatnonzero(task.new_classes):
-        whitenings[label] = _whitening(covariances[label].astype(float))
-    return task.memory
-
-
-def _unit_distances(memory: UnitClasses, features: jax.Array) -> jax.Array:
-    def distances(label: jax.Array) -> jax.Array:
-        offsets = features - memory.unit_means[label]
-        return jnp.square(product(offsets, memory.whitenings[label])).sum(1)
-
-    return map_in_blocks(distances, len(memory.counts), features.size + features.shape[1] ** 2).T
-
-
-def _with_borrowed_whitenings(memory: UnitClasses) -> UnitClasses:
-    """Returns the memory with each class measured as if it had d more rows of the pooled spread.
-
-    A few rows span few directions, and in the others their class would seem far from everything.
-    """
-    counts, covariances = memory.counts, memory.covariances
-    whitenings, dim = np.zeros_like(covariances), covariances.shape[1]
-    pooled = np.tensordot((counts / counts.sum()).astype(covariances.dtype), covariances, 1)
-    for label in np.flatnonzero(counts):
-        mixed = counts[label] * covariances[label].astype(float) + dim * pooled
-        # The noise of its mean adds to every distance, and `lda` too allows for half of that.
-        whitenings[label] = _whitening(mixed) * (1 + 1 / counts[label]) ** -0.25
-    return memory._replace(whitenings=whitenings)
-
-
-def _whitening(covariance: np.ndarray) -> np.ndarray:
-    """Returns the map that whitens under the shrunk covariance's correlation matrix."""
-    identity = np.eye(len(covariance))
-    shrunk = covariance + (covariance.diagonal().mean() or 1) * identity
-    spreads = np.sqrt(shrunk.diagonal())
-    factor = np.linalg.cholesky(shrunk / np.outer(spreads, spreads))
-    return scipy.linalg.solve_triangular(factor, identity, lower=True).T

@@ -7,10 +7,11 @@ import jax
 import numpy as np
 import scipy
 
-from spma_jax._maths.rows import product, unit_rows
+from spma_jax._maths.linear_algebra import unit_rows
+from spma_jax._maths.rows import product
 from spma_jax.method import CurrentTask, MethodSettings, Query, Setup
 from spma_jax.methods._shared.closed_form import FrozenAfterFirstTask
-from spma_jax.methods._shared.prototypes import blank_means, unit
+from spma_jax.methods._shared.prototypes import blank_means
 from spma_jax.settings.fields import Positive
 
 
@@ -41,7 +42,7 @@ class Fetril(FrozenAfterFirstTask[Machines]):
         features, (means, weights, biases) = task.features(), task.memory
         means = means + task.class_means(features)
         rows, labels = with_translations(features, task.labels, means, task.old_classes)
-        rows, seen = unit(rows), np.unique(labels)
+        rows, seen = unit_rows(rows), np.unique(labels)
         for label in seen if len(seen) > 1 else ():
             machine = LinearSVC(C=self.settings.svm_cost, dual=False).fit(rows, labels == label)
             weights[label], biases[label] = machine.coef_[0], machine.intercept_[0]

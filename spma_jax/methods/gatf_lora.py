@@ -2,9 +2,9 @@
 
 import jax.numpy as jnp
 
-from spma_jax import losses
+from spma_jax import heads, losses
 from spma_jax.method import Batch, CurrentTask, Head, HeadKind, Layers, Terms, is_on
-from spma_jax.methods._shared.pooled import moved, with_rows
+from spma_jax.methods._shared.pooled import moved
 from spma_jax.methods.lda import Discriminant, LdaHead
 from spma_jax.settings.fields import Values, Weight
 from spma_jax.settings.run import Settings as Config
@@ -43,4 +43,5 @@ class GatfLora(LdaHead):
         classes, features = task.memory.classes, task.features()
         if task.old_network is not None:
             classes = moved(classes, task.features(old=True), features, self.settings.map_ridge)
-        return self.solved(with_rows(classes, features, task.labels))
+        sums = heads.add(classes.sums, features, task.labels)
+        return self.solved(self.with_sums(task.memory, sums), sums)

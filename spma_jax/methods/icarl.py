@@ -3,7 +3,8 @@
 import jax
 import numpy as np
 
-from spma_jax._maths.rows import product, unit_rows
+from spma_jax._maths.linear_algebra import unit_rows
+from spma_jax._maths.rows import product
 from spma_jax.method import (
     Batch,
     CurrentTask,
@@ -11,7 +12,7 @@ from spma_jax.method import (
     Setup,
     Terms,
 )
-from spma_jax.methods._shared.prototypes import blank_means, unit
+from spma_jax.methods._shared.prototypes import blank_means
 from spma_jax.methods.lwf import distilled
 from spma_jax.methods.replay import Mixture, Replay, over_both
 from spma_jax.settings.fields import Positive
@@ -44,7 +45,9 @@ class Icarl(Replay):
         # A class with no place in the memory keeps the mean of all its images.
         for source in (task, task.replay):
             present = np.unique(source.labels)
-            directions[present] = unit(source.class_means(unit(source.features())))[present]
+            directions[present] = unit_rows(source.class_means(unit_rows(source.features())))[
+                present
+            ]
         return task.memory._replace(directions=directions)
 
     def scores(self, query: Query[Mixture]) -> jax.Array:

@@ -6,18 +6,18 @@ import chex
 import jax
 import numpy as np
 
-from spma_jax._maths.rows import product, unit_rows
-from spma_jax.method import CurrentTask, Query, Setup
-from spma_jax.methods._shared.closed_form import ClosedForm, mean_cosines
+from spma_jax import heads
+from spma_jax.method import Query, Setup
+from spma_jax.methods._shared.closed_form import ClosedForm, mean_cosines, uncounted
 from spma_jax.methods._shared.prototypes import blank_means
 
 
-class Sums(NamedTuple):
+class Totals(NamedTuple):
     sums: chex.Array
     counts: chex.Array | None  # only if `balanced`
 
 
-class Ncm(ClosedForm[Sums]):
+class Ncm(ClosedForm[Totals]):
     """Picks the class whose mean feature has the smallest angle with the example's.
 
     Example:
@@ -29,22 +29,25 @@ class Ncm(ClosedForm[Sums]):
 
     settings: Settings
 
-    def init_memory(self, setup: Setup) -> Sums:
-        counts = np.zeros(setup.num_classes, int) if self.settings.balanced else None
-        return Sums(blank_means(setup), counts)
+    def init_memory(self, setup: Setup) -> Totals:
+        counts = np.zeros(setup.num_classes) if self.settings.balanced else None
+        return Totals(blank_means(setup), counts)
 
-    def end_task(self, task: CurrentTask[Sums]) -> Sums:
-        sums, counts = task.memory.sums.astype(np.float64), task.memory.counts
-        for rows, labels in task.chunks(sums.shape[1]):
-            np.add.at(sums, labels, rows)
-        if counts is not None:
-            np.add.at(counts, task.labels, 1)
-        return Sums(sums, counts)
+    def stored_sums(self, memory: Totals) -> heads.Sums:
+        if memory.counts is None:
+            return uncounted(memory.sums)
+        counts = np.float64(memory.counts)
+        means = memory.sums / np.where(counts > 0, counts, 1)[:, None]
+        return heads.Sums(counts, np.zeros(means.shape[1]), means, None)
 
-    def scores(self, query: Query[Sums]) -> jax.Array:
-        return product(unit_rows(query.features), unit_rows(query.memory.sums).T)
+    def with_sums(self, memory: Totals, sums: heads.Sums) -> Totals:
+        counts = None if memory.counts is None else sums.counts
+        return Totals(sums.counts[:, None] * sums.means, counts)
 
-    def familiarity(self, query: Query[Sums]) -> jax.Array:
+    def scores(self, query: Query[Totals]) -> jax.Array:
+        return heads.scores(heads.Cosine(query.memory.sums, True), query.features)
+
+    def familiarity(self, query: Query[Totals]) -> jax.Array:
         sums, counts = query.memory
         counts = sums.any(1) if counts is None else counts
         return mean_cosines(query.features, sums, counts, self.settings.balanced)

@@ -7,6 +7,7 @@ import chex
 import jax
 import numpy as np
 
+from spma_jax._maths.linear_algebra import unit_rows
 from spma_jax.method import (
     Batch,
     CurrentTask,
@@ -14,7 +15,6 @@ from spma_jax.method import (
     Terms,
 )
 from spma_jax.methods._shared.own_optimizer import Rehearsal
-from spma_jax.methods._shared.prototypes import unit
 
 
 class Mixture(NamedTuple):
@@ -40,7 +40,7 @@ class Replay(Rehearsal[Mixture]):
         return {"cross_entropy": cross_entropy_over_both(batch)}
 
     def select_examples(self, task: CurrentTask) -> np.ndarray:
-        features, chosen = unit(task.features()), []
+        features, chosen = unit_rows(task.features()), []
         for label in np.flatnonzero(task.new_classes):
             rows = np.flatnonzero(task.labels == label)
             chosen.append(rows[herded(features[rows], self.settings.replay_size)])

@@ -1,22 +1,22 @@
 """Ridge regression onto one-hot labels, from sums over all tasks.
 
-As published, a class's scores grow with its size, so that a small one is never chosen. By default
-the sums are kept as class means and the spread about them, and each class counts equally.
+As published, a class's scores grow with its size, so that a small one is never chosen, and each
+task chooses the penalty anew. By default each class counts equally, and the sums give the penalty.
 """
 
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import chex
 import jax
 import numpy as np
-import scipy
 
-from spma_jax._maths.rows import product
+from spma_jax import heads
+from spma_jax._maths.linear_algebra import gram, host_type, namespace, product, solve_with_penalty
+from spma_jax.heads._solvers import least_penalty
 from spma_jax.method import CurrentTask, Drawn, Query, Role, Setup, setting
-from spma_jax.methods._shared import wide
-from spma_jax.methods._shared.closed_form import ClosedForm, mean_cosines
-from spma_jax.methods._shared.pooled import Pooled, class_sums, deviations, drawn_scores, with_rows
+from spma_jax.methods._shared.closed_form import ClosedForm, mean_cosines, uncounted
+from spma_jax.methods._shared.pooled import Pooled, drawn_scores
 from spma_jax.settings.fields import Count, NonNegative
 
 _PENALTIES = 10.0 ** np.arange(-8, 9)
@@ -26,17 +26,17 @@ _MOST_ROWS, _MOST_VALUES = 20_000, 2**26  # of the sample that chooses the penal
 
 class Regression(NamedTuple):
     weights: chex.Array  # (classes, d)
-    penalty: chex.Array
-    means: chex.Array = None  # these three if `balanced`
+    penalty: chex.Array  # that the last task chose, if it held examples out
+    means: chex.Array = None  # these three
     counts: chex.Array = None
     covariance: chex.Array = None
-    gram: chex.Array = None  # and otherwise these two
+    gram: chex.Array = None  # or, exactly as published, these two
     sums: chex.Array = None
     projection: chex.Array = None  # of `Ranpac`
 
     @property
     def classes(self) -> Pooled:
-        return Pooled(np.float64(self.means), self.counts, self.covariance)
+        return Pooled(self.means, self.counts, self.covariance)
 
 
 class Ridge(ClosedForm[Regression]):
@@ -47,98 +47,80 @@ class Ridge(ClosedForm[Regression]):
     """
 
     class Settings(ClosedForm.Settings):
-        penalty: NonNegative = 0.0  # Added to the Gram matrix's diagonal; 0 chooses in each task.
+        penalty: NonNegative = 0.0  # Added to the Gram matrix's diagonal; 0 chooses.
         balanced: bool = True  # Gives every class the same weight, whatever its size.
+        # holdout tries penalties in each task, as published, and so cannot merge or forget.
+        penalty_from: Literal["sums", "holdout"] = "sums"
 
     settings: Settings
 
+    @property
+    def keeps_sums(self) -> bool:
+        return self.settings.penalty_from == "sums" or bool(self.settings.penalty)
+
     def init_memory(self, setup: Setup) -> Regression:
-        classes, dim = setup.num_classes, setup.feature_dim
-        each, square = (np.zeros((rows, dim), np.float32) for rows in (classes, dim))
-        if self.settings.balanced:
-            return Regression(each, np.zeros(()), each, np.zeros(classes, int), square)
-        return Regression(each, np.zeros(()), gram=square, sums=each)
+        means, counts, square = Pooled.blank(setup)
+        if self.settings.balanced or self.settings.penalty_from == "sums":
+            return Regression(means, np.zeros(()), means, counts, square)
+        return Regression(means, np.zeros(()), gram=square, sums=means)
+
+    def summed_rows(self, memory: Regression, features: chex.Array) -> chex.Array:
+        if memory.projection is None:
+            return features
+        return namespace(features).maximum(product(features, memory.projection), 0)
+
+    def stored_sums(self, memory: Regression) -> heads.Sums:
+        if memory.gram is None:
+            return memory.classes.sums
+        return uncounted(memory.sums, np.asarray(memory.gram, host_type(len(memory.gram))))
+
+    def with_sums(self, memory: Regression, sums: heads.Sums) -> Regression:
+        if memory.gram is None:
+            return memory._replace(**memory.classes.replaced_by(sums)._asdict())
+        square = memory.gram if sums.scatter is None else sums.shared_scatter()
+        return memory._replace(gram=square, sums=sums.counts[:, None] * sums.means)
+
+    def solved(self, memory: Regression, sums: heads.Sums) -> Regression:
+        penalty = self.settings.penalty or (0 if self.keeps_sums else memory.penalty)
+        head = heads.solve_ridge(sums, penalty=penalty, balanced=self.settings.balanced)
+        return memory._replace(weights=head.weights)
 
     def end_task(self, task: CurrentTask[Regression]) -> Regression:
+        if not self.keeps_sums:
+            memory = task.memory._replace(penalty=self._held_out_penalty(task))
+            task = replace(task, memory=memory)
+        return super().end_task(task)
+
+    def scores(self, query: Query[Regression]) -> jax.Array:
+        rows = self.summed_rows(query.memory, query.features)
+        return heads.scores(heads.Linear(query.memory.weights, 0.0, True), rows)
+
+    def familiarity(self, query: Query[Regression]) -> jax.Array:
+        if (memory := query.memory).means is None:
+            return self.scores(query)
+        rows = self.summed_rows(memory, query.features)
+        return mean_cosines(rows, memory.means, memory.counts, fair=True)
+
+    def drawn_scores(self, memory: Regression) -> Drawn | None:
+        return None if memory.means is None else drawn_scores(memory.classes, memory.weights)
+
+    def after_removal(self, memory: Regression) -> Regression:
+        # A Gram matrix cannot give a class up.
+        return super().after_removal(memory) if memory.gram is None else memory
+
+    def _held_out_penalty(self, task: CurrentTask[Regression]) -> float:
+        """Returns the penalty that suits a sample of the task."""
         memory, (classes, dim) = task.memory, task.memory.weights.shape
         size = min(_MOST_ROWS, _MOST_VALUES // max(dim, classes))
         drawn = task.rng.permutation(len(task.labels))[:size]
-        if not task.old_classes.any() and len(task.labels) <= min(size, dim // 4 - classes):
-            return self._from_few_rows(task, drawn)
-        sample, start = [], 0
-        for features, labels in task.chunks(dim):
-            rows = _through_layer(features, memory.projection)
-            memory = self._with_rows(memory, rows, labels)
-            sample.append(rows[np.isin(start + np.arange(len(rows)), drawn)])
-            start += len(rows)
-        rows = np.concatenate(sample)[np.argsort(np.argsort(drawn))]
-        gram, sides = self._normal_equations(memory)
-        memory = memory._replace(penalty=self._penalty(task, gram, rows, task.labels[drawn]))
-        if not task.is_scored:
-            return memory
-        return memory._replace(weights=wide.solve_with_penalty(gram, memory.penalty, sides).T)
-
-    def _from_few_rows(self, task: CurrentTask[Regression], order: np.ndarray) -> Regression:
-        """Ends a first task by the dual form, whose Gram matrix has a row for each example."""
-        memory, classes, labels = task.memory, len(task.new_classes), task.labels[order]
-        rows = basis = _through_layer(task.features(rows=order), memory.projection)
-        targets = labels[:, None] == np.arange(classes)
-        if self.settings.balanced:
-            means, counts, within = deviations(memory.classes, rows, labels)
-            memory = memory._replace(means=means, counts=counts)
-            of_classes, own = _class_rows(memory.classes)
-            basis = np.concatenate([within, of_classes])
-            targets = np.concatenate([np.zeros((len(within), classes)), np.diag(own)])
-        if task.is_built_on:
-            memory = self._with_rows(task.memory, rows, labels)
-        basis = basis.astype(np.float64)
-        penalty = self._penalty(task, gram := basis @ basis.T, rows, labels)
-        weights = wide.solve_with_penalty(gram, penalty, targets).T @ basis
-        return memory._replace(penalty=penalty, weights=weights)
-
-    def _penalty(
-        self, task: CurrentTask, gram: np.ndarray, rows: np.ndarray, labels: np.ndarray
-    ) -> float:
-        # A smaller penalty would drown in the rounding of the stored sums.
-        norm = scipy.linalg.norm(gram.ravel(), check_finite=False)
-        least = np.finfo(np.float32).eps * norm or 1.0
-        return max(self.settings.penalty or _chosen_penalty(task, rows, labels, least), least)
-
-    def scores(self, query: Query[Regression]) -> jax.Array:
-        return product(_regressors(query), query.memory.weights.T)
-
-    def familiarity(self, query: Query[Regression]) -> jax.Array:
-        if not self.settings.balanced:
-            return self.scores(query)
-        return mean_cosines(_regressors(query), query.memory.means, query.memory.counts, fair=True)
-
-    def drawn_scores(self, memory: Regression) -> Drawn | None:
-        return drawn_scores(memory.classes, memory.weights) if self.settings.balanced else None
-
-    def after_removal(self, memory: Regression) -> Regression:
-        if not self.settings.balanced:  # Its Gram matrix cannot give a class up.
-            return memory
-        gram, sides = self._normal_equations(memory)
-        return memory._replace(weights=wide.solve_with_penalty(gram, memory.penalty, sides).T)
-
-    def _with_rows(self, memory: Regression, rows: np.ndarray, labels: np.ndarray) -> Regression:
-        if self.settings.balanced:
-            return memory._replace(**with_rows(memory.classes, rows, labels)._asdict())
-        gram = wide.product(rows.T, rows)
-        gram += memory.gram
-        return memory._replace(
-            gram=gram, sums=memory.sums + class_sums(rows, labels, len(memory.sums))
-        )
-
-    def _normal_equations(self, memory: Regression) -> tuple[np.ndarray, np.ndarray]:
-        """Returns the Gram matrix, and the (d, classes) right-hand sides."""
-        if not self.settings.balanced:
-            return wide.in_working_type(memory.gram), memory.sums.T
-        rows, targets = _class_rows(memory.classes)
-        rows = wide.in_working_type(rows)
-        gram = wide.product(rows.T, rows)
-        gram += rows.dtype.type(memory.counts.sum()) * memory.covariance
-        return gram, rows.T * targets
+        features, labels = task.features(rows=drawn), task.labels[drawn]
+        rows, least = self.summed_rows(memory, features.astype(host_type(dim))), 0.0
+        # Any penalty fits a few rows, or those of one class, but a low one fails on all the sums.
+        if len(rows) < _ENOUGH_ROWS or task.new_classes.sum() == 1:
+            least = max(float(memory.penalty), 0.1 * np.square(rows).sum(1).mean())
+        if task.new_classes.sum() == 1:
+            return least
+        return best_penalty(rows, (labels[:, None] == np.unique(labels)).astype(float), least)
 
 
 class Ranpac(Ridge):
@@ -166,51 +148,18 @@ class Ranpac(Ridge):
         return super().end_task(task)
 
 
-def _regressors(query: Query[Regression]) -> jax.Array:
-    projection = query.memory.projection
-    return (
-        query.features if projection is None else jax.nn.relu(product(query.features, projection))
-    )
-
-
-def _through_layer(features: np.ndarray, projection: np.ndarray | None) -> np.ndarray:
-    """Returns `_regressors` on the host."""
-    if projection is None:
-        return wide.in_working_type(features)
-    projection = wide.in_working_type(projection)
-    return np.maximum(wide.product(features.astype(projection.dtype), projection), 0)
-
-
-def _class_rows(classes: Pooled) -> tuple[np.ndarray, np.ndarray]:
-    """Returns each mean as a row that weighs as much as an average class, and its own target."""
-    weight = np.sqrt(classes.counts[classes.counts > 0].mean())
-    # The fit takes a small class's noise for its own, and so scores its other examples low.
-    return weight * classes.means, weight * (1 + 1 / np.maximum(classes.counts, 1))
-
-
-def _chosen_penalty(task: CurrentTask, rows: np.ndarray, labels: np.ndarray, least: float) -> float:
-    """Returns the penalty that suits `rows`, a sample of the task in a random order."""
-    # Any penalty fits a few rows, or those of one class, but a low one fails on the sums of all.
-    if len(rows) < _ENOUGH_ROWS or task.new_classes.sum() == 1:
-        least = max(least, float(task.memory.penalty), 0.1 * np.square(rows).sum(1).mean())
-    if task.new_classes.sum() == 1:
-        return least
-    return best_penalty(rows, (labels[:, None] == np.unique(labels)).astype(float), least)
-
-
 def best_penalty(rows: np.ndarray, targets: np.ndarray, least: float) -> float:
     """Returns the power of ten whose fit to four fifths has the least error on the rest."""
     count = int(_FITTED_SHARE * len(rows))
     fitted, held_out = rows[:count], rows[count:]
     # The smaller Gram matrix serves every penalty.
     if count < rows.shape[1]:
-        gram, left = wide.product(fitted, fitted.T), wide.product(held_out, fitted.T)
-        sides = targets[:count]
+        matrix, left, sides = gram(fitted.T), product(held_out, fitted.T), targets[:count]
     else:
-        gram, left, sides = wide.product(fitted.T, fitted), held_out, fitted.T @ targets[:count]
+        matrix, left, sides = gram(fitted), held_out, fitted.T @ targets[:count]
 
     def error(penalty: float) -> float:
-        guesses = left @ wide.solve_with_penalty(gram, penalty, sides)
+        guesses = left @ solve_with_penalty(matrix, penalty, sides)
         return np.square(guesses - targets[count:]).mean()
 
-    return min(np.unique(np.maximum(_PENALTIES, least)), key=error)
+    return min(np.unique(np.maximum(_PENALTIES, max(least, least_penalty(matrix)))), key=error)

@@ -3,10 +3,11 @@
 import numpy as np
 import scipy
 
+from spma_jax._maths.linear_algebra import unit_rows
 from spma_jax.method import (
     CurrentTask,
 )
-from spma_jax.methods._shared.prototypes import feature_pairs, unit, weighted_drift
+from spma_jax.methods._shared.prototypes import feature_pairs, weighted_drift
 from spma_jax.methods.lwf import Lwf, MovedMeans
 from spma_jax.settings.fields import Positive
 
@@ -26,5 +27,5 @@ class Sdc(MovedMeans):
     def moved(self, means: np.ndarray, task: CurrentTask) -> np.ndarray:
         old, new = feature_pairs(task)
         # The kernel's width was published for embeddings of length 1.
-        squared = scipy.spatial.distance.cdist(unit(means), unit(old), "sqeuclidean")
+        squared = scipy.spatial.distance.cdist(unit_rows(means), unit_rows(old), "sqeuclidean")
         return means + weighted_drift(-squared / (2 * self.settings.sigma**2), old, new)

@@ -20,10 +20,12 @@ from spma_jax.storage.records import Json
 from spma_jax.system.errors import UsageError, unknown
 from spma_jax.system.outputs import Receipt, require_writable
 
-_Scores = Callable[[jax.Array], jax.Array]
+_Outputs = Callable[[jax.Array], dict[str, jax.Array]]
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
+# In the order of ONNX's outputs. The last two need a calibration.
+_OUTPUTS = ("scores", "familiarity", "probabilities", "is_known")
 _OPSET = 18  # The newest that ONNX Runtime's CUDA provider runs whole.
 _LARGEST_ONNX = 2**31 - 2**26  # bytes of weights: a protobuf message ends at 2 GiB
 _SMALLEST_MOVED = 1024  # bytes. Runtimes read smaller constants, such as shapes, from the graph.
@@ -31,7 +33,7 @@ _CALLS = {"jit": "jaxpr", "custom_jvp_call": "call_jaxpr", "custom_vjp_call": "c
 
 
 def convert(model: Loaded, to: str, output: Path) -> list[Path]:
-    """Writes a file that maps a batch from `Model.preprocess`, of any size, to the scores.
+    """Writes a file that maps a batch from `Model.preprocess`, of any size, to its `_OUTPUTS`.
 
     Returns its path, and that of any file of weights that goes with it.
     """
@@ -50,9 +52,12 @@ def _converted(model: Loaded, to: str, output: Path) -> dict[Path, bytes]:
         model = model.with_file(dataclasses.replace(model.file, settings=settings))
     notes = {"format_version": FORMAT_VERSION, "class_names": model.file.class_names}
     if calibration := model.calibration:
-        notes["temperature"] = calibration.temperature
+        notes |= {"temperature": calibration.temperature, "threshold": calibration.threshold()}
+    if tokenizer := model.form.tokenizer:
+        notes |= {"tokenizer": json.loads(tokenizer.as_json()), "prefix": tokenizer.settings.prefix}
+    notes |= {"input": model.form.input_name, "outputs": _OUTPUTS if calibration else _OUTPUTS[:2]}
     try:
-        return converters[to](*_traced(model), notes, output)
+        return converters[to](*_traced(model, notes), notes, output)
     except ImportError as error:
         raise UsageError(
             f'this needs the convert extra ({error}): pip install ".[convert]"'
@@ -62,21 +67,29 @@ def _converted(model: Loaded, to: str, output: Path) -> dict[Path, bytes]:
         raise UsageError(f"cannot convert to {to}: {type(error).__name__}: {cause}") from error
 
 
-def _traced(model: Loaded) -> tuple[_Scores, jax.ShapeDtypeStruct]:
-    """Returns the scores as a flat list of primitives, and the batch of any size that they take."""
+def _traced(model: Loaded, notes: Json) -> tuple[_Outputs, jax.ShapeDtypeStruct]:
+    """Returns the outputs as a flat list of primitives, and their batch of any size."""
 
-    def scores(images: jax.Array) -> jax.Array:
+    def outputs(inputs: jax.Array) -> list[jax.Array]:
         if view := model.view:
             mean, std = np.array(view.mean, np.float32), np.array(view.std, np.float32)
-            images = (images.astype(jnp.float32) / 255 - mean) / std
+            inputs = (inputs.astype(jnp.float32) / 255 - mean) / std
         if extractor := model.backbone.extractor:
-            images = extractor.network.features(images)
-        return scoring.scores(*model.scorer, images)
+            inputs = extractor.network.features(inputs)
+        scores, by_class = scoring.assessment(
+            *model.scorer, scoring.features(*model.scorer, inputs)
+        )
+        found = [scores, familiarity := by_class.max(1)]
+        if "threshold" in notes:
+            odds = jnp.exp((scores - scores.max(1, keepdims=True)) / notes["temperature"])
+            found += [odds / odds.sum(1, keepdims=True), familiarity >= notes["threshold"]]
+        return found
 
-    shape = *jax.export.symbolic_shape("batch"), *model.form.batch_shape
-    whole = jax.make_jaxpr(scores)(batch := jax.ShapeDtypeStruct(shape, model.form.batch_type))
-    flat = jax.make_jaxpr(lambda images: _folded(whole, [images]))(batch)
-    return lambda images: jaxpr_as_fun(flat)(images)[0], batch
+    sizes = jax.export.symbolic_shape("batch, tokens")
+    shape = sizes if model.form.tokenizer else (sizes[0], *model.form.batch_shape)
+    whole = jax.make_jaxpr(outputs)(batch := jax.ShapeDtypeStruct(shape, model.form.batch_type))
+    flat = jaxpr_as_fun(jax.make_jaxpr(lambda inputs: _folded(whole, [inputs]))(batch))
+    return lambda inputs: dict(zip(notes["outputs"], flat(inputs), strict=True)), batch
 
 
 def _folded(program: Any, arguments: list[Any]) -> list[Any]:
@@ -107,15 +120,15 @@ def _folded(program: Any, arguments: list[Any]) -> list[Any]:
 
 
 def _stablehlo(
-    scores: _Scores, batch: jax.ShapeDtypeStruct, notes: Json, output: Path
+    outputs: _Outputs, batch: jax.ShapeDtypeStruct, notes: Json, output: Path
 ) -> dict[Path, bytes]:
-    exported = jax.export.export(jax.jit(scores), platforms=("cpu", "cuda", "tpu"))(batch)
+    exported = jax.export.export(jax.jit(outputs), platforms=("cpu", "cuda", "tpu"))(batch)
     # The name is the only free text that the format has.
     return {output: bytes(dataclasses.replace(exported, fun_name=json.dumps(notes)).serialize())}
 
 
 def _onnx(
-    scores: _Scores, batch: jax.ShapeDtypeStruct, notes: Json, output: Path
+    outputs: _Outputs, batch: jax.ShapeDtypeStruct, notes: Json, output: Path
 ) -> dict[Path, bytes]:
     # They warn at length of unused plugins, and of optional type hints that they leave out.
     for name in ("jax2onnx", "onnx_ir"):
@@ -123,8 +136,8 @@ def _onnx(
     import jax2onnx
     import onnx
 
-    names = {"input_names": ["images"], "output_names": ["scores"]}
-    model = jax2onnx.to_onnx(scores, [batch], opset=_OPSET, **names)
+    names = {"input_names": [notes["input"]], "output_names": list(notes["outputs"])}
+    model = jax2onnx.to_onnx(lambda x: tuple(outputs(x).values()), [batch], opset=_OPSET, **names)
     onnx.helper.set_model_props(model, {name: json.dumps(value) for name, value in notes.items()})
     tensors = [t for t in model.graph.initializer if len(t.raw_data) >= _SMALLEST_MOVED]
     if sum(len(tensor.raw_data) for tensor in tensors) <= _LARGEST_ONNX:

@@ -1,4 +1,4 @@
-"""Removes and renames a model's classes, and calibrates it."""
+"""Merges, removes and renames a model's classes, and calibrates it."""
 
 import logging
 from collections.abc import Iterable
@@ -14,6 +14,7 @@ from spma_jax.method import calls
 from spma_jax.model.labelled import Label, Labelled
 from spma_jax.model.learning.calibration import FEW_EXAMPLES, as_json, joined
 from spma_jax.model.loaded import Loaded
+from spma_jax.model.merging import merge_classes
 from spma_jax.storage.model_file import EXAMPLES, ModelFile
 from spma_jax.system.errors import UsageError, unknown
 
@@ -28,14 +29,17 @@ def edit(
     remove: Iterable[Label] = (),
     rename: Iterable[tuple[Label, Label]] = (),
     calibrate: Labelled | None = None,
+    merge: Iterable[tuple[Label, Label]] = (),
 ) -> ModelFile:
-    """Removes, then renames, and then calibrates on data that has the new names."""
+    """Merges, removes, renames, and then calibrates on data that has the new names."""
+    if merged := [(composed(str(old)), composed(str(into))) for old, into in merge]:
+        model = merge_classes(model, _targets(merged, model.file.class_names))
     names = model.file.class_names
     removed = {composed(str(name)) for name in remove}
     pairs = [(composed(str(old)), composed(str(new))) for old, new in rename]
     renamed = dict(pairs)
-    if not (removed or pairs or calibrate):
-        raise UsageError("there is nothing to do: give --remove, --rename or --calibrate")
+    if not (merged or removed or pairs or calibrate):
+        raise UsageError("there is nothing to do: give --merge, --remove, --rename or --calibrate")
     if lacking := (removed | renamed.keys()) - {*names}:
         raise unknown("class", min(lacking), names)
     if len(renamed) < len(pairs) or removed & renamed.keys():
@@ -47,7 +51,12 @@ def edit(
     if not new_names:
         raise UsageError("a model must keep at least one class")
     if taken := [name for name in new_names if not name.strip() or new_names.count(name) > 1]:
-        raise UsageError(f"each class needs a name of its own, and {taken[0]!r} is none")
+        if not taken[0].strip():
+            raise UsageError("each class needs a name of its own, which cannot be empty")
+        raise UsageError(
+            f"each class needs a name of its own, and two would be called {taken[0]!r}. To make "
+            "them one class, give --merge."
+        )
     file = _with_classes(model, is_kept) if removed else model.file
     spelled = {
         name: own for name, own in file.notes.get("spellings", {}).items() if name in staying
@@ -57,6 +66,15 @@ def edit(
     if removed:
         file = _without_traces(model.with_file(file), model)
     return _calibrated(model.with_file(file), calibrate) if calibrate else file
+
+
+def _targets(pairs: list[tuple[str, str]], names: tuple[str, ...]) -> dict[str, str]:
+    targets = dict(pairs)
+    if lacking := {*targets, *targets.values()} - {*names}:
+        raise unknown("class", min(lacking), names)
+    if len(targets) < len(pairs) or targets.keys() & {*targets.values()}:
+        raise UsageError("a class can be merged once, and only into a class that stays")
+    return targets
 
 
 def _spelled(new: list[str], staying: list[str], model: Loaded) -> tuple[str, ...]:
@@ -119,10 +137,12 @@ def _without_traces(model: Loaded, before: Loaded) -> ModelFile:
         ),
         "the mean and spread by which rows are scaled": file.settings.data.row_mean,
     }
+    if shared["the covariance or Gram matrix that all classes share"]:
+        file = replace(file, notes=file.notes | {"inexact_sums": True})
     if remains := [name for name, is_held in shared.items() if is_held]:
         logger.warning(
             f"the removed examples have still shaped {', and '.join(remains)}. To be rid of that, "
-            "train anew without them."
+            "train anew without them, or for a closed-form head `forget` them in place of this."
         )
     return file
 

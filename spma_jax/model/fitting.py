@@ -7,15 +7,29 @@ from typing import get_args
 
 import numpy as np
 import optax
+from numpy.typing import ArrayLike
 
 from spma_jax.data.learned import Learned
 from spma_jax.method import Method
-from spma_jax.model.inputs import Examples, InputForm, several
-from spma_jax.model.labelled import Label, are_integers, labelled_inputs, listed_labels, spellings
+from spma_jax.model.inputs import Examples, InputForm, are_texts, several
+from spma_jax.model.labelled import (
+    Label,
+    are_integers,
+    labelled_inputs,
+    listed_labels,
+    require_weights_read,
+    spellings,
+)
 from spma_jax.model.learning.calibration import as_json
 from spma_jax.model.learning.effects import refuse_unread
 from spma_jax.model.learning.requirements import require_feasible
-from spma_jax.model.learning.start import Backbone, for_data, with_pretrained
+from spma_jax.model.learning.start import (
+    USUAL_TEXT_ENCODER,
+    Backbone,
+    for_data,
+    tokenizer_of,
+    with_pretrained,
+)
 from spma_jax.model.loaded import Loaded, OwnCode
 from spma_jax.model.model import Model
 from spma_jax.model.recipes.defaults import defaults, field_at, with_values
@@ -57,6 +71,7 @@ def fit(
     y: Iterable[Label],
     *,
     backbone: GivenBackbone | None = None,
+    sample_weight: ArrayLike | None = None,
     optimizer: optax.GradientTransformation | None = None,
     epochs: int = 20,
     batch_size: int = 64,
@@ -67,14 +82,15 @@ def fit(
 
     Args:
       method: one of `spma_jax.methods`, or a `Method` of your own.
-      x: an array of rows or images, or a list of paths or Pillow images. A module of your own
-        gets uint8 images, and photos in RGB, as (n, height, width, channels) in 0..1. It gets any
-        other array as it is, in float32.
+      x: an array of rows or images, or a list of texts, paths or Pillow images. A module of your
+        own gets uint8 images, and photos in RGB, as (n, height, width, channels) in 0..1. It gets
+        any other array as it is, in float32.
       y: each example's class, as integers or as text.
       backbone: a Flax module that gives (n, d) features, which is left as it is: an NNX one, a
         Linen one, or a pair of that and its variables. Or the name of pretrained weights, or of
-        a built-in network. Without one, rows get an MLP and images a ResNet-18, and a closed-form
-        head takes the rows themselves.
+        a built-in network. Without one, texts get MiniLM, images a ResNet-18 and rows an MLP,
+        though a closed-form head takes the rows themselves.
+      sample_weight: for a closed-form head, counts each example as so many copies of it.
       optimizer: one of optax's, which starts afresh in each task. It takes the place of the
         method's own, and so of any learning rate among its settings.
       epochs: of each task. Some baselines take their papers' share of them in later tasks.
@@ -90,6 +106,8 @@ def fit(
     if isinstance(method, str):
         raise UsageError(f"method must be a Method, such as spma_jax.methods.Lda(), not {method!r}")
     own, x, y = OwnMethod.of(method), several(x), listed_labels(y)
+    if backbone is None and are_texts(x):
+        backbone = USUAL_TEXT_ENCODER
     base = _base_settings(own, backbone, x, epochs=epochs, batch_size=batch_size, seeds=(seed,))
     changes = as_changes(config)
     for path in changes:
@@ -99,14 +117,14 @@ def fit(
     if not settings.epochs:
         raise UsageError("epochs must be at least 1, got 0. Only an update can have none.")
     draft = resolve(settings, own.name, own, changes)
-    form = InputForm.chosen_for(x, settings)
-    is_for_images = isinstance(backbone, str) and backbone != "mlp"
+    form = InputForm.chosen_for(x, settings, tokenizer_of(settings, weights))
+    is_for_images = isinstance(backbone, str) and backbone != "mlp" and not form.tokenizer
     if is_for_images and not form.has_images:
         raise UsageError(f"the backbone {backbone} needs images, but x holds rows")
     for path in () if form.has_images else changes:
         if Role.IMAGES in field_at(base.protocol, path).roles:
             raise UsageError(f"{path} needs images: photos, or an array of uint8")
-    domain = labelled_inputs(form, x, y, settings.data)
+    domain = labelled_inputs(form, x, y, settings.data, sample_weight)
     settings = for_data(settings, domain, draft.settings.stores_features, None)
     recipe = resolve(settings, own.name, own, changes)
     module = backbone if settings.model.factory else None
@@ -115,6 +133,7 @@ def fit(
     if len(names) < 2 and learner.first:
         raise UsageError(f"y has only one class, from which {own.name} can learn nothing")
     refuse_unread(recipe, changes, base, lambda other: start.learner(other, 2, optimizer), domain)
+    require_weights_read(learner, domain.train)
     require_feasible(learner, Devices.all())
 
     domain = replace(domain, train=domain.train.digested())

@@ -1,8 +1,9 @@
-"""Converts the arrays, paths and Pillow images that a program gives to a model's stored inputs."""
+"""Converts a program's arrays, paths, Pillow images and texts to a model's stored inputs."""
 
 import math
 import os
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,7 +13,9 @@ from PIL import Image
 from spma_jax.data import sources
 from spma_jax.data.augment.image_ops import centre_crop
 from spma_jax.data.conventions import clean_inputs
+from spma_jax.data.readers.listing import is_image
 from spma_jax.data.readers.photos import Framing, upright_shape
+from spma_jax.data.texts import Tokenizer
 from spma_jax.settings.run import Settings
 from spma_jax.system.errors import UsageError
 from spma_jax.system.threads import in_parallel
@@ -20,6 +23,8 @@ from spma_jax.system.threads import in_parallel
 Photo = str | os.PathLike | Image.Image
 Example = Photo | ArrayLike
 Examples = ArrayLike | Iterable[Example]
+
+_ENOUGH_TO_TELL = 100
 
 
 class _Cropped(np.ndarray):
@@ -29,15 +34,20 @@ class _Cropped(np.ndarray):
 
 
 class InputForm(NamedTuple):
-    """How a model stores its inputs: as float32 rows, or as uint8 images before any crop."""
+    """How a model stores its inputs: as float32 rows, uint8 images before any crop, or tokens."""
 
     settings: Settings
     shape: tuple[int, ...]
+    tokenizer: Tokenizer | None = None
 
     @classmethod
-    def chosen_for(cls, examples: Examples, settings: Settings) -> "InputForm":
+    def chosen_for(
+        cls, examples: Examples, settings: Settings, tokenizer: Tokenizer | None
+    ) -> "InputForm":
         """Returns the form for a new model, whose first data those are."""
         given, data = several(examples), settings.data
+        if tokenizer:
+            return cls(settings, (tokenizer.settings.max_tokens,), tokenizer)
         if settings.model.row_shape:
             return cls(settings, (math.prod(settings.model.row_shape),))
         if isinstance(given, list):
@@ -62,7 +72,11 @@ class InputForm(NamedTuple):
 
     @property
     def batch_type(self) -> str:
-        return "uint8" if self.has_images else "float32"
+        return "int32" if self.tokenizer else "uint8" if self.has_images else "float32"
+
+    @property
+    def input_name(self) -> str:
+        return "token_ids" if self.tokenizer else "images" if self.has_images else "features"
 
     def preprocess(self, example: Example) -> np.ndarray:
         stored = self.one(example)
@@ -71,6 +85,8 @@ class InputForm(NamedTuple):
         return centre_crop(stored, self.batch_shape[0]).view(_Cropped)
 
     def one(self, example: Example) -> np.ndarray:
+        if self.tokenizer:
+            return self.tokenizer([example], ["the input"])[0]  # type: ignore[list-item]
         shape, framing = self.shape, Framing.of(self.settings.data)
         if isinstance(example, Photo):
             if not self.has_images:
@@ -88,7 +104,9 @@ class InputForm(NamedTuple):
 
     def all(self, examples: Examples) -> np.ndarray:
         """Returns the stored inputs. One from `preprocess` is not cropped a second time."""
-        given = several(examples, self.batch_shape)
+        given = several(examples, () if self.tokenizer else self.batch_shape)
+        if self.tokenizer:
+            return self.tokenizer(given, [f"text {row}" for row in range(len(given))])  # type: ignore[arg-type]
         if isinstance(given, np.ndarray) and not self.has_images:
             return self._rows(given)
         margin = self.shape[0] - self.batch_shape[0]
@@ -132,7 +150,7 @@ def several(examples: Any, one_shape: tuple[int, ...] = ()) -> np.ndarray | list
         raise UsageError(f"expected an array of several inputs, but got {type(examples).__name__}")
     if not len(items):
         raise UsageError("expected one or more inputs, but got none")
-    if isinstance(items, list) or (items.ndim == 1 and items.dtype.kind in "OU"):
+    if isinstance(items, list) or (items.ndim == 1 and items.dtype.kind in "OUT"):
         return list(items)
     if items.dtype.kind == "O" and all(isinstance(v, int | float | np.number) for v in items.flat):
         items = items.astype(np.float32)  # as a table with a column of booleans gives
@@ -142,6 +160,13 @@ def several(examples: Any, one_shape: tuple[int, ...] = ()) -> np.ndarray | list
             "it is one feature of many examples, x[:, None]."
         )
     return items
+
+
+def are_texts(examples: np.ndarray | list[Example]) -> bool:
+    """Returns True for strings, unless most of the first ones name images or files."""
+    first = [each for each in examples[:_ENOUGH_TO_TELL] if isinstance(each, str)]
+    files = sum(is_image(Path(each)) or os.path.isfile(each) for each in first)
+    return 2 * files < len(first)
 
 
 def is_one_input(shape: tuple[int, ...], expected: tuple[int, ...]) -> bool:

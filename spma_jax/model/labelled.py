@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple, cast
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from spma_jax.data.arrays import Domain, Split
 from spma_jax.data.conventions import clean_labels
@@ -14,9 +15,11 @@ from spma_jax.data.labels import cleaned, matched
 from spma_jax.data.readers.listing import composed
 from spma_jax.data.selection import labelled_domain, selected
 from spma_jax.data.sources import held, read_more
-from spma_jax.model.inputs import Examples, InputForm
+from spma_jax.model.inputs import Examples, InputForm, several
+from spma_jax.model.learning.learner import Learner
 from spma_jax.model.loaded import Loaded
 from spma_jax.settings.run import DataSettings
+from spma_jax.system import limits
 from spma_jax.system.errors import UsageError
 
 logger = logging.getLogger(__name__)
@@ -36,12 +39,16 @@ class Unlearned(NamedTuple):
 class Labelled(NamedTuple):
     data: Examples | str | os.PathLike[str]  # a source's name or path, or else inputs
     labels: Sequence[Label] | None = None  # the class of each such input
+    weights: ArrayLike | None = None  # and its `sample_weight`
 
     @classmethod
     def of(
-        cls, data: Examples | str | os.PathLike[str], labels: Iterable[Label] | None
+        cls,
+        data: Examples | str | os.PathLike[str],
+        labels: Iterable[Label] | None,
+        weights: ArrayLike | None = None,
     ) -> "Labelled":
-        return cls(data, None if labels is None else listed_labels(labels))
+        return cls(data, None if labels is None else listed_labels(labels), weights)
 
     def __str__(self) -> str:
         return os.fspath(self.data) if isinstance(self.data, str | os.PathLike) else _GIVEN
@@ -97,8 +104,11 @@ class Labelled(NamedTuple):
         if self._is_source != (self.labels is None):
             raise UsageError("give either a source alone, or inputs together with their labels")
         if self.labels is None:
-            return read_more(str(self), settings, model.file.input_shape)
-        return labelled_inputs(model.form, cast(Examples, self.data), self.labels, settings)
+            if self.weights is not None:
+                raise UsageError("sample_weight needs inputs and their labels, and not a source")
+            return read_more(str(self), settings, model.file.input_shape, model.form.tokenizer)
+        examples = cast(Examples, self.data)
+        return labelled_inputs(model.form, examples, self.labels, settings, self.weights)
 
 
 def listed_labels(labels: Iterable[Label]) -> list[Label]:
@@ -120,19 +130,52 @@ def spellings(labels: Sequence[Label], settings: DataSettings) -> dict[str, str]
 
 
 def labelled_inputs(
-    form: InputForm, examples: Examples, labels: Sequence[Label], settings: DataSettings
+    form: InputForm,
+    examples: Examples,
+    labels: Sequence[Label],
+    settings: DataSettings,
+    weights: ArrayLike | None = None,
 ) -> Domain:
     """Returns a program's inputs and labels as a source with no test set would give them."""
-    inputs = form.all(examples)
+    texts = np.array(several(examples), object) if form.tokenizer else None
+    inputs = form.all(examples if texts is None else texts)
     try:
         values = clean_labels("labels", np.array(labels), len(inputs))
     except ValueError as error:
         raise UsageError(str(error)) from error
-    domain = labelled_domain(Split(inputs, values), None, settings, _GIVEN)
+    split = Split(inputs, values, texts=texts)
+    if weights is not None:
+        split = replace(split, weights=(checked := _checked_weights(weights, len(inputs))))
+        split = split if checked.all() else split.take(np.flatnonzero(checked))
+    domain = labelled_domain(split, None, settings, _GIVEN)
     domain = replace(
         domain, class_names=tuple(map(composed, domain.class_names)), margin=settings.margin
     )
     return held(selected(domain, settings), form.shape, settings)
+
+
+def _checked_weights(given: ArrayLike, count: int) -> np.ndarray:
+    try:
+        weights = np.array(given, np.float32)
+    except (TypeError, ValueError) as error:
+        raise UsageError(f"sample_weight must hold numbers: {error}") from error
+    if weights.shape not in ((), (count,)):
+        raise UsageError(
+            f"sample_weight must be ({count},), one for each input, not {weights.shape}"
+        )
+    if not ((weights >= 0) & (weights <= limits.WEIGHT)).all():
+        raise UsageError(f"each sample_weight must be between 0 and {limits.WEIGHT:,}")
+    if not weights.any():
+        raise UsageError("every sample_weight is zero, so there is nothing to learn")
+    return np.full(count, weights)
+
+
+def require_weights_read(learner: Learner, examples: Split) -> None:
+    if examples.weights is not None and not learner.keeps_sums:
+        raise UsageError(
+            f"{learner.recipe.name} with these settings cannot weigh examples. sample_weight is "
+            "for a head that keeps sums on a frozen backbone, such as RandomRidge or Lda."
+        )
 
 
 def after_known(domain: Domain, known: tuple[str, ...]) -> Domain:

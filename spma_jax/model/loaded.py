@@ -14,7 +14,7 @@ import numpy as np
 import optax
 from jax.typing import ArrayLike
 
-from spma_jax.data.arrays import Inputs
+from spma_jax.data.arrays import Inputs, Split
 from spma_jax.data.dataset import Dataset, View
 from spma_jax.method import Network
 from spma_jax.method.calls import Traced
@@ -22,7 +22,7 @@ from spma_jax.model.inputs import InputForm
 from spma_jax.model.learning import scoring
 from spma_jax.model.learning.calibration import Calibration
 from spma_jax.model.learning.requirements import memory_size
-from spma_jax.model.learning.start import Backbone
+from spma_jax.model.learning.start import Backbone, tokenizer_of
 from spma_jax.model.learning.state import State
 from spma_jax.model.recipes.own_method import GivenMethod, OwnMethod
 from spma_jax.model.recipes.recipe import Recipe, resolve
@@ -35,10 +35,12 @@ from spma_jax.storage.model_file import ModelFile
 from spma_jax.system.errors import UsageError
 from spma_jax.system.trees import Tree, array_name, from_named_arrays
 from spma_jax.training.extraction import Extractor
-from spma_jax.training.inference import chunk_size
+from spma_jax.training.inference import chunk_size, features_of
 from spma_jax.training.programs import Function, jitted
 
 History = Mapping[str, Mapping[str, np.ndarray]]  # for each phase, each term's value in each step
+
+_ROWS_AT_ONCE = 1024
 
 
 class OwnCode(NamedTuple):
@@ -52,17 +54,33 @@ class OwnCode(NamedTuple):
 class Loaded:
     """The internal side of a model."""
 
-    def __init__(self, file: ModelFile, own: OwnCode, history: History | None = None) -> None:
+    def __init__(
+        self,
+        file: ModelFile,
+        own: OwnCode,
+        history: History | None = None,
+        like: "Loaded | None" = None,
+        backlog: tuple[Split, ...] = (),
+    ) -> None:
+        """Opens the arrays. `like` is a model with the same backbone, which is then shared.
+
+        `backlog` holds features that the record has, but the sums not yet. Such a model can only be
+        updated further, or be `caught_up`.
+        """
         self.file, self.own, self.history, self.settings = file, own, history or {}, file.settings
-        self.form, extractor = InputForm(file.settings, file.input_shape), None
-        if file.settings.stores_features:
-            extractor = Extractor(
-                file.settings, file.input_shape, own.backbone and own.backbone.module
+        self.backlog, extractor, tokenizer = backlog, None, None
+        if like and like.settings.precision == file.settings.precision:
+            extractor, tokenizer = like.backbone.extractor, like.form.tokenizer
+        elif file.settings.stores_features:
+            module = own.backbone and own.backbone.module
+            extractor = Extractor(file.settings, file.input_shape, module)
+            weights = frozen_in(self._stored({"batch_stats": extractor.network.batch_stats}))
+            extractor, tokenizer = (
+                extractor.with_weights(weights),
+                tokenizer_of(self.settings, weights),
             )
-            extractor.with_weights(
-                frozen_in(self._stored({"batch_stats": extractor.network.batch_stats}))
-            )
-        self.backbone = Backbone(file.input_shape, own.backbone, None, None, extractor)
+        self.form: InputForm = InputForm(file.settings, file.input_shape, tokenizer)
+        self.backbone: Backbone = Backbone(file.input_shape, own.backbone, None, None, extractor)
         # Every shift method predicts alike, and so needs no code of a user's for that.
         is_plain = file.settings.protocol == "shift" and file.method_digest and not own.method
         recipe = self.recipe(file.settings, "plain_ft" if is_plain else file.method)
@@ -81,7 +99,7 @@ class Loaded:
 
     def with_file(self, file: ModelFile) -> "Loaded":
         """Returns another model, with the user's code that this one was given."""
-        return Loaded(file, self.own, self.history)
+        return Loaded(file, self.own, self.history, self)
 
     def write(self, path: Path, *, repeats: bool = False) -> None:
         self.file_to_write.write(path, repeats=repeats)
@@ -140,6 +158,8 @@ class Loaded:
             raise UsageError(
                 "expected one array, as from np.stack([model.preprocess(x) for x in images])"
             ) from error
+        if self.form.tokenizer and images.ndim == 2 and images.shape[1] < shape[0]:
+            shape = images.shape[1:]  # Columns of padding may be cut off.
         if images.shape[1:] != shape or (view and images.dtype != jnp.uint8):
             is_one = " One example needs a batch axis." if images.shape == shape else ""
             raise UsageError(
@@ -154,6 +174,8 @@ class Loaded:
     def assess(self, inputs: np.ndarray, cached: bool) -> tuple[np.ndarray, np.ndarray]:
         """Returns `Scorer.assess` of stored inputs. Only many of them are `cached` as features."""
         if len(inputs) < self.chunk_size:
+            if self.form.tokenizer:  # Only the host can leave out the padding.
+                inputs = self.as_data(inputs, cached=False).inputs
             return self._small_batches.assess(inputs)
         return self.scorer.assess(self.as_data(inputs, cached=cached))
 
@@ -163,7 +185,7 @@ class Loaded:
 
     @functools.cached_property
     def _small_batches(self) -> SmallBatches:
-        return SmallBatches(self.scorer, self._frozen, self.view)
+        return SmallBatches(self.scorer, None if self.form.tokenizer else self._frozen, self.view)
 
     @property
     def _frozen(self) -> Network | None:
@@ -179,6 +201,16 @@ class Loaded:
             return Dataset(rows, labels, np.uint32(0), None)
         return Dataset(inputs, labels, np.uint32(0), self.view)
 
+    def features(self, inputs: Inputs, cached: bool = True) -> np.ndarray:
+        """Returns the features that the head scores, of stored inputs."""
+        return features_of(self.state.network, self.as_data(inputs, cached=cached))
+
+    def guesses_of_features(self, features: np.ndarray) -> np.ndarray:
+        """Returns the best class for each row of `features`."""
+        parts = np.array_split(features, -(-len(features) // _ROWS_AT_ONCE))
+        assess = jitted(scoring.assessment, self.scorer.traced)
+        return np.concatenate([assess(self.scorer.state, part)[0].argmax(1) for part in parts])
+
     def scores_in_blocks(self, inputs: Inputs) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """Yields indices into stored inputs and their scores, few enough to fit in memory."""
         data = self.as_data(inputs)
@@ -192,7 +224,11 @@ class Loaded:
                 raise UsageError(
                     f"the model has no {name} of {expected.shape}, as its network needs"
                 )
-        return from_named_arrays(self.file.arrays, like)
+        # Earlier formats hold whole counts, to which no weight could be added.
+        stored = from_named_arrays(self.file.arrays, like)
+        return jax.tree.map(
+            lambda a, b: np.asarray(a, b.dtype) if a.dtype.kind == "i" else a, stored, like
+        )
 
 
 def _checked_backbone(file: ModelFile, given: GivenBackbone | None) -> OwnBackbone | None:

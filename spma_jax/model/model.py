@@ -11,18 +11,19 @@ import numpy as np
 import optax
 from jax.typing import ArrayLike
 
-from spma_jax.model import convert, edit, evaluate, update
+from spma_jax.model import convert, edit, evaluate, forgetting, merging, update
 from spma_jax.model.inputs import Example, Examples
 from spma_jax.model.labelled import Label, Labelled
 from spma_jax.model.learning import scoring
 from spma_jax.model.learning.calibration import KEPT_SHARE, required
 from spma_jax.model.loaded import History, Loaded
 from spma_jax.model.recipes.own_method import GivenMethod
+from spma_jax.model.teaching import caught_up
 from spma_jax.model.update_settings import as_changes, as_optimizer, with_python_advice
 from spma_jax.networks.own import GivenBackbone
 from spma_jax.storage.model_file import ModelFile, read_model_file
 from spma_jax.storage.records import Json
-from spma_jax.system.errors import UsageError
+from spma_jax.system.errors import UsageError, brief
 from spma_jax.system.outputs import require_writable, write_output
 
 Location = str | os.PathLike[str]
@@ -85,26 +86,35 @@ class Answer:
 class Model:
     """A trained classifier. No method changes it, and each raises ValueError for a wrong input.
 
-    `images` are an array of rows or images, or a list of paths, Pillow images or arrays. `data` is
-    either such inputs, with their classes as `labels`, or a source such as a folder of class
-    folders. Only `features` and `predict` take a batch from `preprocess`, and work under `jax.jit`.
+    `images` are an array of rows or images, or a list of texts, paths, Pillow images or arrays.
+    `data` is either such inputs, with their classes as `labels`, or a source such as a folder or a
+    table. Only `features` and `predict` take a batch from `preprocess`, and work under `jax.jit`.
 
     Attributes:
       class_names: as text, in the order of the scores.
       history: for each phase that `fit` and `update` have trained, such as "task 2", each term's
         value in each step. It is not saved.
+      uncorrected: of a model that `correct` returned, the indices of the examples that it still
+        gets wrong.
     """
 
-    def __init__(self, loaded: Loaded) -> None:
-        self._loaded = loaded
+    def __init__(self, loaded: Loaded, uncorrected: Iterable[int] = ()) -> None:
+        self._latest = loaded
         self.class_names: tuple[str, ...] = loaded.file.class_names
         self.history: History = loaded.history
+        self.uncorrected: tuple[int, ...] = tuple(map(int, uncorrected))
+
+    @property
+    def _loaded(self) -> Loaded:
+        """The model with its head solved, which an update puts off until it is asked for."""
+        self._latest = loaded = caught_up(self._latest)
+        return loaded
 
     def __repr__(self) -> str:
-        return f"<Model of {len(self.class_names)} classes, by {self._loaded.file.method}>"
+        return f"<Model of {len(self.class_names)} classes, by {self._latest.file.method}>"
 
     def __deepcopy__(self, _: object) -> "Model":
-        return Model(self._loaded)  # Nothing changes that.
+        return Model(self._latest, self.uncorrected)  # Nothing changes that.
 
     def __reduce__(self) -> tuple[Callable[..., "Model"], tuple[object, ...]]:
         # Plain pickle cannot take the closures in an optimizer or a module.
@@ -123,6 +133,7 @@ class Model:
         data: Examples | Location,
         labels: Iterable[Label] | None = None,
         *,
+        sample_weight: np.typing.ArrayLike | None = None,
         optimizer: optax.GradientTransformation | None = None,
         epochs: int | None = None,
         batch_size: int | None = None,
@@ -135,6 +146,7 @@ class Model:
         Args:
           data: inputs, or a source.
           labels: the inputs' classes.
+          sample_weight: as for `fit`.
           optimizer: as for `fit`. Like the next three, it is by default the model's own, and any
             other stays the new model's. A model from a file has lost its optimizer.
           epochs: of this task.
@@ -146,8 +158,9 @@ class Model:
         Raises:
           FloatingPointError: if training diverges.
         """
-        loaded, optimizer = self._loaded, as_optimizer(optimizer)
+        loaded, optimizer = self._latest, as_optimizer(optimizer)
         if optimizer is not None:
+            loaded = self._loaded
             loaded = Loaded(loaded.file, loaded.own._replace(optimizer=optimizer), loaded.history)
         given = {
             "epochs": epochs,
@@ -158,12 +171,41 @@ class Model:
         path = None if output is None else _path(output)
         return Model(
             update.update(
-                loaded, Labelled.of(data, labels), path, as_changes(config), (), schedule
+                loaded,
+                Labelled.of(data, labels, sample_weight),
+                path,
+                as_changes(config),
+                (),
+                schedule,
             )[0]
         )
 
+    def merge(self, other: "Model") -> "Model":
+        """Returns the model of both closed-form heads' examples, with classes matched by name.
+
+        It refuses another backbone, view, method or random layer, or an example that both know.
+        """
+        if not isinstance(other, Model):
+            raise UsageError(f"expected a Model, as from load_model, but got {brief(other)}")
+        return Model(merging.merge(self._loaded, other._loaded))
+
+    def forget(self, data: Examples | Location, labels: Iterable[Label] | None = None) -> "Model":
+        """Returns the closed-form head as if it had never learned these examples.
+
+        It refuses one that it has not learned under that label. A class goes with its last example.
+        """
+        return Model(forgetting.forget(self._loaded, Labelled.of(data, labels)))
+
+    @with_python_advice()
+    def correct(self, data: Examples | Location, labels: Iterable[Label] | None = None) -> "Model":
+        """Returns the closed-form head with these examples weighed so that they come out right.
+
+        One that it has learned under another label is moved. `uncorrected` lists any that fail.
+        """
+        return Model(*forgetting.correct(self._loaded, Labelled.of(data, labels)))
+
     def preprocess(self, image: Example) -> np.ndarray:
-        """Converts a path, a Pillow image or an array of any size to one input of a batch."""
+        """Converts a text, path, Pillow image or array of any size to one input of a batch."""
         return self._loaded.form.preprocess(image)
 
     def features(self, images: ArrayLike) -> jax.Array:
@@ -207,12 +249,21 @@ class Model:
         return self._loaded.file.summary()
 
     def edit(
-        self, *, remove: Iterable[Label] = (), rename: Mapping[Label, Label] | None = None
+        self,
+        *,
+        remove: Iterable[Label] = (),
+        rename: Mapping[Label, Label] | None = None,
+        merge: Mapping[Label, Label] | None = None,
     ) -> "Model":
-        """Returns the model without the classes in `remove`, and with new names for old ones."""
+        """Returns the model without the classes in `remove`, and with new names for old ones.
+
+        For a closed-form head, `merge` first makes each class among its keys a part of another.
+        """
         remove = [remove] if isinstance(remove, str | int) else remove
         return Model(
-            self._loaded.with_file(edit.edit(self._loaded, remove, (rename or {}).items()))
+            self._loaded.with_file(
+                edit.edit(self._loaded, remove, (rename or {}).items(), None, (merge or {}).items())
+            )
         )
 
     def calibrate(
@@ -223,7 +274,7 @@ class Model:
         return Model(self._loaded.with_file(file))
 
     def convert(self, to: str, output: Location) -> None:
-        """Writes an "onnx" or "stablehlo" file, which does what `predict` does."""
+        """Writes an "onnx" or "stablehlo" file, which does for a batch what `classify` does."""
         convert.convert(self._loaded, to, _path(output))
 
     def save(self, output: Location) -> None:

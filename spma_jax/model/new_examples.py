@@ -70,21 +70,21 @@ def require_learnable(learner: Learner, known: tuple[str, ...], domain: Domain) 
         raise UsageError(f"{name} learns only new classes, but the model knows {again[:10]}")
 
 
-def record_after(before: Learned | None, train: Split) -> Learned:
+def record_after(before: Learned | None, train: Split, learner: Learner) -> Learned:
     """Returns what a model has learned once it has trained on the digested split as well."""
-    if before is None:
-        return Learned.of(train)
-    return Learned.of(before.take(~np.isin(before.digests, np.asarray(train.digests))), train)
+    if before and not learner.keeps_sums:  # Sums hold each copy that they were given.
+        before = before.take(~Learned.of(train).has(before))
+    return Learned.of(before, train) if before else Learned.of(train)
 
 
 def _relabelled(
     train: Split, row: int, record: Learned, names: tuple[str, ...], source: str
 ) -> str:
-    old = names[record.labels[record.digests == np.asarray(train.digests)[row]][0]]
+    old = names[record.label_of(np.asarray(train.digests)[row])]
     place = f"training row {row} of {source}" if train.paths is None else train.paths[row]
     return (
         f"{place} is labelled {names[train.labels[row]]!r}, but the model has learned it as "
-        f"{old!r}. Leave it out, or train anew, or first rename or remove {old!r} by "
-        "`spma-jax edit`. If equal rows are different examples, give "
+        f"{old!r}. Leave it out, or for a closed-form head move it by `correct`, or first "
+        f"rename or remove {old!r} by `edit`. If equal rows are different examples, give "
         "--config.data.group_equal=False."
     )

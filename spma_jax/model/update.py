@@ -2,7 +2,9 @@
 
 import contextlib
 import dataclasses
+import hashlib
 import logging
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -14,8 +16,15 @@ from spma_jax.data.arrays import Domain, fingerprint
 from spma_jax.data.overview import listed, understood
 from spma_jax.data.row_scale import require_same_scale
 from spma_jax.model.checks import Check
-from spma_jax.model.labelled import Label, Labelled, after_known, are_integers, spellings
-from spma_jax.model.learning.calibration import Calibration, as_json
+from spma_jax.model.labelled import (
+    Label,
+    Labelled,
+    after_known,
+    are_integers,
+    require_weights_read,
+    spellings,
+)
+from spma_jax.model.learning.calibration import as_json
 from spma_jax.model.learning.effects import refuse_unread
 from spma_jax.model.learning.learner import Learner
 from spma_jax.model.learning.recording import launched
@@ -24,7 +33,7 @@ from spma_jax.model.learning.state import State
 from spma_jax.model.loaded import Loaded
 from spma_jax.model.new_examples import record_after, require_learnable, to_learn
 from spma_jax.model.recipes.recipe import Recipe, identity_of
-from spma_jax.model.teaching import Lesson, trainer_in_memory
+from spma_jax.model.teaching import Lesson, caught_up, trainer_in_memory
 from spma_jax.model.update_settings import recipe_of_update, settings_to_store
 from spma_jax.settings.fields import Role, Values, fields_of
 from spma_jax.settings.run import Settings
@@ -36,7 +45,7 @@ from spma_jax.system import messages
 from spma_jax.system.environment import versions
 from spma_jax.system.errors import DamagedError, UsageError
 from spma_jax.system.files import require_new
-from spma_jax.system.trees import named_arrays
+from spma_jax.system.trees import Arrays
 from spma_jax.system.users_code import digest_of_value
 from spma_jax.training.devices import Devices
 from spma_jax.training.loop import Trainer
@@ -44,6 +53,7 @@ from spma_jax.training.loop import Trainer
 logger = logging.getLogger(__name__)
 
 _FINISHED = "output.json"
+_MOST_IN_A_BACKLOG = 2**24  # values of features
 
 
 def update(
@@ -57,13 +67,16 @@ def update(
     """Returns the new model, and `data` and `checks` as read for scoring.
 
     Args:
-      model: the model to go on from.
+      model: the model to go on from. Like the result, it may have a backlog.
       data: what it is to learn.
       output: a new file for the result. With one, the update has a workdir, and can resume.
       changes: config fields by their paths. One that the method would ignore is refused.
       checks: sources of earlier data.
       schedule: further fields, which a method that does not train may ignore.
     """
+    # Nothing but the examples may differ between the updates that become one task.
+    is_plain = not (output or checks or schedule or changes.keys() - {"data.group_equal"})
+    model = model if is_plain else caught_up(model)
     folder, old, source = output and Workdir(f"{output}.work", "--output"), model.file, str(data)
     if output and folder and not folder.path.exists():
         require_new(output)
@@ -98,6 +111,7 @@ def update(
 
     learner = learner_for(recipe, len(domain.class_names))
     require_feasible(learner, Devices.all(), with_first=False)
+    require_weights_read(learner, domain.train)
     require_learnable(learner, old.class_names, domain)
     has_rate = any(path.endswith("learning_rate") for path in recipe.asked)
     is_trained = bool(learner.phases(is_first=False))
@@ -110,6 +124,8 @@ def update(
     with messages.with_bars():
         if output and folder:
             new = job.learn_in(folder, output)
+        elif is_plain and learner.keeps_sums:
+            new = job.put_off(job.lesson(cached=data.labels is None))
         else:
             lesson = job.lesson(cached=data.labels is None)
             with trainer_in_memory(recipe.settings, lesson.steps) as trainer:
@@ -138,19 +154,39 @@ class _Update(NamedTuple):
         return Lesson(self.learner, rows, old.notes.get("tasks", index), before)
 
     def learn(self, lesson: Lesson, trainer: Trainer) -> Loaded:
-        model, old, recipe = self.model, self.model.file, self.learner.recipe
+        model = self.model
         arrays, calibration, history = lesson.learn(trainer, old=model.calibration)
-        if extractor := model.backbone.extractor:
-            arrays |= named_arrays({"batch_stats": extractor.network.batch_stats})
-        file = replace(
+        file = self._file(lesson, arrays, as_json(calibration))
+        return Loaded(file, model.own, {**model.history, **history}, model)
+
+    def put_off(self, lesson: Lesson) -> Loaded:
+        """Returns the model with the examples in its backlog, so that many updates solve once."""
+        model, examples = self.model, lesson.domain.train
+        assert lesson.before is not None
+        file = self._file(lesson, lesson.before.arrays(), model.file.notes.get("calibration"))
+        if sum(math.prod(s.inputs.shape) for s in (*model.backlog, examples)) > _MOST_IN_A_BACKLOG:
+            later = self._replace(model=caught_up(model))
+            with trainer_in_memory(model.settings, 0) as trainer:
+                before = _as_start(later.model, self.learner)
+                return later.learn(
+                    Lesson(self.learner, lesson.domain, lesson.index, before), trainer
+                )
+        # A copy, since the caller may go on to change its array.
+        own = replace(examples, inputs=np.array(examples.inputs), paths=None, texts=None)
+        return Loaded(file, model.own, model.history, model, (*model.backlog, own))
+
+    def _file(self, lesson: Lesson, arrays: Arrays, calibration: Json | None) -> ModelFile:
+        old, recipe = self.model.file, self.learner.recipe
+        if self.model.backbone.extractor:
+            arrays |= {n: a for n, a in old.arrays.items() if n.startswith("batch_stats.")}
+        return replace(
             old,
             settings=settings_to_store(recipe.as_settings(), old.settings),
             class_names=self.domain.class_names,
-            arrays=arrays | record_after(old.learned, self.domain.train).as_arrays(),
+            arrays=arrays | record_after(old.learned, self.domain.train, self.learner).as_arrays(),
             method_digest=recipe.digest,
-            notes=self._notes(calibration) | {"tasks": lesson.index + 1},
-        )
-        return Loaded(file.with_applied_scale(), model.own, {**model.history, **history})
+            notes=self._notes() | {"tasks": lesson.index + 1, "calibration": calibration},
+        ).with_applied_scale()
 
     def learn_in(self, folder: Workdir, output: Path) -> Loaded:
         """Learns with checkpoints and writes the model, or finds that this very update has."""
@@ -160,6 +196,8 @@ class _Update(NamedTuple):
             "--data": fingerprint(self.domain),
             "--factory": own.digest(old.factory_digest) if own else "",
         }
+        if (weights := self.domain.train.weights) is not None:
+            digests["sample_weight"] = hashlib.sha256(weights.tobytes()).hexdigest()
         digests |= {"--method": recipe.digest} if recipe.digest else {}
         if optimizer := self.model.own.optimizer:
             digests["the optimizer"] = digest_of_value(optimizer)
@@ -184,13 +222,16 @@ class _Update(NamedTuple):
                 checkpoints.delete(folder.path / "checkpoints")
         return new
 
-    def _notes(self, calibration: Calibration | None) -> Json:
+    def _notes(self) -> Json:
         """Returns the new model's notes. A count that the old one lacks stays None."""
         old, train = self.model.file, self.domain.train
         known, updates = len(old.class_names), (old.notes.get("updates") or 0) + 1
         added, unknown = len(self.domain.class_names) - known, [None] * known
         counts = old.notes.get("image_counts", unknown) + [0] * added
-        fresh = train.labels[~old.learned.has(train)] if old.learned else train.labels
+        counts_once = old.learned and not self.learner.keeps_sums
+        fresh = (
+            train.labels[~old.learned.has(train)] if old.learned and counts_once else train.labels
+        )
         more = np.bincount(fresh, minlength=len(counts)).tolist()
         spelled = spellings(self.labels, self.learner.recipe.settings.data)
         added_names = set(self.domain.class_names[known:])
@@ -201,7 +242,6 @@ class _Update(NamedTuple):
                 None if a is None else a + b for a, b in zip(counts, more, strict=True)
             ],
             "versions": versions(),
-            "calibration": as_json(calibration),
             "partial_record": not old.knows_all_learned,
             "integer_labels": old.notes.get("integer_labels", True) and are_integers(self.labels),
             "spellings": {name: own for name, own in spelled.items() if name in added_names}

@@ -9,6 +9,7 @@ import numpy as np
 from spma_jax.networks.draws import KernelInit
 from spma_jax.networks.frozen import FrozenBackbone
 from spma_jax.networks.layers import ConvNorm, Dense, Training, max_pool, relu
+from spma_jax.networks.text_encoder import TextEncoder
 from spma_jax.networks.vit import ViT
 from spma_jax.settings.applied_scale import applied_scale
 from spma_jax.settings.run import DataSettings, Settings
@@ -135,6 +136,8 @@ def build_backbone(
 def named_backbone(settings: Settings, input_shape: tuple[int, ...]) -> nn.Module:
     """Returns the built-in network that the settings name, whether it trains or not."""
     model, viewed = settings.model, viewed_shape(settings.data, input_shape)
+    if model.takes_texts:
+        return TextEncoder(model)
     if len(input_shape) == 1 and model.pretrained:
         raise UsageError("model.pretrained needs images, but the data is feature rows")
     if len(input_shape) == 1 or model.backbone == "mlp":

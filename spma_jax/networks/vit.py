@@ -1,8 +1,7 @@
 """The vision transformer of ViT and DINOv2, with optional LoRA or AdaptFormer weights."""
 
 import functools
-from collections.abc import Callable
-from typing import Literal, cast
+from typing import cast
 
 import flax.linen as nn
 import jax
@@ -10,8 +9,8 @@ import jax.numpy as jnp
 from flax.typing import VariableDict
 
 from spma_jax.networks.layers import Training
+from spma_jax.networks.transformer_parts import ACTIVATIONS, attention, is_symbolic, layer_norm
 from spma_jax.settings.run import ModelSettings
-from spma_jax.system.environment import is_ampere_or_later
 
 # The collection of the added weights, which train while "params" stays frozen.
 ADAPTERS = "adapters"
@@ -44,8 +43,8 @@ class ViT(nn.Module):
             outputs = 1 if is_last else tokens.shape[1]
             tokens = self._block(f"block{index}", tokens, outputs, training is not None)
         if model.pooling == "mean":
-            return _norm(model, "norm")(tokens[:, 1:]).mean(1)
-        return _norm(model, "norm")(tokens[:, 0])
+            return layer_norm(model, "norm")(tokens[:, 1:]).mean(1)
+        return layer_norm(model, "norm")(tokens[:, 0])
 
     def _block(self, name: str, tokens: jax.Array, outputs: int, trains: bool) -> jax.Array:
         """Calls a `Block` as a jitted function, so that JAX traces one block for all."""
@@ -59,7 +58,7 @@ class ViT(nn.Module):
         }
         drops_out = trains and self.model.trainable == "adapter"
         key = self.make_rng("dropout") if drops_out else None
-        is_large = not _is_symbolic(tokens) and tokens.size * self.model.depth > _MOST_VALUES_SAVED
+        is_large = not is_symbolic(tokens) and tokens.size * self.model.depth > _MOST_VALUES_SAVED
         return (_recomputed_block if is_large else _applied_block)(
             block, outputs, variables, tokens, key
         )
@@ -73,10 +72,10 @@ class Block(nn.Module):
     def __call__(self, tokens: jax.Array, outputs: int, dropout_key: jax.Array | None) -> jax.Array:
         """Returns the first `outputs` of the (n, tokens, d) tokens, after attention and the MLP."""
         model = self.model
-        attended = self._attention(_norm(model, "norm1")(tokens), outputs)
+        attended = self._attention(layer_norm(model, "norm1")(tokens), outputs)
         tokens = tokens[:, :outputs] + self._scaled("scale1", attended)
-        hidden = self._dense("expand", 4 * model.width, _norm(model, "norm2")(tokens))
-        mixed = self._dense("contract", model.width, _ACTIVATIONS[model.activation](hidden))
+        hidden = self._dense("expand", 4 * model.width, layer_norm(model, "norm2")(tokens))
+        mixed = self._dense("contract", model.width, ACTIVATIONS[model.activation](hidden))
         adapted = self._adapter(tokens, dropout_key) if model.trainable == "adapter" else 0
         return tokens + self._scaled("scale2", mixed) + adapted
 
@@ -89,7 +88,7 @@ class Block(nn.Module):
             return projected.reshape(*rows.shape[:2], self.model.heads, -1)
 
         parts = heads("query", tokens[:, :outputs]), heads("key", tokens), heads("value", tokens)
-        mixed = _attention(*parts)
+        mixed = attention(*parts)
         return self._dense("output", self.model.width, mixed.reshape(*mixed.shape[:2], -1))
 
     def _adapter(self, tokens: jax.Array, key: jax.Array | None) -> jax.Array:
@@ -133,68 +132,9 @@ def _applied_block(
 _recomputed_block = jax.checkpoint(_applied_block, static_argnums=(0, 1))
 
 
-def _is_symbolic(tokens: jax.Array) -> bool:
-    """Returns True while a model is converted, for batches of any size."""
-    return jax.export.is_symbolic_dim(tokens.shape[0])
-
-
 def _patches(images: jax.Array, size: int) -> jax.Array:
     """Returns the flattened patches, row by row. Pixels that fill no patch are dropped."""
     rows, columns = images.shape[1] // size, images.shape[2] // size
     shape = images.shape[0], rows, size, columns, size, -1
     grid = images[:, : rows * size, : columns * size].reshape(shape)
     return grid.swapaxes(2, 3).reshape(images.shape[0], rows * columns, -1)
-
-
-def _attention(query: jax.Array, key: jax.Array, value: jax.Array) -> jax.Array:
-    """Mixes (n, tokens, heads, d) values, by cuDNN's fused kernel where there is one."""
-    suits_cudnn = (
-        query.dtype == jnp.bfloat16
-        and not _is_symbolic(query)
-        and query.shape[1] > 1  # It has no gradient for a single query.
-        and query.shape[-1] in range(8, 129, 8)
-    )
-    if not (suits_cudnn and is_ampere_or_later(jax.local_devices()[0])):
-        return _attention_by_head(query, key, value)
-    fused = functools.partial(_fused_attention, "cudnn")
-    return jax.lax.platform_dependent(query, key, value, cuda=fused, default=_attention_by_head)
-
-
-def _fused_attention(implementation: Literal["cudnn", "xla"], *parts: jax.Array) -> jax.Array:
-    """Masks a padding token, since JAX gives cuDNN's gradient only an even number of them."""
-    count, tokens, *_ = parts[0].shape
-    query, key, value = (jnp.pad(part, ((0, 0), (0, tokens % 2), (0, 0), (0, 0))) for part in parts)
-    lengths = jnp.full(count, tokens, jnp.int32)
-    return jax.nn.dot_product_attention(
-        query, key, value, key_value_seq_lengths=lengths, implementation=implementation
-    )[:, :tokens]
-
-
-def _attention_by_head(query: jax.Array, key: jax.Array, value: jax.Array) -> jax.Array:
-    """Computes attention with the heads before the tokens, which a CPU runs a third faster.
-
-    `jax.nn.dot_product_attention` asks for bfloat16 kernels that GPUs before Ampere lack.
-    """
-    query, key, value = (part.swapaxes(1, 2) for part in (query, key, value))
-    scores = (query * query.shape[-1] ** -0.5) @ key.mT
-    weights = jax.nn.softmax(scores.astype(jnp.float32)).astype(value.dtype)
-    return (weights @ value).swapaxes(1, 2)
-
-
-def _norm(model: ModelSettings, name: str) -> nn.LayerNorm:
-    return nn.LayerNorm(model.norm_epsilon, use_fast_variance=False, name=name)
-
-
-def _gelu(values: jax.Array) -> jax.Array:
-    """Computes GELU by erf, which is several times faster on a CPU than the erfc of `nn.gelu`."""
-    wide = values.astype(jnp.float32)
-    return (0.5 * wide * (1 + jax.lax.erf(wide * 0.5**0.5))).astype(values.dtype)
-
-
-_ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
-    "gelu": _gelu,
-    "gelu_tanh": nn.gelu,
-    "quick_gelu": lambda values: values * nn.sigmoid(1.702 * values),
-    "relu": nn.relu,
-    "silu": nn.silu,
-}

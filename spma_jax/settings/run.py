@@ -33,8 +33,17 @@ _ADDED = Role.NETWORK | Role.PER_METHOD  # to the backbone
 _DISTINCT = rule(lambda all: 0 < len(all) == len(set(all)), "one or more values with no repeats")
 _FEW = rule(lambda seeds: len(seeds) <= limits.SEEDS, f"at most {limits.SEEDS:,} values")
 Epochs = Annotated[CountOrZero, AT_MOST_EPOCHS]
-Backbone = Literal["resnet18", "resnet34", "resnet50", "vit", "dinov2", "mlp"]
+Backbone = Literal["resnet18", "resnet34", "resnet50", "vit", "dinov2", "bert", "mlp"]
 _Activation = Literal["gelu", "gelu_tanh", "quick_gelu", "relu", "silu"]
+
+
+class TextSettings(Section):
+    # Put before each text; None takes the one that the encoder's repository states.
+    prefix: str | None = None
+    max_tokens: CountOrZero = 0  # A longer text keeps its beginning; 0 takes the repository's.
+    unit_length: bool = setting(False, Role.NETWORK)  # Scales the features to length 1.
+    vocabulary: CountOrZero = setting(0, Role.NETWORK)  # How many tokens the encoder knows.
+    tokenizer_bytes: CountOrZero = setting(0, Role.NETWORK)  # The size of its tokenizer.json.
 
 
 class ModelSettings(Section):
@@ -66,6 +75,11 @@ class ModelSettings(Section):
     # In your own backbone; plain counts a batch's padding too, and each device apart.
     batch_norm: Literal["masked", "plain"] = setting("masked", Role.NETWORK)
     row_shape: tuple[Count, ...] = setting((), Role.NETWORK)  # Reshapes rows for your own backbone.
+    text: TextSettings = setting(TextSettings(), Role.FROM_WEIGHTS)
+
+    @property
+    def takes_texts(self) -> bool:
+        return self.backbone == "bert"
 
     @property
     def is_transformer(self) -> bool:

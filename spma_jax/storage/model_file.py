@@ -29,6 +29,7 @@ from spma_jax.system.errors import UsageError
 from spma_jax.system.trees import Arrays
 
 EXAMPLES = "memory.replay."  # begins the names of the arrays that hold training examples
+_CALIBRATED = f"{learned.PREFIX}calibrated"  # which example each of the calibration's scores is of
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,8 @@ class ModelFile:
     method_digest: str = ""  # of a user's own method
     # Where known: `image_counts`, `added_in_update`, `tasks`, `updates`, `versions`, `calibration`,
     # the `row_size` of its data, its backbone's `probe`, the labels' `spellings`, and whether it
-    # has `integer_labels`, needs the user's `own_optimizer`, or has only a `partial_record`
+    # has `integer_labels`, needs the user's `own_optimizer`, or has only a `partial_record` or
+    # `inexact_sums`
     notes: Json = dataclasses.field(default_factory=dict)
     # Of the file that it was read from. No copy with changes has them.
     stored: Json = dataclasses.field(default_factory=dict, init=False)
@@ -95,7 +97,10 @@ class ModelFile:
         model = self.with_applied_scale()
         if repeats and path.is_file():
             with contextlib.suppress(UsageError), header.opened(path) as (_, metadata):
-                model = dataclasses.replace(model, notes=metadata["description"].get("notes", {}))
+                stored = metadata["description"].get("notes", {})
+                if stored.get("calibration") == model._description()["notes"].get("calibration"):
+                    stored |= {n: v for n, v in model.notes.items() if n == "calibration"}
+                model = dataclasses.replace(model, notes=stored)
         public, private = model._parts()
         content = _serialized(header.KEY, model._description(), public)
         if not _holds(path, content):
@@ -116,20 +121,28 @@ class ModelFile:
         """Returns the arrays of the model file, and those of the private one."""
         prefixes = EXAMPLES, learned.PREFIX
         private = {name: a for name, a in self.arrays.items() if name.startswith(prefixes)}
-        return {name: a for name, a in self.arrays.items() if name not in private}, private
+        public = {name: a for name, a in self.arrays.items() if name not in private}
+        if any(examples := (self.notes.get("calibration") or {}).get("examples", ())):
+            private[_CALIBRATED] = np.array(examples, np.int64)
+        return public, private
 
     def _private_sizes(self) -> dict[str, tuple[int, ...]]:
         shapes = {name: np.shape(array) for name, array in self.arrays.items()}
         return header.private_sizes(shapes, self.arrays.get(header.REPLAY_COUNT))
 
     def _description(self) -> Json:
+        notes = self.notes
+        if calibration := notes.get("calibration"):
+            notes = notes | {
+                "calibration": {n: v for n, v in calibration.items() if n != "examples"}
+            }
         return {
             "settings": dataclasses.asdict(self.settings),
             "class_names": self.class_names,
             "input_shape": self.input_shape,
             "factory_digest": self.factory_digest,
             "method_digest": self.method_digest,
-            "notes": self.notes,
+            "notes": notes,
         }
 
 
@@ -147,6 +160,8 @@ def read_model_file(path: str | os.PathLike[str]) -> ModelFile:
     except (UsageError, KeyError) as error:
         raise UsageError(f"{path} needs a newer spma_jax: {error}") from error
     notes = description.get("notes", {})
+    if _CALIBRATED in arrays:
+        notes["calibration"]["examples"] = arrays.pop(_CALIBRATED).tolist()
     arrays = upgraded(arrays) if metadata["format_version"] < 3 else arrays
     model = ModelFile(settings, names, shape, digests[0], arrays, digests[1], notes)
     model.stored.update(path=path, checksum=checksum, format_version=metadata["format_version"])

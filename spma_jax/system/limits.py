@@ -7,6 +7,7 @@ SEEDS = 1_000
 GRID_POINTS = 10_000
 RUNS = 20_000  # seeds times methods and variants, over all of a sweep's jobs
 CLASSES = 50_000
+WEIGHT = 1_000_000  # of one example
 ARRAY_SIDE = 4_096  # of images that keep their size
 
 

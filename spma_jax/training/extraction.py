@@ -1,4 +1,4 @@
-"""Turns images into a frozen backbone's features once, so that methods learn from rows."""
+"""Turns images or texts into a frozen backbone's features once, so that methods learn from rows."""
 
 import functools
 from collections.abc import Iterator
@@ -14,12 +14,14 @@ from spma_jax.data.caches.features import FeatureCache
 from spma_jax.data.dataset import Dataset, View
 from spma_jax.networks.architectures import Architecture, Embedding, Head, Network, Params
 from spma_jax.networks.backbones import named_backbone, viewed_shape
-from spma_jax.networks.frozen import FrozenBackbone, with_frozen
+from spma_jax.networks.frozen import FrozenBackbone, frozen_in, with_frozen
 from spma_jax.networks.pretrained.checkpoint import digest_of
+from spma_jax.networks.text_encoder import TextEncoder
 from spma_jax.settings.run import Settings
 from spma_jax.system import caches, hosts
 from spma_jax.system.errors import DivergedError
 from spma_jax.training.inference import chunk_size, features_of
+from spma_jax.training.packing import text_features
 from spma_jax.training.progress import Progress
 
 CHUNKS_IN_A_FILE = 25  # at most what a killed extraction loses
@@ -30,9 +32,11 @@ class Extractor:
 
     def __init__(self, settings: Settings, shape: tuple[int, ...], own: nn.Module | None) -> None:
         """`own` is the user's backbone, if there is one. Call `with_weights` before any use."""
-        backbone = FrozenBackbone(own or named_backbone(settings, shape))
+        self._module = own or named_backbone(settings, shape)
+        backbone = FrozenBackbone(self._module)
         architecture = Architecture(Embedding(backbone), Head(), viewed_shape(settings.data, shape))
         self.network = architecture.shapes
+        self._unit = "texts" if settings.model.takes_texts else "images"
         self.row_shape = (architecture.feature_dim,)
         view = View.for_training(settings.data, shape)
         self._settings, self._shape, self._view = settings, shape, view and view.unaugmented()
@@ -43,6 +47,8 @@ class Extractor:
 
     def computed(self, inputs: Inputs) -> np.ndarray:
         """Returns the features of each input, without the cache."""
+        if isinstance(self._module, TextEncoder):
+            return text_features(self._module, frozen_in(self.network), np.asarray(inputs))
         return features_of(self.network, Dataset(inputs, None, np.uint32(0), self._view))
 
     def features(self, *parts: Inputs, cached: bool = True) -> list[np.ndarray]:
@@ -55,7 +61,7 @@ class Extractor:
         if cached:
             features, found = hosts.from_leader(lambda: [*self._cache.read(keys, *self.row_shape)])
         features, missing = np.array(features), np.flatnonzero(~found)
-        progress = Progress(len(missing), silent=not hosts.is_leader(), unit="images")
+        progress = Progress(len(missing), silent=not hosts.is_leader(), unit=self._unit)
         with closing(progress):
             progress.start_phase("", "features")
             for rows, inputs in self._batches(parts, np.sort(firsts[missing])):
@@ -93,6 +99,8 @@ class Extractor:
     def _cache(self) -> FeatureCache:
         model = self._settings.model
         code: object = model.heads, model.norm_epsilon, model.activation, model.pooling
+        if model.takes_texts:
+            code = code, model.text.unit_length
         if model.factory:  # Its whole computation, since the file may import others.
             inputs = np.zeros((1, *self.network.architecture.input_shape), np.float32)
             code = jax.jit(Network.features).lower(self.network, inputs).as_text()

@@ -28,6 +28,8 @@ class Task:
     seed: np.uint32
     run_seed: int = 0  # from which `seed` is derived
     held_out: Dataset | None = None  # on which the first task chooses its best epoch
+    digests: np.ndarray | None = None  # of each row of `train`, for a closed-form head
+    weights: np.ndarray | None = None  # likewise
     epochs: int = 1
     batch_size: int = 1
     drop_last: bool = False  # Skips a short last batch, unless it is the only one.

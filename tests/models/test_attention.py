@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from spma_jax.networks import vit
+from spma_jax.networks import transformer_parts, vit
 from spma_jax.networks.layers import Training
 from spma_jax.settings.run import ModelSettings
 
@@ -24,14 +24,17 @@ def test_attention_and_its_gradients_are_jaxs(queries, dtype, tolerance):
 
     with jax.default_matmul_precision("highest"):
         expected = with_gradients(jax.nn.dot_product_attention, "float32")
-        found = jax.jit(with_gradients, static_argnums=(0, 1))(vit._attention, dtype)
+        found = jax.jit(with_gradients, static_argnums=(0, 1))(transformer_parts.attention, dtype)
     chex.assert_trees_all_close(found, expected, atol=tolerance)
 
 
 def test_the_token_that_pads_for_cudnn_changes_nothing():
     parts = np.random.RandomState(0).normal(size=(3, 2, 5, 3, 8)).astype(np.float32)
     with jax.default_matmul_precision("highest"):
-        found, expected = vit._fused_attention("xla", *parts), vit._attention_by_head(*parts)
+        found, expected = (
+            transformer_parts._fused_attention("xla", *parts),
+            transformer_parts.attention_by_head(*parts),
+        )
     np.testing.assert_allclose(found, expected, atol=1e-5)
 
 

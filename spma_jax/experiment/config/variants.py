@@ -48,6 +48,7 @@ def published_vit_protocol(**data: object) -> ConfigDict:
     pixels = dict(interpolation="bicubic", mean=(0.0,) * 3, std=(1.0,) * 3)
     config.data = dict(image_size=224, fit="crop", group_equal=False, **pixels, **data)
     config.presets = {name: dict(balanced=False) for name in ("ncm", "lda", "ridge", "ranpac")}
+    config.presets.ridge.penalty_from = config.presets.ranpac.penalty_from = "holdout"
     config.presets.fecam = dict(vit_form=True, balanced=False)
     config.diagnostics = config.calibrate = False
     # For the methods that train: RanPAC's first-task adaptation.

@@ -2,6 +2,7 @@
 
 import statistics
 from collections.abc import Sequence
+from pathlib import Path
 
 import numpy as np
 
@@ -11,10 +12,13 @@ from spma_jax.experiment.incremental.tasks import ClassTasks
 from spma_jax.gaussians import ClassGaussians
 from spma_jax.method import CurrentTask
 from spma_jax.methods._shared.distilled import task_gaussians
+from spma_jax.model.class_figures import class_figures
 from spma_jax.model.learning.learner import Learner
 from spma_jax.model.learning.scoring import Scorer
 from spma_jax.model.learning.state import State
 from spma_jax.storage.records import Json
+
+_MOST_MISTAKES, _LONGEST_TEXT = 60, 200
 
 
 def margins(scorer: Scorer, data: Dataset, rows: np.ndarray) -> np.ndarray:
@@ -32,6 +36,31 @@ def task_accuracies(guessed: np.ndarray, labels: np.ndarray, task_of_class: np.n
     correct, tasks = guessed == labels, task_of_class[labels]
     by_task = np.bincount(tasks, correct) / np.bincount(tasks)
     return {"accuracy": float(correct.mean()), "by_task": by_task.tolist()}
+
+
+def by_class(tasks: ClassTasks, guessed: np.ndarray, labels: np.ndarray, rows: np.ndarray) -> Json:
+    """Returns a single task's figures for each class, and a sample of its mistakes.
+
+    `rows` are those of `ClassTasks.scored_examples`.
+    """
+    names, count = np.array(tasks.class_names)[tasks.order].tolist(), len(tasks.order)
+    wrong = np.random.RandomState(0).permutation(np.flatnonzero(guessed != labels))
+    wrong = wrong[:_MOST_MISTAKES][np.argsort(labels[wrong[:_MOST_MISTAKES]], kind="stable")]
+    examples = tasks.scored_examples(rows[wrong])
+    places = [""] * len(wrong) if examples.paths is None else examples.paths
+    # A report may be passed on, so it names no folder above a class's.
+    shown = [str(Path(*Path(place).parts[-2:])) if place else "" for place in places]
+    if examples.texts is not None:
+        shown = [text[:_LONGEST_TEXT] for text in examples.texts]
+    learned = np.bincount(tasks.learned(0).labels, minlength=count).tolist()
+    return class_figures(names, labels, guessed) | {
+        "learned": dict(zip(names, learned, strict=True)),
+        "mistakes": [
+            {"example": example, "label": names[labels[row]], "predicted": names[guessed[row]]}
+            for example, row in zip(shown, wrong, strict=True)
+            if example
+        ],
+    }
 
 
 def diagnose(

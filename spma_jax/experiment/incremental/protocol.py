@@ -11,6 +11,7 @@ import numpy as np
 from spma_jax.data.arrays import Domain, fingerprint
 from spma_jax.data.learned import Learned
 from spma_jax.data.sources import read_images
+from spma_jax.data.texts import Tokenize
 from spma_jax.experiment.incremental import diagnostics, evaluation
 from spma_jax.experiment.incremental.tasks import (
     ClassTasks,
@@ -23,7 +24,7 @@ from spma_jax.experiment.protocol import Protocol, Sequence
 from spma_jax.method import Sgd
 from spma_jax.model.learning.calibration import Calibration, joined
 from spma_jax.model.learning.cross_validation import Scored, cross_validated, folds_of
-from spma_jax.model.learning.learner import Learner
+from spma_jax.model.learning.learner import Learner, Trained
 from spma_jax.model.learning.scoring import Scorer, require_several_classes
 from spma_jax.model.learning.state import State
 from spma_jax.settings.incremental import IncrementalSettings
@@ -44,8 +45,8 @@ class Incremental(Protocol[Domain]):
             require_test_images(settings, plan.data, seed)
 
     @staticmethod
-    def read_data(settings: Settings) -> tuple[Domain, dict[str, str]]:
-        domain = read_images(settings.data, settings.model.stem)
+    def read_data(settings: Settings, tokenize: Tokenize | None) -> tuple[Domain, dict[str, str]]:
+        domain = read_images(settings.data, settings.model.stem, tokenize)
         return domain, {"data.source": fingerprint(domain)}
 
     def describe(self, learners: list[Learner]) -> Json:
@@ -121,10 +122,10 @@ class ClassSequence(Sequence):
         tasks, scorer = self._tasks, Scorer(self.learner.traced, state)
         rows = tasks.test_rows(index)
         if tasks.test_origin == "cross-validated":
-            guessed, labels, _ = self._cross_validated(state)[index]
+            guessed, labels, scored, _ = self._cross_validated(state)[index]
             _, finite = scorer.guesses(self.task(index).train, np.arange(1))
         else:
-            labels = np.asarray(tasks.test.labels)[rows]
+            labels, scored = np.asarray(tasks.test.labels)[rows], rows
             guessed, finite = scorer.guesses(tasks.test, rows)
         if finite.min() < np.sum(tasks.task_of_class <= index):
             title = f"seed {self.seed}, {self.name}, task {index + 1} of {self.count}"
@@ -138,9 +139,10 @@ class ClassSequence(Sequence):
                 margins = evaluation.margins(scorer, tasks.test, rows)
                 is_new = tasks.task_of_class == index
                 found |= diagnostics.old_against_new(guessed, margins, labels, is_new)
-        return evaluation.task_accuracies(guessed, labels, tasks.task_of_class) | {
-            "diagnostics": found
-        }
+        record = evaluation.task_accuracies(guessed, labels, tasks.task_of_class)
+        if self.count == 1:
+            record["classes"] = evaluation.by_class(tasks, guessed, labels, scored)
+        return record | {"diagnostics": found}
 
     def calibration(self, index: int, state: State) -> Calibration | None:
         tasks, scorer = self._tasks, Scorer(self.learner.traced, state)
@@ -154,6 +156,8 @@ class ClassSequence(Sequence):
     def summary(self, history: list[Json], state: State, workdir: Path) -> Json:
         tasks, entry = self._tasks, evaluation.summarise(history)
         names = np.array(tasks.class_names)[tasks.order]
+        if "classes" in history[-1]:
+            entry["classes"] = history[-1]["classes"]
         entry["class_order"] = tasks.order.tolist()
         entry["tasks"] = [names[tasks.task_of_class == t].tolist() for t in range(self.count)]
         if not self.learner.method.revisits_old_tasks:
@@ -169,10 +173,14 @@ class ClassSequence(Sequence):
         """Returns the left-out examples after each task that is scored or calibrated by them."""
         if self._folded is None:
             every = range(self.count)
-            is_each = self._tasks.test_origin == "cross-validated" or self._settings.keep_tasks
-            tasks = [(self.task(index), self._tasks.folds(index)) for index in every]
+            scores_all = self._tasks.test_origin == "cross-validated"
             self._folded = cross_validated(
-                self.learner, state.network, None, tasks, every if is_each else every[-1:]
+                self.learner,
+                Trained.unchanged(state.network),
+                None,
+                [self.task(index) for index in every],
+                every if scores_all or self._settings.keep_tasks else every[-1:],
+                scores_all=scores_all,
             )
         return self._folded
 

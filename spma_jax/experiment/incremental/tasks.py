@@ -11,7 +11,6 @@ from spma_jax.data.arrays import Domain, Split, first_per_class, share_per_class
 from spma_jax.data.dataset import Dataset
 from spma_jax.data.groups import in_whole_groups
 from spma_jax.data.learned import Learned
-from spma_jax.model.learning.cross_validation import folds_of
 from spma_jax.model.learning.learner import Learner
 from spma_jax.settings.incremental import IncrementalSettings
 from spma_jax.system.errors import UsageError
@@ -67,14 +66,16 @@ class ClassTasks:
 
     def __init__(self, learner: Learner, domain: Domain, seed: int) -> None:
         self.settings = settings = cast(IncrementalSettings, learner.recipe.settings)
-        self._learner, self.seed = learner, seed
+        self._learner, self.seed, self._domain = learner, seed, domain
         self.test_origin, self.class_names = domain.test_origin, domain.class_names
         sizes = task_sizes(settings, len(domain.class_names))
         order = class_order(settings, domain.class_names, seed)
         self.order, place = order[: sum(sizes)], np.argsort(order).astype(np.int32)
         self.task_of_class = np.repeat(np.arange(len(sizes)), sizes)
         self.count = len(sizes)
-        self._train = replace(domain.train, labels=place[domain.train.labels], paths=None)
+        self._train = replace(
+            domain.train, labels=place[domain.train.labels], paths=None, texts=None
+        )
         self._test = Split(domain.test.inputs, place[domain.test.labels])
         self._rows = [
             np.flatnonzero(np.isin(self._train.labels, np.flatnonzero(self.task_of_class == index)))
@@ -101,7 +102,8 @@ class ClassTasks:
         is_everything = np.array_equal(rows, np.arange(len(self._train.labels)))
         data = self._train if is_everything else self._train.take(np.resize(rows, capacity))
         learned = np.flatnonzero(~np.isin(rows, held_out))
-        return self._learner.task(Dataset.of(data, self._learner.view), learned, index, self.seed)
+        task = self._learner.task(Dataset.of(data, self._learner.view), learned, index, self.seed)
+        return replace(task, digests=data.digests)
 
     def held_out_so_far(self, last: int) -> Iterator[tuple[Dataset, np.ndarray]]:
         """Yields the data and the `held_out` rows of each task up to that one that has any."""
@@ -122,17 +124,19 @@ class ClassTasks:
         is_grouped = self.settings.data.group_equal and len(rows)
         return in_whole_groups(rows, own.digests, own.labels) if is_grouped else rows
 
-    def folds(self, index: int) -> np.ndarray:
-        """Returns the fold of each row that the task learns from."""
-        own = self._learned_in(index)
-        return folds_of(own.labels, own.digests)
+    def scored_examples(self, rows: np.ndarray) -> Split:
+        """Returns rows of `test`, or if cross-validated of the first task, as they were read."""
+        if self.test_origin == "cross-validated":
+            return self._domain.train.take(self._rows[0][rows])
+        return self._domain.test.take(np.flatnonzero(self._test.labels < len(self.order))[rows])
 
     def learned(self, last: int) -> Learned:
         """Returns the examples that are learned up to that task."""
         return Learned.of(*map(self._learned_in, range(last + 1)))
 
     def _learned_in(self, index: int) -> Learned:
-        return Learned(*(np.delete(array, self.held_out(index)) for array in self._examples(index)))
+        own = self._examples(index)
+        return own.take(np.delete(np.arange(len(own.labels)), self.held_out(index)))
 
     def _examples(self, index: int) -> Learned:
         rows = self._rows[index]

@@ -12,6 +12,7 @@ from spma_jax.experiment.report.drawing import Plot, loss_terms, styled
 from spma_jax.experiment.report.for_papers import tidy_seeds, tidy_tasks
 from spma_jax.experiment.report.formats import csv_text
 from spma_jax.experiment.report.metrics import METRICS
+from spma_jax.experiment.report.one_task import one_task_tables
 from spma_jax.experiment.report.saving import PAGE, save
 from spma_jax.experiment.report.tables import TABLES, shown_metrics, splits_table, tables
 
@@ -45,7 +46,7 @@ def _report(pool: Pool, folder: Path, with_files: bool) -> _Files:
     drawn = best_of(pool, _MOST_DRAWN)
     with styled():
         found = {draw.__name__: draw(pool) for draw in sweep_figures.FIGURES}
-        for draw in (*_FIGURES[pool.config["protocol"]], loss_terms):
+        for draw in (*(() if pool.has_one_task else _FIGURES[pool.config["protocol"]]), loss_terms):
             found[draw.__name__] = draw(drawn)
         plots = {name: plot for name, plot in found.items() if plot}
         images = {name: plot.render("svg") for name, plot in plots.items()}
@@ -85,6 +86,7 @@ def _page(pool: Pool, plots: dict[str, Plot], images: dict[str, bytes]) -> str:
         source=Path(pool.config["data"]["source"]).name,
         seeds=sorted({run["seed"] for run in pool.runs}),
         tables=tables(pool),
+        one_task=one_task_tables(pool) if pool.has_one_task else {},
         plots=plots,
         most_drawn=_MOST_DRAWN,
         images={name: base64.b64encode(image).decode() for name, image in images.items()},

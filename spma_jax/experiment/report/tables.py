@@ -82,8 +82,8 @@ def _results(runs: Sequence[Run]) -> Table:
     rows: Rows = [["Method", "Seeds", *(METRICS[name].heading for name in shown)]]
     numbers: Rows = [["method", "seeds", *_columns(shown, ("mean", "std"))]]
     for method, seeds in by_method(runs).items():
-        cells = [_mean_and_std(seeds, name) for name in shown]
-        rows.append([method, len(seeds), *map(_with_spread, cells)])
+        cells = [mean_and_std(seeds, name) for name in shown]
+        rows.append([method, len(seeds), *map(with_spread, cells)])
         numbers.append([method, len(seeds), *(value for cell in cells for value in cell)])
     note = "The mean ± sample standard deviation over seeds. Accuracies are fractions."
     return Table(note, rows, numbers=numbers, latex=latex_results({"": runs}, shown))
@@ -97,17 +97,17 @@ def splits_table(pools: dict[str, Pool]) -> Table:
     numbers: Rows = [["method", *_columns(names, ("mean", "std"))]]
     for method in by_method(run for runs in groups.values() for run in runs):
         own = [pool.methods.get(method, []) for pool in pools.values()]
-        cells = [_mean_and_std(runs, metric) for runs in own for metric in shown]
-        rows.append([method, *map(_with_spread, cells)])
+        cells = [mean_and_std(runs, metric) for runs in own for metric in shown]
+        rows.append([method, *map(with_spread, cells)])
         numbers.append([method, *(value for cell in cells for value in cell)])
     return Table("", rows, numbers=numbers, latex=latex_results(groups, shown))
 
 
-def _with_spread(cell: tuple[float | None, float | None]) -> str:
+def with_spread(cell: tuple[float | None, float | None]) -> str:
     return " ± ".join(f"{value:.3f}" for value in cell if value is not None)
 
 
-def _mean_and_std(runs: Sequence[Run], metric: str) -> tuple[float | None, float | None]:
+def mean_and_std(runs: Sequence[Run], metric: str) -> tuple[float | None, float | None]:
     values = [run["metrics"].get(metric) for run in runs]
     if not values or None in values:
         return None, None
@@ -210,6 +210,8 @@ TABLES: dict[str, Callable[[Pool], Table]] = {
     "ranking": _ranking,
     "differences": lambda pool: _differences(pool.methods, pool.against),
     "cost": lambda pool: _cost(pool.methods),
-    "published": lambda pool: _published(pool.config["protocol"]),
+    "published": lambda pool: (
+        Table("", []) if pool.has_one_task else _published(pool.config["protocol"])
+    ),
     "classes": _classes,
 }

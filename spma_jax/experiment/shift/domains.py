@@ -12,6 +12,7 @@ from spma_jax.data.labels import matched
 from spma_jax.data.readers.embedded import ribbon_domains
 from spma_jax.data.selection import selected, unlearned
 from spma_jax.data.sources import read_images, read_more
+from spma_jax.data.texts import Tokenize
 from spma_jax.settings.run import DataSettings, Settings
 from spma_jax.settings.shift import ShiftSettings
 from spma_jax.storage.records import Json
@@ -73,7 +74,9 @@ class ShiftData:
         return replace(self, old=old, new=tuple(new))
 
 
-def read_data(settings: Settings) -> tuple[ShiftData, dict[str, str]]:
+def read_data(
+    settings: Settings, tokenize: Tokenize | None = None
+) -> tuple[ShiftData, dict[str, str]]:
     """Returns the data, and a digest of it for each field that names some."""
     assert isinstance(settings, ShiftSettings)
     data, is_ribbon = settings.data, settings.data.source == "ribbon"

@@ -3,13 +3,76 @@
 import chex
 import jax
 import jax.numpy as jnp
+import numpy as np
 
+from spma_jax import heads
+from spma_jax._maths.linear_algebra import host_type
 from spma_jax._maths.rows import product, unit_rows
-from spma_jax.method import Head, Layers, Memory, Method, MethodSettings, Phase, setting
+from spma_jax.method import (
+    CurrentTask,
+    Head,
+    Layers,
+    Memory,
+    Method,
+    MethodSettings,
+    Phase,
+    setting,
+)
 from spma_jax.networks.architectures import HeadKind
 from spma_jax.settings.fields import Values
 from spma_jax.settings.run import Settings as Config
 from spma_jax.system.errors import UsageError
+
+# Products in a task, up to which they are taken in float64. They are always added up in it.
+_MOST_IN_FLOAT64 = 2**32
+_UNCOUNTED = 2.0**80
+
+
+class FromSums(Method[Memory]):
+    """A head that is solved from `heads.Sums`, on the host, after each task."""
+
+    @property
+    def keeps_sums(self) -> bool:
+        """Whether the sums alone decide the head, so that its model can merge and forget."""
+        return type(self).end_task is FromSums.end_task
+
+    def summed_rows(self, memory: Memory, features: chex.Array) -> chex.Array:
+        """Returns the rows to add to the sums, such as the features through a random layer."""
+        return features
+
+    def stored_sums(self, memory: Memory) -> heads.Sums:
+        """Returns the sums that the memory holds, as NumPy arrays."""
+        raise NotImplementedError("a ClosedForm needs end_task, or else the hooks for its sums")
+
+    def with_sums(self, memory: Memory, sums: heads.Sums) -> Memory:
+        """Returns the memory with those sums in place of its own."""
+        raise NotImplementedError("a ClosedForm with stored_sums needs with_sums too")
+
+    def solved(self, memory: Memory, sums: heads.Sums) -> Memory:
+        """Returns the memory with what `scores` reads solved from the sums."""
+        return memory
+
+    def end_task(self, task: CurrentTask[Memory]) -> Memory:
+        memory, sums = task.memory, self.stored_sums(task.memory)
+        count, (classes, dim) = len(task.labels), sums.offsets.shape
+        # Few first rows of a wide layer are quicker to solve from than their square is.
+        is_few = not task.old_classes.any() and count + 2 * classes <= dim // 3
+        if is_few := is_few and getattr(sums.scatter, "ndim", 0) == 2:
+            sums = sums._replace(scatter=heads.Deviations(np.zeros((0, dim))))
+        dtype = host_type(dim) if count * dim**2 <= _MOST_IN_FLOAT64 else np.float32
+        for features, labels, weights in task.weighted_chunks(dim):
+            rows = self.summed_rows(memory, np.asarray(features, dtype))
+            sums = heads.add(sums, rows, labels, weights=weights)
+        if task.is_scored:
+            memory = self.solved(memory, sums)
+        if isinstance(sums.scatter, heads.Deviations):
+            rows = heads.Deviations(sums.scatter.rows.astype(host_type(dim)))
+            sums = sums._replace(scatter=rows if task.is_built_on else None)
+        return self.with_sums(memory, sums)
+
+    def after_removal(self, memory: Memory) -> Memory:
+        is_solved = type(self).solved is not FromSums.solved
+        return self.solved(memory, self.stored_sums(memory)) if is_solved else memory
 
 
 class FrozenAfterFirstTask(Method[Memory]):
@@ -35,10 +98,11 @@ class FrozenAfterFirstTask(Method[Memory]):
         return {"model.trainable": "none"} | {f"data.{name}": v for name, v in plain.items()}
 
 
-class ClosedForm(FrozenAfterFirstTask[Memory]):
+class ClosedForm(FromSums[Memory], FrozenAfterFirstTask[Memory]):
     """The base of a head that keeps sums of frozen features, and so takes examples in any order.
 
-    A subclass gives `init_memory`, `end_task` and `scores`.
+    A subclass gives `init_memory` and `scores`, and either `end_task` or else `stored_sums`,
+    `with_sums` and `solved`. With those three, its models can also merge and forget.
     """
 
     class Settings(MethodSettings):
@@ -59,6 +123,15 @@ class ClosedForm(FrozenAfterFirstTask[Memory]):
         if self.settings.adapt and config.model.trainable == "none":
             raise UsageError("adapt=True has nothing to train: set model.trainable=adapter or lora")
         return super().config_changes(config)
+
+
+def uncounted(totals: chex.Array, gram: chex.Array | None = None) -> heads.Sums:
+    """Returns sums for each class's total and the rows' Gram matrix, which come with no counts.
+
+    They are the sums of those rows among countless rows of zeros, whose means are next to zero.
+    """
+    counts = np.full(len(totals), _UNCOUNTED)
+    return heads.Sums(counts, np.zeros(totals.shape[1]), np.float64(totals) / _UNCOUNTED, gram)
 
 
 def mean_cosines(

@@ -1,13 +1,13 @@
-"""Class means with one covariance about them: how they take in rows, and how they are moved."""
+"""Class means with one covariance about them, as a model stores them, and how they are moved."""
 
 from typing import NamedTuple
 
 import chex
 import numpy as np
-import scipy
 
-from spma_jax.method import CurrentTask, Drawn, Setup
-from spma_jax.methods._shared import wide
+from spma_jax import heads
+from spma_jax._maths.linear_algebra import host_type
+from spma_jax.method import Drawn, Setup
 from spma_jax.methods._shared.prototypes import blank_means, covariance, linear_map
 
 _MOST_DRAWS, _FEWEST_DRAWS, _MOST_SCORES = 2000, 100, 2**23
@@ -21,10 +21,20 @@ class Pooled(NamedTuple):
     @classmethod
     def blank(cls, setup: Setup) -> "Pooled":
         spread = np.zeros((setup.feature_dim,) * 2, np.float32)
-        return cls(blank_means(setup), np.zeros(setup.num_classes, int), spread)
+        return cls(blank_means(setup), np.zeros(setup.num_classes), spread)
 
-    def in_float64(self) -> "Pooled":
-        return Pooled(np.float64(self.means), self.counts, np.float64(self.covariance))
+    @property
+    def sums(self) -> heads.Sums:
+        dim = len(self.covariance)
+        total = host_type(dim)(np.sum(self.counts, dtype=float))
+        scatter = total * self.covariance if total else np.zeros((dim, dim), host_type(dim))
+        return heads.Sums(np.float64(self.counts), np.zeros(dim), np.float64(self.means), scatter)
+
+    def replaced_by(self, sums: heads.Sums) -> "Pooled":
+        """Returns those sums in this form. If they have no scatter, the covariance stays."""
+        if sums.scatter is None:
+            return Pooled(sums.means, sums.counts, self.covariance)
+        return Pooled(sums.means, sums.counts, sums.shared_scatter() / float(sums.counts.sum()))
 
 
 def moved(classes: Pooled, old: np.ndarray, new: np.ndarray, ridge: float) -> Pooled:
@@ -40,38 +50,7 @@ def moved(classes: Pooled, old: np.ndarray, new: np.ndarray, ridge: float) -> Po
 
 def with_rows(classes: Pooled, rows: np.ndarray, labels: np.ndarray) -> Pooled:
     """Returns the statistics of the classes' own rows and of these together."""
-    means, counts, within = deviations(classes, rows, labels)
-    within = wide.in_working_type(within / np.sqrt(counts.sum()))
-    spread = wide.product(within.T, within)
-    if earlier := classes.counts.sum():
-        spread += spread.dtype.type(earlier / counts.sum()) * classes.covariance
-    return Pooled(means, counts, spread)
-
-
-def deviations(
-    classes: Pooled, rows: np.ndarray, labels: np.ndarray
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Returns the means and counts with these rows, and rows whose squares add to the spread."""
-    before = classes.counts[:, None]
-    counts = classes.counts + np.bincount(labels, minlength=len(before))
-    sums = before * classes.means + class_sums(rows, labels, len(before))
-    means = sums / np.maximum(counts, 1)[:, None]
-    # A mean that moves adds to its earlier rows' spread, as one more row would.
-    moves = (np.sqrt(before) * (classes.means - means))[np.unique(labels)]
-    return means, counts, np.concatenate([rows - means[labels], moves])
-
-
-def class_sums(rows: np.ndarray, labels: np.ndarray, classes: int) -> np.ndarray:
-    """Returns the sum of each class's rows, in float64."""
-    places = labels, np.arange(len(rows))
-    return scipy.sparse.csr_array((np.ones(len(rows)), places), (classes, len(rows))) @ rows
-
-
-def with_task(classes: Pooled, task: CurrentTask) -> Pooled:
-    """Returns `with_rows` of all the task's features, which it never holds at once."""
-    for rows, labels in task.chunks(len(classes.covariance)):
-        classes = with_rows(classes, rows, labels)
-    return classes
+    return classes.replaced_by(heads.add(classes.sums, rows, labels))
 
 
 def drawn_scores(classes: Pooled, weights: np.ndarray, biases: np.ndarray | None = None) -> Drawn:
@@ -82,8 +61,8 @@ def drawn_scores(classes: Pooled, weights: np.ndarray, biases: np.ndarray | None
     weights, labels = weights[known].astype(float), rng.randint(len(known), size=draws)
     # Only the directions that the head reads are drawn, since a wide layer has thousands more.
     basis = np.linalg.qr(weights.T).Q
-    variances, axes = np.linalg.eigh(basis.T @ spread @ basis)
+    variances, axes = np.linalg.eigh(basis.T.astype(host_type(len(basis))) @ spread @ basis)
     # A symmetric root, so that a small change of the model is a small change of the draws.
     root = (axes * np.sqrt(np.maximum(variances, 0))) @ axes.T
-    rows = means[known][labels] @ basis + rng.standard_normal((draws, len(root))) @ root
+    rows = (means[known] @ basis)[labels] + rng.standard_normal((draws, len(root))) @ root
     return rows @ (weights @ basis).T + (0 if biases is None else biases[known]), labels

@@ -32,10 +32,6 @@ def covariance(rows: np.ndarray) -> np.ndarray:
     return centred.T @ centred / max(len(rows) - 1, 1)
 
 
-def unit(rows: np.ndarray) -> np.ndarray:
-    return rows / np.maximum(np.linalg.norm(rows, axis=-1, keepdims=True), 1e-12)
-
-
 def weighted_drift(log_weights: np.ndarray, old: np.ndarray, new: np.ndarray) -> np.ndarray:
     """Returns each class's mean of the rows' drift, by its row of (classes, n) weights."""
     return scipy.special.softmax(log_weights, axis=1) @ (new - old)

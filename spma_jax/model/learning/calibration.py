@@ -11,7 +11,7 @@ from dataclasses import dataclass, fields, replace
 import numpy as np
 import scipy
 
-from spma_jax.data.arrays import places_in_class
+from spma_jax.data.arrays import digest_keys, places_in_class
 from spma_jax.method import Drawn
 from spma_jax.storage.records import Json
 from spma_jax.system.errors import UsageError
@@ -20,8 +20,9 @@ logger = logging.getLogger(__name__)
 
 KEPT_SHARE = 0.95  # of the images of known classes, by the threshold
 FEW_EXAMPLES = 20  # Fewer have no 5% quantile.
+MOST_EXAMPLES = 2000
 
-_RIVALS, _MOST_EXAMPLES = 8, 2000
+_RIVALS = 8
 _NO_RIVAL = -1e30  # JSON has no infinity.
 
 
@@ -31,10 +32,15 @@ class Calibration:
     margins: np.ndarray  # (n, rivals): the best other classes' scores, minus the true class's
     familiarity: np.ndarray  # (n,): as any class
     own_familiarity: np.ndarray  # (n,): as the true class
+    examples: np.ndarray  # (n,): `tags` of those that were learned afterwards, and else 0
 
     @classmethod
     def of(
-        cls, scores: np.ndarray, familiarity: np.ndarray, labels: np.ndarray
+        cls,
+        scores: np.ndarray,
+        familiarity: np.ndarray,
+        labels: np.ndarray,
+        digests: np.ndarray | None = None,
     ) -> "Calibration | None":
         """Returns it for the (n, classes) values of examples that the model has not learned."""
         labels = np.asarray(labels)
@@ -46,13 +52,15 @@ class Calibration:
         best = np.sort(np.partition(-others, _RIVALS)[:, :_RIVALS])
         margins = np.maximum(-best, _NO_RIVAL)
         fits = familiarity.max(1)[is_known], familiarity[is_own][is_known]
-        return joined(cls(labels[is_known], margins, *fits))
+        examples = np.zeros(len(labels), np.int64) if digests is None else tags(digests)
+        return joined(cls(labels[is_known], margins, *fits, examples[is_known]))
 
     @classmethod
     def from_json(cls, stored: Json | None) -> "Calibration | None":
         if not stored:
             return None
         stored = {"own_familiarity": stored["familiarity"]} | stored  # Format 1 has none.
+        stored = {"examples": [0] * len(stored["labels"])} | stored  # The private file has them.
         return cls(**{name: np.array(rows) for name, rows in stored.items()})
 
     def take(self, rows: np.ndarray) -> "Calibration":
@@ -74,6 +82,9 @@ class Calibration:
         affected = np.random.RandomState(0).rand(len(kept.labels)) < share
         kept.familiarity[affected] = kept.own_familiarity[affected]
         return joined(replace(kept, labels=(np.cumsum(is_kept) - 1)[kept.labels]))
+
+    def without_examples(self, digests: np.ndarray) -> "Calibration | None":
+        return joined(self.take(~np.isin(self.examples, tags(digests))))
 
     def carried(self, before: Drawn | None, after: Drawn | None) -> "Calibration":
         """Returns it for the scores after a change, given both models' scores of made-up examples.
@@ -111,6 +122,11 @@ class Calibration:
         return odds / odds.sum(1, keepdims=True)
 
 
+def tags(digests: np.ndarray) -> np.ndarray:
+    """Returns a number for each example, which is small enough for any reader of JSON."""
+    return (digest_keys(digests) >> 12).astype(np.int64)
+
+
 def required(calibration: Calibration | None) -> Calibration:
     """Returns a model's calibration, or raises an error that says how to give it one."""
     if not calibration:
@@ -141,7 +157,7 @@ def joined(*parts: Calibration | None) -> Calibration | None:
 def even_sample(labels: np.ndarray) -> np.ndarray:
     order = np.random.RandomState(0).permutation(len(labels))
     order = order[np.argsort(places_in_class(labels[order]), kind="stable")]
-    return np.sort(order[:_MOST_EXAMPLES])
+    return np.sort(order[:MOST_EXAMPLES])
 
 
 def calibration_error(confidence: np.ndarray, correct: np.ndarray, bins: int = 10) -> float:

@@ -11,10 +11,11 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from spma_jax.data.arrays import share_per_class
+from spma_jax.data.arrays import StoredImages, share_per_class
 from spma_jax.data.dataset import Dataset, View
 from spma_jax.method import CurrentTask, Method, Network, Params, Phase, Setup, calls
 from spma_jax.method.calls import Traced
+from spma_jax.methods._shared.closed_form import FromSums
 from spma_jax.model.learning.assembly import architecture_of, phases_of
 from spma_jax.model.learning.best_epoch import BestEpoch
 from spma_jax.model.learning.hooks import Hooks
@@ -38,6 +39,10 @@ class Trained(NamedTuple):
 
     snapshot: Snapshot  # with no memory, if the method's hooks have not run
     seconds: float = 0.0
+
+    @classmethod
+    def unchanged(cls, network: Network) -> "Trained":
+        return cls(Snapshot(network.params, network.batch_stats, None))
 
 
 @dataclass(frozen=True, eq=False)
@@ -111,6 +116,9 @@ class Learner:
 
     def task(self, data: Dataset, rows: np.ndarray, index: int, seed: int) -> Task:
         """Returns the task of that index, from 0. All methods get the same batches of it."""
+        if self.keeps_only_sums and isinstance(rows_held := data.inputs, np.ndarray):
+            # Sums are taken on the host, so the rows need not all lie on a device.
+            data = data.replace(inputs=StoredImages.of(lambda: rows_held))
         if not isinstance(settings := self.recipe.settings, ShiftSettings):
             return Task(data, rows, derive_seed(seed, f"task {index}"), seed, drop_last=True)
         if index:
@@ -134,6 +142,12 @@ class Learner:
         """Whether a task takes no training, and no pass through a backbone."""
         is_untrained = not (self.first or self.later) and len(self.stored_shape) == 1
         return is_untrained and self.method.adds_to_known_classes
+
+    @property
+    def keeps_sums(self) -> bool:
+        """Whether, beyond that, any order of the examples gives the same model."""
+        method = self.method
+        return self.keeps_only_sums and isinstance(method, FromSums) and method.keeps_sums
 
     def steps(self, task: Task, is_first: bool) -> int:
         return sum(_scheduled(task, phase).steps for phase in self.phases(is_first))

@@ -17,6 +17,7 @@ from spma_jax.training.task import Step
 # The stored float32, its copies on the device and in a checkpoint, and the float64 of a solve.
 _BYTES_FOR_A_VALUE = 32
 _LESS_MEMORY = {
+    "random_ridge": "Lower presets.random_ridge.width.",
     "ranpac": "Lower presets.ranpac.width.",
     **dict.fromkeys(("fecam", "slca"), "methods=lda keeps one covariance for all classes."),
     **dict.fromkeys(

@@ -14,8 +14,10 @@ from spma_jax.model.learning.state import State
 from spma_jax.networks.architectures import without_backbone
 from spma_jax.system.errors import DivergedError
 from spma_jax.training.inference import map_features
+from spma_jax.training.task import Task
 
 _SCORES_AT_ONCE = 2**23
+_MOST_COPIES = 10  # of a weighted example, in a calibration
 
 
 def features(traced: Traced, state: State, inputs: jax.Array) -> jax.Array:
@@ -71,11 +73,20 @@ class Scorer(NamedTuple):
         size = max(_SCORES_AT_ONCE // len(self.state.seen), 1)
         return [rows[start : start + size] for start in range(0, len(rows), size)]
 
-    def calibration(self, data: Dataset, rows: np.ndarray) -> Calibration | None:
-        """Returns the calibration on labelled rows that the state has not learned."""
-        labels = np.asarray(data.labels)
+    def calibration(
+        self, data: Dataset, rows: np.ndarray, task: Task | None = None
+    ) -> Calibration | None:
+        """Returns the calibration on labelled rows that the state has not learned.
+
+        `task` is the one whose data that is, if a model goes on to learn those rows.
+        """
+        labels, digests = np.asarray(data.labels), task.digests if task else None
+        if task and task.weights is not None:
+            rows = np.repeat(rows, np.clip(task.weights[rows].round(), 1, _MOST_COPIES).astype(int))
         blocks = self.blocks(rows[even_sample(labels[rows])])
-        return joined(*(Calibration.of(*self.assess(data, each), labels[each]) for each in blocks))
+        known = ((labels[each], None if digests is None else digests[each]) for each in blocks)
+        pairs = zip(blocks, known, strict=True)
+        return joined(*(Calibration.of(*self.assess(data, each), *own) for each, own in pairs))
 
 
 def require_several_classes(guessed: np.ndarray, labels: np.ndarray, title: str) -> None:

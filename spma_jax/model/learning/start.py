@@ -10,18 +10,22 @@ import optax
 
 from spma_jax.data.arrays import Inputs
 from spma_jax.data.row_scale import with_row_scale
+from spma_jax.data.texts import Tokenizer
 from spma_jax.method import Params
 from spma_jax.model.learning.learner import Learner
 from spma_jax.model.recipes.recipe import Recipe
 from spma_jax.networks.backbones import viewed_shape
 from spma_jax.networks.own import GivenBackbone, OwnBackbone
 from spma_jax.networks.pretrained import load_pretrained
+from spma_jax.networks.text_encoder import TOKENIZER
 from spma_jax.settings.fields import Values
 from spma_jax.settings.identity import content_key
 from spma_jax.settings.run import Settings
 from spma_jax.system.errors import UsageError
 from spma_jax.training.devices import fastest_safe_precision
 from spma_jax.training.extraction import Extractor
+
+USUAL_TEXT_ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 
 
 class FirstData(Protocol):
@@ -41,10 +45,21 @@ def with_pretrained(
     if settings.model.factory and settings.model.pretrained:
         raise UsageError("set only one of model.factory and model.pretrained")
     if not settings.model.pretrained:
+        if settings.model.takes_texts:
+            raise UsageError(f"a text encoder needs model.pretrained, such as {USUAL_TEXT_ENCODER}")
         return settings, None, ""
     known_as = (stored or {}).get(content_key("model.pretrained"), "")
     model, data, weights, digest = load_pretrained(settings.model, settings.data, known_as)
+    if model.takes_texts and settings.protocol == "shift":
+        raise UsageError("a text encoder does not train, so use a closed-form head, as in `texts`")
     return replace(settings, model=model, data=data), weights, digest
+
+
+def tokenizer_of(settings: Settings, weights: Params | None) -> Tokenizer | None:
+    """Returns the tokenizer that a text encoder's weights hold, or None for any other backbone."""
+    if not (weights and settings.model.takes_texts):
+        return None
+    return Tokenizer(np.asarray(weights[TOKENIZER]["json"]).tobytes(), settings.model.text)
 
 
 def for_data(
@@ -58,7 +73,9 @@ def for_data(
         # A head is fitted to the features' very values, which every device and runtime must give.
         usual = "float32" if stores_features else fastest_safe_precision()
         precision = (stored or {}).get("precision") or usual  # type: ignore[assignment]
-    if not model.factory:  # A user's backbone gets the rows that it was made for.
+    if not (
+        model.factory or model.takes_texts
+    ):  # A user's backbone gets the rows that it was made for.
         data = with_row_scale(data, found.first_inputs, stored)
     if not data.pixel_range and (stored is None or stored.get("data.pixel_range")):
         data = replace(data, pixel_range=found.float_range)  # Later files get the same scale.

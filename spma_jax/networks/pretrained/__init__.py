@@ -10,8 +10,8 @@ from typing import NamedTuple
 import chex
 import safetensors.numpy
 
-from spma_jax.networks.pretrained import resnets, transformers
-from spma_jax.networks.pretrained.checkpoint import Checkpoint, HubConfig, digest_of
+from spma_jax.networks.pretrained import resnets, sentence_models, transformers
+from spma_jax.networks.pretrained.checkpoint import HubConfig, digest_of
 from spma_jax.settings.run import DataSettings, ModelSettings
 from spma_jax.system.errors import UsageError
 
@@ -19,7 +19,7 @@ _WEIGHTS, _CONFIGS = "model.safetensors", ("config.json", "preprocessor_config.j
 _NEW_IN_FORMAT2 = ("architecture", "global_pool", "model_args")
 _KNOWN = (
     "The known architectures are timm's ViT (tiny to large), ResNet-18, ResNet-34 and ResNet-50, "
-    "google/vit-* and facebook/dinov2-* (small to large)."
+    "google/vit-*, facebook/dinov2-* (small to large), and for texts BERT, such as MiniLM and E5."
 )
 
 
@@ -43,8 +43,13 @@ def load_pretrained(model: ModelSettings, data: DataSettings, known_as: str = ""
     if is_format1 := known_as.startswith("sha256:"):
         config = {key: value for key, value in config.items() if key not in _NEW_IN_FORMAT2}
     try:
+        if sentence_models.is_bert(config):
+            found = sentence_models.read(tensors, config, path.parent, model.text)
+            trainable = "none" if model.trainable == "all" else model.trainable
+            model = replace(model, trainable=trainable, **found.architecture)
+            return Pretrained(model, data, found.variables, f"tensors-{digest_of(found.variables)}")
         layout = resnets if "conv1.weight" in tensors else transformers
-        found: Checkpoint = layout.read(tensors, config, data.image_size)
+        found = layout.read(tensors, config, data.image_size)
     except UsageError:
         raise
     except (ValueError, TypeError, LookupError, AttributeError) as error:
@@ -72,16 +77,23 @@ def weights_file(name: str) -> Path:
 
     repository, _, revision = name.partition("@")
     download = functools.partial(hf_hub_download, revision=revision or None)
-    try:
-        weights = Path(download(repository, _WEIGHTS))
-        for config in _CONFIGS:  # They land beside the weights. A repository may lack them.
+
+    def download_any(names: tuple[str, ...]) -> None:
+        """Puts those files beside the weights, but for any that the repository lacks."""
+        for file in names:
             try:
-                download(repository, config)
+                download(repository, file)
             except errors.EntryNotFoundError as error:
                 # The client raises that too if the hub is down, and the file is not in its cache.
-                absent = try_to_load_from_cache(repository, config, revision=revision or None)
+                absent = try_to_load_from_cache(repository, file, revision=revision or None)
                 if 404 not in _statuses(error) and absent is None:
                     raise
+
+    try:
+        weights = Path(download(repository, _WEIGHTS))
+        download_any(_CONFIGS)
+        if sentence_models.is_bert(_config_beside(weights)):
+            download_any(sentence_models.FILES)
     except Exception as error:  # The client passes on whatever its HTTP library raised.
         cause = str(error).strip().partition("\n")[0]
         raise UsageError(

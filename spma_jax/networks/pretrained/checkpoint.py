@@ -11,6 +11,9 @@ import jax
 import numpy as np
 
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+# Ours, by timm's and Hugging Face's names
+ACTIVATIONS = {name: name for name in ("gelu", "gelu_tanh", "quick_gelu", "relu", "silu")}
+ACTIVATIONS |= {"gelu_new": "gelu_tanh", "gelu_pytorch_tanh": "gelu_tanh", "swish": "silu"}
 
 # These only concern training or the head, or else show in the tensors, which are checked.
 _HARMLESS = re.compile(
@@ -31,9 +34,16 @@ class Checkpoint(NamedTuple):
 
 
 def filled(
-    module: nn.Module, side: int, tensors: Tensors, their_name: Callable[[Sequence[str]], str]
+    module: nn.Module,
+    shape: tuple[int, ...],
+    tensors: Tensors,
+    their_name: Callable[[Sequence[str]], str],
+    *collections: str,
 ) -> dict[str, chex.ArrayTree]:
-    """Returns the module's variables, each from the tensor at `their_name`. All must be used."""
+    """Returns the module's variables, each from the tensor at `their_name`. All must be used.
+
+    `shape` is that of one input. If any `collections` are named, it fills only those.
+    """
     unused = set(tensors)
 
     def take(path: Sequence[jax.tree_util.DictKey], expected: jax.ShapeDtypeStruct) -> np.ndarray:
@@ -48,7 +58,8 @@ def filled(
             raise ValueError(f"{name} is {tensors[name].shape}")
         return np.ascontiguousarray(tensor, np.float32)
 
-    shapes = jax.eval_shape(module.init, jax.random.key(0), np.zeros((1, side, side, 3), "float32"))
+    shapes = jax.eval_shape(module.init, jax.random.key(0), np.zeros((1, *shape), "float32"))
+    shapes = {name: shapes[name] for name in collections or shapes}
     variables = jax.tree.map_with_path(take, shapes)
     if unused:
         raise ValueError(f"it also has {min(unused)}")

@@ -23,7 +23,7 @@ def read(tensors: Tensors, config: HubConfig, image_size: int) -> Checkpoint:
     stem = "imagenet" if size == 7 else "cifar"
     body = ("conv1.", "bn1.", "layer")
     tensors = {n: t for n, t in tensors.items() if n.startswith(body) and "num_batches" not in n}
-    variables = checkpoint.filled(ResNet(width, stem, kind=kind), 32, tensors, _their_name)
+    variables = checkpoint.filled(ResNet(width, stem, kind=kind), (32, 32, 3), tensors, _their_name)
     architecture = {"backbone": kind, "width": width, "stem": stem}
     if config.get("architecture", kind) != kind:
         raise ValueError(f"it is a {config['architecture']}")

@@ -19,9 +19,6 @@ from spma_jax.system.errors import UsageError
 _HEAD_WIDTH, _WIDEST = 64, 1024  # Past that width, heads are no longer all of one size.
 _NOT_THE_BACKBONE = ("head.", "classifier.", "pooler.", "embeddings.mask_token")
 _QKV = ("query", "key", "value")
-# Ours, by timm's and Hugging Face's names
-_ACTIVATIONS = {name: name for name in ("gelu", "gelu_tanh", "quick_gelu", "relu", "silu")}
-_ACTIVATIONS |= {"gelu_new": "gelu_tanh", "gelu_pytorch_tanh": "gelu_tanh", "swish": "silu"}
 
 
 class _Layout(NamedTuple):
@@ -83,7 +80,7 @@ def read(tensors: Tensors, config: HubConfig, image_size: int) -> Checkpoint:
         config, num_heads=None, act_layer=None, global_pool=["token", "avg"], fc_norm=[False, None]
     )
     activation = given.get("act_layer") or config.get("hidden_act", "gelu")
-    if width > _WIDEST or activation not in _ACTIVATIONS:
+    if width > _WIDEST or activation not in checkpoint.ACTIVATIONS:
         raise ValueError(f"it is {width} wide, with the activation {activation}")
     if not (depth := sum(name.endswith(f".{names['expand']}.weight") for name in tensors)):
         raise ValueError("its blocks have other names. Write it by `save_pretrained`")
@@ -107,7 +104,7 @@ def read(tensors: Tensors, config: HubConfig, image_size: int) -> Checkpoint:
         "width": width,
         "depth": depth,
         "heads": max(width // _HEAD_WIDTH, 1) if heads is None else heads,
-        "activation": _ACTIVATIONS[activation],
+        "activation": checkpoint.ACTIVATIONS[activation],
         "pooling": "mean" if given.get("global_pool") == "avg" else "token",
         "patch_size": patch_size,
         "norm_epsilon": config.get("layer_norm_eps", layout.norm_epsilon),
@@ -115,7 +112,7 @@ def read(tensors: Tensors, config: HubConfig, image_size: int) -> Checkpoint:
     module = ViT(changed(ModelSettings(), architecture, "its config's "))
     their_name = functools.partial(_their_name, names)
     mean, std = checkpoint.scaling(config, layout.mean, layout.std)
-    variables = checkpoint.filled(module, side, tensors, their_name)
+    variables = checkpoint.filled(module, (side, side, 3), tensors, their_name)
     return Checkpoint(architecture, variables, mean, std, side)
 
 

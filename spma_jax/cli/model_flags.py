@@ -1,0 +1,33 @@
+"""The flags that the commands on a model share."""
+
+from dataclasses import KW_ONLY, dataclass
+from typing import TYPE_CHECKING, Annotated
+
+from cyclopts import Parameter
+
+if TYPE_CHECKING:
+    from spma_jax.model.loaded import Loaded
+
+Source = Annotated[str, Parameter(metavar="SOURCE", help="As for data.source.")]
+
+
+@Parameter(name="*")
+@dataclass(frozen=True)
+class ModelFlags:
+    """Names a model file, and any code of the user's that it needs.
+
+    Attributes:
+      factory: FILE.py:FUNCTION, for a backbone of your own.
+      method: FILE.py:NAME, for a method of your own.
+    """
+
+    model: str
+    _: KW_ONLY
+    factory: str | None = None
+    method: str | None = None
+
+    def load(self) -> "Loaded":
+        from spma_jax.model.loaded import Loaded
+        from spma_jax.storage.model_file import read_model_file
+
+        return Loaded.open(read_model_file(self.model), self.factory, self.method)
