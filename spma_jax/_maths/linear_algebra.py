@@ -103,6 +103,8 @@ def solve_with_penalty(matrix: Array, penalty: Array, sides: Array) -> Array:
         return np.asarray(solve_with_penalty(jnp.asarray(matrix), float(penalty), sides))
     shifted = matrix.copy()
     shifted[np.diag_indices_from(matrix)] += penalty
+    if len(matrix) < _WIDE // 2:  # SciPy has a BLAS of its own, whose threads would fight NumPy's.
+        return np.linalg.solve(shifted, sides)
     try:  # Transposed, it lies as LAPACK takes it, and is not copied again.
         factor = scipy.linalg.cho_factor(shifted.T, True, overwrite_a=True, check_finite=False)
     except np.linalg.LinAlgError:

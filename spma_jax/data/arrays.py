@@ -42,7 +42,7 @@ class StoredImages:
 
 Inputs = np.ndarray | StoredImages  # uint8 NHWC images, float32 feature rows, or int32 tokens
 
-_VALUES_AT_ONCE = 2**22
+_VALUES_AT_ONCE, _VALUES_IN_CACHE = 2**22, 2**17
 
 
 @dataclass(frozen=True)
@@ -203,9 +203,15 @@ def share_per_class(labels: np.ndarray, share: float, rng: np.random.RandomState
 
 def row_digests(inputs: Inputs) -> np.ndarray:
     """Returns a 128-bit digest of each stored row. Rows of equal values have equal digests."""
-    parts = map(np.ascontiguousarray, chunks(inputs))
-    rows = (row for part in parts for row in part + part.dtype.type(0))  # -0.0 + 0 is 0.0
-    return np.fromiter((hashlib.sha256(row.data).digest()[:16] for row in rows), "S16", len(inputs))
+    found = [np.zeros(0, "S16")]
+    for part in chunks(inputs, values=_VALUES_IN_CACHE):
+        rows = np.add(part, part.dtype.type(0), order="C")  # -0.0 + 0 is 0.0
+        content, size = memoryview(rows).cast("B"), rows[0].nbytes
+        each = [
+            hashlib.sha256(content[at : at + size]).digest() for at in range(0, rows.nbytes, size)
+        ]
+        found.append(np.frombuffer(b"".join(each), "S16")[::2])
+    return np.concatenate(found)
 
 
 def digest_keys(digests: np.ndarray) -> np.ndarray:
@@ -221,9 +227,11 @@ def joined_weights(parts: Sequence[Any]) -> np.ndarray | None:
     return np.concatenate(each)
 
 
-def chunks(inputs: Inputs, dtype: type | None = None) -> Iterator[np.ndarray]:
+def chunks(
+    inputs: Inputs, dtype: type | None = None, values: int = _VALUES_AT_ONCE
+) -> Iterator[np.ndarray]:
     """Yields the rows in order, as arrays that are small enough to hold in memory."""
-    size = max(_VALUES_AT_ONCE // (math.prod(inputs.shape[1:]) or 1), 1)
+    size = max(values // (math.prod(inputs.shape[1:]) or 1), 1)
     for start in range(0, len(inputs), size):
         yield np.asarray(inputs[start : start + size], dtype)
 

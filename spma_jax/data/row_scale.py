@@ -9,7 +9,9 @@ from spma_jax.data.arrays import Inputs, chunks
 from spma_jax.settings.run import DataSettings
 from spma_jax.system.errors import UsageError
 
-_SAMPLE_ROWS, _FEWEST_ROWS = 4096, 10
+_FEWEST_ROWS = 10
+# The values in a sample for the moments, and for the quantiles, and the fewest rows in either.
+_FOR_MOMENTS, _FOR_QUANTILES, _FEWEST_SAMPLED = 2**22, 2**19, 1024
 # Each is a multiple of what is usual among the rows.
 _FAR_OFFSET, _FAR_SCALE = 5, 1e4
 _WIDE_COLUMN, _NARROW_COLUMNS, _NARROW_DENSE_COLUMN = 5, 100, 25
@@ -65,8 +67,16 @@ def require_same_scale(rows: Inputs, applied: DataSettings, usual: float, source
         )
 
 
+def _sample(rows: Inputs, values: int) -> Inputs:
+    """Returns all rows, or if they hold more than so many values a random sample."""
+    if len(rows) <= (size := max(values // rows.shape[1], _FEWEST_SAMPLED)):
+        return rows
+    return np.asarray(rows[np.sort(np.random.RandomState(0).permutation(len(rows))[:size])])
+
+
 def _moments(rows: Inputs) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Returns each column's mean, standard deviation (0 if constant) and share of zeros."""
+    rows = _sample(rows, _FOR_MOMENTS)
     mean = sum(part.sum(0) for part in chunks(rows, float)) / len(rows)
     std = np.sqrt(sum(np.square(part - mean).sum(0) for part in chunks(rows, float)) / len(rows))
     zeros = sum((part == 0).sum(0) for part in chunks(rows, float)) / len(rows)
@@ -110,14 +120,17 @@ def _refuse_rounded(mean: np.ndarray, std: np.ndarray, source: str) -> None:
 
 def _refuse_outliers(rows: Inputs, source: str) -> None:
     """Refuses a row or a value so large that it alone would set the scale, and a class's mean."""
-    drawn = np.random.RandomState(0).permutation(len(rows))[:_SAMPLE_ROWS]
-    sample = np.asarray(rows[np.sort(drawn)], np.float64)
+    sample = np.asarray(_sample(rows, _FOR_QUANTILES), np.float64)
     centre = np.median(sample, 0)
     reach = np.quantile(abs(sample - centre), 0.9, axis=0, method="lower")
     if not (varies := reach > 0).any():
         return
-    widened, start = np.maximum(reach, np.median(reach[varies])), 0
-    for part in chunks(rows, float):
+    widened, end = np.maximum(reach, np.median(reach[varies])), 0
+    for part in chunks(rows):
+        start, end = end, end + len(part)
+        furthest = np.maximum(part.max(0) - centre, centre - part.min(0))[varies]
+        if (furthest <= _HUGE_ROW * reach[varies]).all():
+            continue
         offsets = abs(part - centre)
         far, very_far = (
             ((offsets > factor * reach) & varies).sum(1) for factor in (_HUGE_ROW, _HUGE_SHORT_ROW)
@@ -134,4 +147,3 @@ def _refuse_outliers(rows: Inputs, source: str) -> None:
                 f"training row {start + row} of {source} has {part[row, column]:g} in column "
                 f"{column}, far from all other values there. Correct it. {_LET_THROUGH}"
             )
-        start += len(part)

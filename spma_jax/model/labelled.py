@@ -124,9 +124,14 @@ def are_integers(labels: Sequence[Label]) -> bool:
 
 def spellings(labels: Sequence[Label], settings: DataSettings) -> dict[str, str]:
     """Returns how a program spells each class whose name has been tidied."""
-    given = np.unique([label for label in labels if isinstance(label, str)])
+    given = np.array(sorted(label for label in set(_flat(labels)) if isinstance(label, str)))
     names = map(composed, cleaned([given], settings.labels, _GIVEN)[0].tolist())
     return {name: own for name, own in zip(names, given.tolist(), strict=True) if name != own}
+
+
+def _flat(labels: Sequence[Label]) -> Sequence[Label]:
+    """Returns the labels, unless they are one-hot rows or a column."""
+    return () if labels and np.ndim(labels[0]) else labels
 
 
 def labelled_inputs(

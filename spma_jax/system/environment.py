@@ -1,6 +1,7 @@
 """Describes the software and hardware of a launch, for the workdir's record."""
 
 import collections
+import functools
 import os
 import platform
 import subprocess
@@ -15,9 +16,12 @@ from spma_jax.system.cpu_tuning import usable_cores
 _PACKAGES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy", "scikit-learn")
 
 
+_version = functools.cache(metadata.version)  # It parses a package's whole description.
+
+
 def versions() -> dict[str, str]:
     own = {"spma_jax": __version__, "python": platform.python_version()}
-    return own | {name: metadata.version(name) for name in _PACKAGES}
+    return own | {name: _version(name) for name in _PACKAGES}
 
 
 def describe_environment() -> dict[str, object]:

@@ -1,5 +1,6 @@
 """The heads that train nothing, on feature rows, against their formulas."""
 
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from sklearn.covariance import oas
@@ -8,10 +9,10 @@ from sklearn.linear_model import Ridge
 
 import spma_jax
 from spma_jax import cli
+from spma_jax._maths import linear_algebra
 from spma_jax.experiment.config.loading import override
-from spma_jax.methods._shared import wide
-from spma_jax.methods._shared.pooled import Pooled, with_rows
-from spma_jax.methods.lda import Lda, oracle_shrinkage
+from spma_jax.heads import _solvers
+from spma_jax.heads._solvers import oracle_shrinkage
 from spma_jax.methods.ridge import Ranpac, best_penalty
 from spma_jax.storage.model_file import read_model_file
 from tests import rows as heads
@@ -77,8 +78,8 @@ def test_lda_reaches_a_class_of_five_and_spares_one_of_hundreds():
     rng, means = np.random.RandomState(0), np.outer([0, 4], np.eye(100)[0])
     labels, tested = np.repeat([0, 1], [5, 300]), np.repeat([0, 1], 500)
     rows, queries = (means[y] + rng.normal(size=(len(y), 100)) for y in (labels, tested))
-    blank = Pooled(np.zeros((2, 100)), np.zeros(2, int), np.zeros((100, 100)))
-    memory = Lda().solved(with_rows(blank, rows, labels))
+    sums = spma_jax.heads.add(spma_jax.heads.start(2, 100, on_host=True), rows, labels)
+    memory = spma_jax.heads.solve_lda(sums)
     correct = (queries @ memory.weights.T + memory.biases).argmax(1) == tested
     assert correct[:500].mean() > 0.6
     assert correct[500:].mean() > 0.97
@@ -196,7 +197,10 @@ def test_a_small_task_does_not_ruin_ridge_when_the_rows_are_as_many_as_the_featu
 @pytest.mark.parametrize("where", ["dual", "wide", "accelerator"])
 def test_each_way_of_solving_ranpac_gives_the_plain_weights(where, balanced, monkeypatch):
     def memory(*parts):
-        method, config = Ranpac(width=600, penalty=30, balanced=balanced), {"calibrate": False}
+        method, config = (
+            Ranpac(width=600, penalty=30, balanced=balanced, penalty_from="holdout"),
+            {"calibrate": False},
+        )
         model = spma_jax.fit(method, ROWS[parts[0]], LABELS[parts[0]], config=config)
         for part in parts[1:]:
             model = model.update(ROWS[part], LABELS[part])
@@ -204,12 +208,14 @@ def test_each_way_of_solving_ranpac_gives_the_plain_weights(where, balanced, mon
 
     # An update solves the normal equations, whereas few first rows take the dual form.
     some, others = slice(None, 131, 2), slice(1, 131, 2)
-    expected, solved, solve = memory(some, others), [], wide.solve_with_penalty
-    monkeypatch.setattr(wide, "solve_with_penalty", lambda *a: solved.append(a[0]) or solve(*a))
+    expected, solved, solve = memory(some, others), [], _solvers.solve_with_penalty
+    monkeypatch.setattr(_solvers, "solve_with_penalty", lambda *a: solved.append(a[0]) or solve(*a))
     if where != "dual":
-        monkeypatch.setattr(wide, "_LEAST_COLUMNS", 600)
+        monkeypatch.setattr(linear_algebra, "_WIDE", 600)
         is_used = where == "accelerator"
-        monkeypatch.setattr(wide, "_suits_accelerator", lambda a: is_used and a.dtype == "float32")
+        monkeypatch.setattr(
+            linear_algebra, "_suits_accelerator", lambda a, _: is_used and a.dtype == "float32"
+        )
     found = memory(slice(131)) if where == "dual" else memory(some, others)
     assert (len(solved[-1]) < 600, solved[-1].dtype == "float64") == (where == "dual",) * 2
     rows = (QUERIES @ expected.projection).clip(0)
@@ -219,6 +225,9 @@ def test_each_way_of_solving_ranpac_gives_the_plain_weights(where, balanced, mon
         np.testing.assert_allclose(ours, theirs, atol=1e-5 * theirs.max())
 
 
-def test_a_matrix_that_rounding_has_left_indefinite_is_still_solved():
-    found = wide.solve_with_penalty(np.diag(np.float32([3, -2])), 1, np.ones((2, 1)))
+@pytest.mark.parametrize("xp", [np, jnp])
+def test_a_matrix_that_rounding_has_left_indefinite_is_still_solved(xp, monkeypatch):
+    monkeypatch.setattr(linear_algebra, "_WIDE", 2)
+    matrix = xp.diag(xp.array([3.0, -2]))
+    found = linear_algebra.solve_with_penalty(matrix, 1, np.ones((2, 1)))
     assert found.ravel().tolist() == [0.25, -1]

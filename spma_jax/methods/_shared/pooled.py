@@ -58,11 +58,17 @@ def drawn_scores(classes: Pooled, weights: np.ndarray, biases: np.ndarray | None
     means, counts, spread = classes
     known, rng = np.flatnonzero(counts), np.random.RandomState(0)
     draws = np.clip(_MOST_SCORES // len(counts), _FEWEST_DRAWS, _MOST_DRAWS)
-    weights, labels = weights[known].astype(float), rng.randint(len(known), size=draws)
-    # Only the directions that the head reads are drawn, since a wide layer has thousands more.
-    basis = np.linalg.qr(weights.T).Q
-    variances, axes = np.linalg.eigh(basis.T.astype(host_type(len(basis))) @ spread @ basis)
+    weights, labels = (
+        np.asarray(weights[known], host_type(len(spread))),
+        rng.randint(len(known), size=draws),
+    )
+    # The scores themselves are drawn if they are fewer than the features.
+    is_few = len(known) < len(spread)
+    variances, axes = np.linalg.eigh(np.float64(weights @ spread @ weights.T if is_few else spread))
     # A symmetric root, so that a small change of the model is a small change of the draws.
     root = (axes * np.sqrt(np.maximum(variances, 0))) @ axes.T
-    rows = (means[known] @ basis)[labels] + rng.standard_normal((draws, len(root))) @ root
-    return rows @ (weights @ basis).T + (0 if biases is None else biases[known]), labels
+    noise = rng.standard_normal((draws, len(root))) @ root
+    present, places = np.unique(labels, return_inverse=True)
+    centres = (np.float64(means[known[present]]) @ weights.T)[places]
+    scores = centres + (noise if is_few else noise @ weights.T)
+    return scores + (0 if biases is None else biases[known]), labels
