@@ -5,7 +5,7 @@ to the accelerator, if there is one.
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -88,28 +88,44 @@ def inverse_factor(matrix: Array) -> Array:
         )
 
 
-def solve_with_penalty(matrix: Array, penalty: Array, sides: Array) -> Array:
+class Solution(NamedTuple):
+    values: Array
+    log_determinant: Array  # of the matrix with its penalty
+
+
+def solve_with_penalty(matrix: Array, penalty: Array, sides: Array) -> Solution:
     """Solves (matrix + penalty I) x = sides, for a positive semi-definite matrix."""
     if namespace(matrix, penalty, sides) is jnp:
-        shifted = matrix + penalty * jnp.eye(len(matrix), dtype=matrix.dtype)
-        with jax.default_matmul_precision("highest"):
-            found = jax.scipy.linalg.solve(shifted, sides, assume_a="pos")
-            # Rounding may have outweighed the penalty.
-            return jax.lax.cond(
-                jnp.isfinite(found).all(), lambda: found, lambda: jnp.linalg.solve(shifted, sides)
-            )
+        return _solve_on_device(matrix, penalty, sides)
     sides = sides.astype(matrix.dtype, copy=False)
     if _suits_accelerator(matrix, len(matrix)):
-        return np.asarray(solve_with_penalty(jnp.asarray(matrix), float(penalty), sides))
+        return jax.device_get(_solve_on_device(matrix, np.float32(penalty), sides))
     shifted = matrix.copy()
     shifted[np.diag_indices_from(matrix)] += penalty
     if len(matrix) < _WIDE // 2:  # SciPy has a BLAS of its own, whose threads would fight NumPy's.
-        return np.linalg.solve(shifted, sides)
+        return _by_elimination(shifted, sides)
     try:  # Transposed, it lies as LAPACK takes it, and is not copied again.
         factor = scipy.linalg.cho_factor(shifted.T, True, overwrite_a=True, check_finite=False)
-    except np.linalg.LinAlgError:
-        return np.linalg.solve(matrix + penalty * np.eye(len(matrix)), sides)
-    return scipy.linalg.cho_solve(factor, sides, check_finite=False)
+    except np.linalg.LinAlgError:  # Rounding has outweighed the penalty.
+        return _by_elimination(matrix + penalty * np.eye(len(matrix)), sides)
+    values = scipy.linalg.cho_solve(factor, sides, check_finite=False)
+    return Solution(values, 2 * np.log(factor[0].diagonal(), dtype=float).sum())
+
+
+@jax.jit
+def _solve_on_device(matrix: Array, penalty: Array, sides: Array) -> Solution:
+    shifted = matrix + penalty * jnp.eye(len(matrix), dtype=matrix.dtype)
+    with jax.default_matmul_precision("highest"):
+        factor = jnp.linalg.cholesky(shifted)
+        values = jax.scipy.linalg.cho_solve((factor, True), sides)
+        found = Solution(values, 2 * jnp.log(factor.diagonal()).sum())
+        is_sound = jnp.isfinite(found.log_determinant)
+        return jax.lax.cond(is_sound, lambda: found, lambda: _by_elimination(shifted, sides))
+
+
+def _by_elimination(matrix: Array, sides: Array) -> Solution:
+    linalg = namespace(matrix).linalg
+    return Solution(linalg.solve(matrix, sides), linalg.slogdet(matrix)[1])
 
 
 def _suits_accelerator(array: np.ndarray, columns: int) -> bool:

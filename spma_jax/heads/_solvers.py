@@ -12,13 +12,15 @@ from spma_jax._maths.linear_algebra import (
     product,
     solve_with_penalty,
 )
+from spma_jax._maths.rows import known_values
 from spma_jax._maths.sharding import on_any_mesh
 from spma_jax.heads._solved import Cosine, Linear, Whitened
 from spma_jax.heads._sums import Deviations, Sums
 
 _LEAST_SHRINKAGE = 1e-4
 _CENTRE_STEP = 16  # standard deviations
-_PENALTY_SHARE = 0.15  # of an example's squared distance from its class's mean
+# Times an example's mean squared distance from its class's mean.
+_PENALTY_SHARES = 0.15, 1.2, 4.0, 16.0
 
 
 def solve_ncm(sums: Sums) -> Cosine:
@@ -50,7 +52,7 @@ def solve_lda(sums: Sums, *, shrinkage: ArrayLike = 0.0, balanced: bool = True) 
     share = xp.where(xp.asarray(shrinkage) > 0, shrinkage, oracle_shrinkage(covariance, freedom))
     typical = xp.maximum(covariance.diagonal().mean(), 0)
     identity = xp.eye(dim, dtype=means.dtype)
-    precision = solve_with_penalty((1 - share) * covariance, share * _or_one(typical), identity)
+    precision = solve_with_penalty((1 - share) * covariance, share * _or_one(typical), identity)[0]
     # Scores about the centre of the classes stay accurate in float32 far from the origin.
     centre = means.sum(0) / _or_one(seen.sum())
     if balanced:  # The exact centre would give away a class that is removed.
@@ -92,9 +94,9 @@ def solve_ridge(sums: Sums, *, penalty: ArrayLike = 0.0, balanced: bool = True) 
 
     Args:
       sums: with a scatter.
-      penalty: added to the Gram matrix's diagonal. 0 takes 0.15 of an example's mean squared
-        distance from its class's mean, and more where classes are small. It is never so low as to
-        drown in float32's rounding.
+      penalty: added to the Gram matrix's diagonal. 0 starts from 0.15 of an example's mean squared
+        distance from its class's mean, and goes on to 1.2, 4 and 16 times that distance while the
+        marginal likelihood grows. It is never so low as to drown in float32's rounding.
       balanced: gives every class the same weight, whatever its size. Static under `jit`.
 
     References:
@@ -116,11 +118,29 @@ def solve_ridge(sums: Sums, *, penalty: ArrayLike = 0.0, balanced: bool = True) 
         within = (scatter := sums.shared_scatter()).trace()
         matrix, sides = gram(rows.astype(scatter.dtype)), rows.T * targets
         matrix += scatter
-    usual = _PENALTY_SHARE * (within + xp.square(means).sum()) / _or_one(counts.sum())
-    penalty = xp.maximum(xp.where(xp.asarray(penalty) > 0, penalty, usual), least_penalty(matrix))
-    weights = solve_with_penalty(matrix, penalty, sides).T
-    if isinstance(sums.scatter, Deviations):
-        weights = product(weights, rows)
+    is_dual, count = isinstance(sums.scatter, Deviations), _or_one(counts.sum())
+    least = least_penalty(matrix)
+
+    def fitted(penalty: Array) -> tuple[Array, Array]:
+        """Returns the solution, and minus the log of its marginal likelihood, up to a scale."""
+        solved, log_determinant = solve_with_penalty(
+            matrix, penalty := xp.maximum(penalty, least), sides
+        )
+        explained = xp.sum(solved * sides)
+        residual = penalty * explained if is_dual else xp.square(targets).sum() - explained
+        complexity = log_determinant - len(matrix) * xp.log(penalty)
+        return solved, xp.log(xp.maximum(residual, 1e-30)) + complexity / count
+
+    # Each mean counts as one more deviation, so that classes of one example have a spread.
+    spread, is_rising = (within + xp.square(means).sum()) / count, penalty == 0
+    solved, cost = fitted(xp.where(is_rising, _PENALTY_SHARES[0] * spread, penalty))
+    for share in _PENALTY_SHARES[1:]:
+        if (known := known_values(is_rising)) is not None and not known:
+            break
+        other, other_cost = fitted(share * spread)
+        is_rising &= other_cost < cost
+        solved, cost = xp.where(is_rising, other, solved), other_cost
+    weights = product(solved.T, rows) if is_dual else solved.T
     return Linear(weights, xp.zeros_like(counts), counts > 0)
 
 

@@ -68,7 +68,7 @@ def start(
         "none" is enough for the nearest mean. "deviations" grows with every batch.
       on_host: gives NumPy arrays of float64, in place of JAX's of float32.
     """
-    chex.assert_scalar_positive(num_classes, custom_message="`num_classes` must be positive")
+    chex.assert_scalar_positive(int(num_classes), custom_message="`num_classes` must be positive")
     zeros = np.zeros if on_host else jnp.zeros
     shapes = {"shared": (dim, dim), "each": (num_classes, dim, dim), "deviations": (0, dim)}
     if scatter not in (*shapes, "none"):

@@ -67,5 +67,8 @@ def solve_random_ridge(sums: Sums, layer: ArrayLike, *, penalty: ArrayLike = 0.0
     scale = share / xp.where(gap > 0, gap, 1)
     weights = xp.pad(scale * weights.T, ((0, 0), (0, len(sums.origin) - len(weights))))
     if xp is not np or share < 1:
-        weights += (1 - share) * solve_ridge(sums, penalty=penalty).weights
+        # A wide layer fits more of a small class's noise than `solve_ridge` allows for.
+        sizes = xp.maximum(sums.counts, 1)[:, None]
+        regression = solve_ridge(sums, penalty=penalty).weights * (sizes + 2) / (sizes + 1)
+        weights += (1 - share) * regression
     return Linear(weights, scale * biases, seen)

@@ -159,7 +159,7 @@ def best_penalty(rows: np.ndarray, targets: np.ndarray, least: float) -> float:
         matrix, left, sides = gram(fitted), held_out, fitted.T @ targets[:count]
 
     def error(penalty: float) -> float:
-        guesses = left @ solve_with_penalty(matrix, penalty, sides)
+        guesses = left @ solve_with_penalty(matrix, penalty, sides).values
         return np.square(guesses - targets[count:]).mean()
 
     return min(np.unique(np.maximum(_PENALTIES, max(least, least_penalty(matrix)))), key=error)

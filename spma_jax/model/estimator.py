@@ -15,10 +15,12 @@ from sklearn.utils.validation import (
     validate_data,
 )
 
+from spma_jax.data.arrays import row_digests
 from spma_jax.method import Method
 from spma_jax.methods import RandomRidge
 from spma_jax.model.fitting import fit
 from spma_jax.model.inputs import Examples
+from spma_jax.model.labelled import checked_weights
 from spma_jax.model.model import Answer, Model
 from spma_jax.networks.own import GivenBackbone
 
@@ -79,13 +81,15 @@ class ContinualClassifier(ClassifierMixin, BaseEstimator):
             X, y = validate_data(self, X, y, reset=is_first, dtype=np.float32)
         check_consistent_length(X, labels := column_or_1d(y, warn=True))
         check_classification_targets(labels)
+        method, numbers = self.method or RandomRidge(), {} if is_first else dict(self._numbers)
+        if is_table and getattr(method, "keeps_sums", False):
+            X, labels, sample_weight = _distinct(np.asarray(X), labels, sample_weight)
         declared = [] if classes is None else [np.asarray(classes)]
         every = unique_labels(labels, *declared, *([] if is_first else [self.classes_]))
-        numbers = {} if is_first else dict(self._numbers)
         numbered = [numbers.setdefault(label, len(numbers)) for label in labels.tolist()]
         if is_first:
             config = _ANY_INPUTS | (_ROWS if is_table else {}) | dict(self.config or {})
-            method, seed = self.method or RandomRidge(), self.random_state or 0
+            seed = self.random_state or 0
             given: dict[str, Any] = dict(backbone=self.backbone, seed=seed, config=config)
             self.model_: Model = fit(method, X, numbered, sample_weight=sample_weight, **given)
         else:
@@ -135,3 +139,18 @@ class ContinualClassifier(ClassifierMixin, BaseEstimator):
         columns = np.full((len(values), len(self.classes_)), absent, np.float32)
         columns[:, np.searchsorted(self.classes_, learned)] = values
         return columns
+
+
+def _distinct(
+    rows: np.ndarray, labels: np.ndarray, weights: ArrayLike | None
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Returns each labelled row once, in a fixed order, with the total weight of its copies.
+
+    So weights and repeats give the same model to the last bit, as scikit-learn asks.
+    """
+    checked = checked_weights(1 if weights is None else weights, len(rows))
+    groups = np.unique(row_digests(rows), return_inverse=True)[1]
+    pairs = np.unique(labels, return_inverse=True)[1] * len(rows) + groups
+    _, firsts, places = np.unique(pairs, return_index=True, return_inverse=True)
+    totals = np.bincount(places, checked)
+    return rows[firsts[totals > 0]], labels[firsts[totals > 0]], totals[totals > 0]

@@ -150,7 +150,7 @@ def labelled_inputs(
         raise UsageError(str(error)) from error
     split = Split(inputs, values, texts=texts)
     if weights is not None:
-        split = replace(split, weights=(checked := _checked_weights(weights, len(inputs))))
+        split = replace(split, weights=(checked := checked_weights(weights, len(inputs))))
         split = split if checked.all() else split.take(np.flatnonzero(checked))
     domain = labelled_domain(split, None, settings, _GIVEN)
     domain = replace(
@@ -159,7 +159,8 @@ def labelled_inputs(
     return held(selected(domain, settings), form.shape, settings)
 
 
-def _checked_weights(given: ArrayLike, count: int) -> np.ndarray:
+def checked_weights(given: ArrayLike, count: int) -> np.ndarray:
+    """Returns a `sample_weight` as so many float32 values."""
     try:
         weights = np.array(given, np.float32)
     except (TypeError, ValueError) as error:

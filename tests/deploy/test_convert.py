@@ -28,7 +28,7 @@ WITHOUT_THE_PACKAGE = """
 import json, sys, jax, numpy as np
 sys.modules["spma_jax"] = None
 exported, images = jax.export.deserialize(open("file", "rb").read()), np.load("images.npy")
-found = [exported.call(batch).tolist() for batch in (images, images[:1])]
+found = [exported.call(batch)["scores"].tolist() for batch in (images, images[:1])]
 print(json.dumps([json.loads(exported.fun_name)["class_names"], *found]))
 """
 
@@ -55,7 +55,8 @@ def in_onnxruntime(folder, images):
     onnxruntime.disable_telemetry_events()
     session = onnxruntime.InferenceSession(folder / "file", providers=["CPUExecutionProvider"])
     names = json.loads(session.get_modelmeta().custom_metadata_map["class_names"])
-    return names, *(session.run(["scores"], {"images": b})[0] for b in (images, images[:1]))
+    name = "images" if images.ndim == 4 else "features"
+    return names, *(session.run(["scores"], {name: b})[0] for b in (images, images[:1]))
 
 
 def in_jax_alone(folder, images):

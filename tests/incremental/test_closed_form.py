@@ -229,5 +229,5 @@ def test_each_way_of_solving_ranpac_gives_the_plain_weights(where, balanced, mon
 def test_a_matrix_that_rounding_has_left_indefinite_is_still_solved(xp, monkeypatch):
     monkeypatch.setattr(linear_algebra, "_WIDE", 2)
     matrix = xp.diag(xp.array([3.0, -2]))
-    found = linear_algebra.solve_with_penalty(matrix, 1, np.ones((2, 1)))
+    found = linear_algebra.solve_with_penalty(matrix, 1, np.ones((2, 1))).values
     assert found.ravel().tolist() == [0.25, -1]
