@@ -1,7 +1,7 @@
 # make install [PYTHON=python3.12] [EXTRAS=cuda]   builds .venv, with the tools for tests and TFDS too
 # make demo | test | test-all | lint | docs        installs what it needs into .venv, and runs there
 # make reproduce                                   the same, for the papers' full-size experiments
-# make bench | bench-{features,maths,compile}      the same, with a second environment beside it
+# make bench | bench-{features,maths,texts,compile} the same, with a second environment beside it
 # make test-gpu | gpu-check [PLATFORM=tpu]         the same, on a device
 # the same with USE=/path/to/python                runs in that interpreter, and installs nothing
 
@@ -24,7 +24,7 @@ needs_torch := $(if $(filter .venv-torch/%,$(TORCH)),.venv-torch/.has-torch)
 # Only `make install PYTHON=...` replaces an environment.
 unexport PYTHON
 
-.PHONY: demo test test-all docs test-gpu gpu-check lint bench bench-features bench-maths bench-compile reproduce install
+.PHONY: demo test test-all docs test-gpu gpu-check lint bench bench-features bench-maths bench-texts bench-compile reproduce install
 
 # Each keeps about one CPU core busy, so they run side by side.
 demo: $(call needs,core)
@@ -66,6 +66,9 @@ bench-features: $(call needs,core) $(needs_torch)
 bench-maths: $(call needs,core) $(needs_torch)
 	$(python) -m benchmarks.maths --torch=$(TORCH)
 
+bench-texts: $(call needs,core) $(if $(USE),,.venv-texts/.has-peers)
+	$(python) -m benchmarks.texts --peers=$(or $(USE),.venv-texts/bin/python) $(ARGS)
+
 bench-compile: $(if $(USE),,.venv-compile/.has-compiler)
 	JAX_PLATFORMS=cpu $(or $(USE),.venv-compile/bin/python) -m benchmarks.compiled $(ARGS)
 
@@ -88,4 +91,11 @@ install:
 .venv-torch/.has-torch: $(pins)
 	python3 -m venv --clear .venv-torch
 	.venv-torch/bin/pip install --quiet $$(grep -E '^(torch|torchvision|timm|transformers)==' constraints.txt) numpy pillow scikit-learn
+	@touch $@
+
+# Apart from .venv-torch, since adaptive-classifier's ONNX path needs an older transformers.
+.venv-texts/.has-peers: $(pins)
+	python3 -m venv --clear .venv-texts
+	.venv-texts/bin/pip install --quiet $$(grep '^torch==' constraints.txt) adaptive-classifier==0.3.1 \
+		setfit==1.2.0 sentence-transformers==5.7.0 transformers==4.57.6 'optimum-onnx[onnxruntime]==0.1.0'
 	@touch $@

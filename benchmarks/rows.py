@@ -16,7 +16,7 @@ from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 import spma_jax
 from benchmarks.cases import in_turn, seconds
 from benchmarks.launches import ours
-from spma_jax.methods import Lda, Ranpac
+from spma_jax.methods import Lda, RandomRidge, Ranpac
 
 # Rows, their width, and classes.
 _SIZES = ((300, 32, 6), (100_000, 384, 100))
@@ -41,6 +41,29 @@ def one_row() -> None:
     )
     times = f"{1e3 * own:.3f} ms against scikit-learn's {1e3 * theirs:.3f}"
     print(f"classify, one row of 384 in 50 classes: {times}, so {theirs / own:.2f}")
+
+
+def large_fit() -> None:
+    for size in ((200_000, 512, 100), (400_000, 768, 1000)):
+        x, y = made_up(*size)
+        calls = functools.partial(spma_jax.fit, Lda()), LinearDiscriminantAnalysis("lsqr").fit
+        own, theirs = in_turn(3, *(functools.partial(call, x, y) for call in calls))
+        times = f"{own:.2f} s against scikit-learn's {theirs:.2f}"
+        print(f"fit, lda on {size[0]:,} rows of {size[1]}: {times}, so {theirs / own:.2f}")
+
+
+def small_updates() -> None:
+    (x, y), (more, labels) = made_up(5000, 384, 50), made_up(100, 384, 50, seed=1)
+    first = spma_jax.fit(RandomRidge(), x, y)
+
+    def updated(size: int) -> None:
+        model = first
+        for start in range(0, len(more), size):
+            model = model.update(more[start : start + size], labels[start : start + size])
+        model.classify(more[:1])
+
+    apart, together = in_turn(3, lambda: updated(1), lambda: updated(len(more)))
+    print(f"random_ridge, 100 rows and an answer: {apart:.1f} s one by one, {together:.1f} at once")
 
 
 def ranpac() -> None:
@@ -72,7 +95,7 @@ def _times_of_calls(
     for call in ("update", "evaluate", "embed"):
         times[call] = seconds(functools.partial(getattr(model, call), more, labels))
     np.savez(source := folder / "rows.npz", x_train=x, y_train=y, x_test=more, y_test=labels)
-    heads = "--config=photos", "--config.model.pretrained=", f"--config.data.source={source}"
+    heads = "--config=rows", "--config.methods=lda", f"--config.data.source={source}"
     commands = {
         "check": (source, f"--output={folder / 'sheet.png'}"),
         "train": (*heads, f"--workdir={folder / 'run'}"),
@@ -99,7 +122,8 @@ def side_by_side() -> None:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (one_row, ranpac, calls_and_commands, side_by_side)}
+    every = one_row, large_fit, small_updates, ranpac, calls_and_commands, side_by_side
+    parts = {part.__name__: part for part in every}
     parser = argparse.ArgumentParser("python -m benchmarks.rows", description=__doc__)
     parser.add_argument("--only", choices=parts)
     only = parser.parse_args().only

@@ -13,7 +13,7 @@ from typing_extensions import TypeVar
 from spma_jax._maths.rows import cross_entropy, masked_mean
 from spma_jax.data.dataset import Dataset
 from spma_jax.method.phases import Phase
-from spma_jax.networks.architectures import Network, Params
+from spma_jax.networks.architectures import Network, Params, row_scale_of
 from spma_jax.system import hosts
 from spma_jax.training.inference import features_of
 from spma_jax.training.task import Task, derive_rng
@@ -21,7 +21,7 @@ from spma_jax.training.task import Task, derive_rng
 # What a method carries from task to task: a pytree of arrays, such as a NamedTuple or a dict.
 Memory = TypeVar("Memory", default=Any)
 
-_VALUES_IN_A_CHUNK, _FEWEST_IN_A_CHUNK = 2**22, 4096
+_VALUES_IN_A_CHUNK, _FEWEST_IN_A_CHUNK = 2**21, 4096
 
 
 @dataclass(frozen=True)
@@ -221,6 +221,13 @@ class CurrentTask(Generic[Memory]):
             rows = self._task.rows[part]
             features = features_of(self.network, *self._view(rows, False, None))
             yield features, self.labels[part], None if weights is None else weights[rows]
+
+    def parts(self, most: int) -> list[Self]:
+        """Returns parts of the task for threads to read, or the whole if that needs a device."""
+        if row_scale_of(self.network) is None:
+            return [self]
+        shares = np.array_split(self._task.rows, most)
+        return [replace(self, _task=replace(self._task, rows=rows)) for rows in shares]
 
     def _view(
         self, rows: np.ndarray, augmented: bool, seed: np.uint32 | None

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import get_args
 
@@ -125,7 +126,9 @@ def fit(
         if Role.IMAGES in field_at(base.protocol, path).roles:
             raise UsageError(f"{path} needs images: photos, or an array of uint8")
     domain = labelled_inputs(form, x, y, settings.data, sample_weight)
-    settings = for_data(settings, domain, draft.settings.stores_features, None)
+    with ThreadPoolExecutor(1) as pool:  # Each is a pass over the data on one core.
+        digested = pool.submit(domain.train.digested)
+        settings = for_data(settings, domain, draft.settings.stores_features, None)
     recipe = resolve(settings, own.name, own, changes)
     module = backbone if settings.model.factory else None
     start, names = Backbone.of(settings, [recipe], form.shape, weights, module), domain.class_names
@@ -136,7 +139,7 @@ def fit(
     require_weights_read(learner, domain.train)
     require_feasible(learner, Devices.all())
 
-    domain = replace(domain, train=domain.train.digested())
+    domain = replace(domain, train=digested.result())
     with messages.with_bars():
         rows = start.extractor.domain(domain, cached=False) if start.extractor else domain
         lesson = Lesson(learner, rows, 0, None)

@@ -194,3 +194,10 @@ def test_the_commands_merge_forget_and_correct(tmp_path, monkeypatch, capsys):
     assert "without a.private" in capsys.readouterr().err
     assert command("merge", "a", "a", "--output=no") == 2
     assert command("merge", "a", "b", "--output=both") == 2
+
+
+def test_a_large_task_that_threads_share_gives_the_same_head(monkeypatch):
+    expected = fit(methods.Lda(), sample_weight=1 + np.arange(len(Y)) % 3)
+    monkeypatch.setattr("spma_jax.methods._shared.closed_form._MOST_IN_FLOAT64", 0)
+    monkeypatch.setattr("spma_jax.methods._shared.closed_form.usable_cores", lambda: 3)
+    assert_same(fit(methods.Lda(), sample_weight=1 + np.arange(len(Y)) % 3), expected)

@@ -183,8 +183,7 @@ def test_a_day_of_commands(weights, tmp_path, monkeypatch, capsys):
     table("ask.csv", ["=card pin lost chip", "", "? ! ? ! ?"], [1, 2, 3])
     capsys.readouterr()
     assert (
-        command("predict", "model", "ask.csv", "--keep=0.8", "--page=p.html", "--output=p.csv")
-        == 2
+        command("predict", "model", "ask.csv", "--keep=0.8", "--page=p.html", "--output=p.csv") == 2
     )
     assert "ask.csv:3 is an empty text" in capsys.readouterr().err
     known, unknown = csv.DictReader(Path("p.csv").read_text("utf-8-sig").splitlines())

@@ -1,5 +1,7 @@
 """What the methods share that train no network after the first task."""
 
+import functools
+
 import chex
 import jax
 import jax.numpy as jnp
@@ -21,10 +23,13 @@ from spma_jax.method import (
 from spma_jax.networks.architectures import HeadKind
 from spma_jax.settings.fields import Values
 from spma_jax.settings.run import Settings as Config
+from spma_jax.system.cpu_tuning import one_blas_thread, usable_cores
 from spma_jax.system.errors import UsageError
+from spma_jax.system.threads import in_parallel
 
 # Products in a task, up to which they are taken in float64. They are always added up in it.
 _MOST_IN_FLOAT64 = 2**32
+_MOST_THREADS = 8  # Each holds about 100 MB of rows.
 _UNCOUNTED = 2.0**80
 
 
@@ -59,10 +64,23 @@ class FromSums(Method[Memory]):
         is_few = not task.old_classes.any() and count + 2 * classes <= dim // 3
         if is_few := is_few and getattr(sums.scatter, "ndim", 0) == 2:
             sums = sums._replace(scatter=heads.Deviations(np.zeros((0, dim))))
-        dtype = host_type(dim) if count * dim**2 <= _MOST_IN_FLOAT64 else np.float32
-        for features, labels, weights in task.weighted_chunks(dim):
-            rows = self.summed_rows(memory, np.asarray(features, dtype))
-            sums = heads.add(sums, rows, labels, weights=weights)
+        is_large = count * dim**2 > _MOST_IN_FLOAT64
+
+        def with_part(sums: heads.Sums, part: CurrentTask[Memory]) -> heads.Sums:
+            for features, labels, weights in part.weighted_chunks(dim):
+                rows = np.asarray(features, np.float32 if is_large else host_type(dim))
+                sums = heads.add(sums, self.summed_rows(memory, rows), labels, weights=weights)
+            return sums
+
+        # BLAS shares a wide product among the cores well, but not the passes around a narrow one.
+        is_narrow = host_type(dim) is np.float64 and getattr(sums.scatter, "ndim", 0) == 2
+        parts = task.parts(min(usable_cores(), _MOST_THREADS) if is_large and is_narrow else 1)
+        if len(parts) == 1:
+            sums = with_part(sums, task)
+        else:
+            of_part = functools.partial(with_part, heads.start(classes, dim, on_host=True))
+            with one_blas_thread():
+                sums = functools.reduce(heads.merge, in_parallel(of_part, parts), sums)
         if task.is_scored:
             memory = self.solved(memory, sums)
         if isinstance(sums.scatter, heads.Deviations):
