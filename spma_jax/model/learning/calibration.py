@@ -29,7 +29,7 @@ _NO_RIVAL = -1e30  # JSON has no infinity.
 @dataclass(frozen=True, eq=False)
 class Calibration:
     labels: np.ndarray  # (n,)
-    margins: np.ndarray  # (n, rivals): the best other classes' scores, minus the true class's
+    margins: np.ndarray  # the best other classes' scores and then the rest's mean, minus the own
     familiarity: np.ndarray  # (n,): as any class
     own_familiarity: np.ndarray  # (n,): as the true class
     examples: np.ndarray  # (n,): `tags` of those that were learned afterwards, and else 0
@@ -49,8 +49,12 @@ class Calibration:
         is_known = np.isfinite(own)
         others = np.where(is_own, -np.inf, scores)[is_known] - own[is_known, None]
         others = np.pad(others, ((0, 0), (0, _RIVALS)), constant_values=-np.inf)
-        best = np.sort(np.partition(-others, _RIVALS)[:, :_RIVALS])
-        margins = np.maximum(-best, _NO_RIVAL)
+        best, rest = np.hsplit(-np.partition(-others, _RIVALS), [_RIVALS])
+        counts = np.isfinite(rest).sum(1)
+        mean = np.where(
+            counts, rest.sum(1, where=np.isfinite(rest)) / np.maximum(counts, 1), -np.inf
+        )
+        margins = np.maximum(np.column_stack([-np.sort(-best), mean]), _NO_RIVAL)
         fits = familiarity.max(1)[is_known], familiarity[is_own][is_known]
         examples = np.zeros(len(labels), np.int64) if digests is None else tags(digests)
         return joined(cls(labels[is_known], margins, *fits, examples[is_known]))
@@ -61,7 +65,14 @@ class Calibration:
             return None
         stored = {"own_familiarity": stored["familiarity"]} | stored  # Format 1 has none.
         stored = {"examples": [0] * len(stored["labels"])} | stored  # The private file has them.
-        return cls(**{name: np.array(rows) for name, rows in stored.items()})
+        columns = {name: np.array(rows) for name, rows in stored.items()}
+        lacking = (
+            (0, 0),
+            (0, _RIVALS + 1 - columns["margins"].shape[1]),
+        )  # the rest, before format 3
+        return cls(
+            **columns | {"margins": np.pad(columns["margins"], lacking, constant_values=_NO_RIVAL)}
+        )
 
     def take(self, rows: np.ndarray) -> "Calibration":
         return Calibration(*(column[rows] for column in self._columns().values()))
@@ -105,9 +116,11 @@ class Calibration:
         if not len(margins) or not (scale := np.abs(margins[:, 0]).mean()):
             return 1.0
         logits, doubt = np.pad(margins, ((0, 0), (1, 0))) / scale, 1 / (len(margins) + 2)
+        # The last column stands for all further classes, also those that have come since.
+        copies = np.append(np.zeros(_RIVALS + 1), np.log(max(self.labels.max() - _RIVALS, 1)))
 
         def loss(log_temperature: float) -> float:
-            logs = scipy.special.log_softmax(logits / np.exp(log_temperature), axis=1)
+            logs = scipy.special.log_softmax(logits / np.exp(log_temperature) + copies, axis=1)
             return -np.mean((1 - doubt) * logs[:, 0] + doubt * logs[:, 1])
 
         return float(scale * np.exp(scipy.optimize.minimize_scalar(loss, bounds=(-8, 8)).x))
