@@ -48,6 +48,7 @@ nav:
       - Learning from arrays: arrays.md
       - A first experiment: first_experiment.md
       - A model from your photos: tutorial.md
+      - A classifier of texts: texts.md
       - After training, in Python: examples/after_training.md
       - Fine-tune your own model: examples/finetune_nnx.md
       - Add classes to your own model: examples/new_classes_nnx.md
@@ -57,6 +58,7 @@ nav:
       - Bring your data: data.md
       - Use a pretrained backbone: pretrained.md
       - Export, predict and update: models.md
+      - Merge, forget and correct: heads.md
       - Use the losses: losses.md
       - Write your own method: own_method.md
       - Choose settings: sweeps.md

@@ -146,3 +146,8 @@ def test_the_reference_describes_every_config_field(protocol):
     paths = {re.sub(r"^presets\.\w+\.", "", path) for path in declared(protocol)}
     assert not paths - {name for name, _ in meanings}
     assert not [name for name, meaning in meanings if not meaning]
+
+
+@pytest.mark.slow
+def test_the_guide_to_the_heads_runs(capsys, one_device):
+    run_as_shown("docs/heads.md", capsys)

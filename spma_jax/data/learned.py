@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from spma_jax.data.arrays import Split, digest_keys, joined_weights
+from spma_jax.data.arrays import Split, digest_keys, joined_weights, places_in_class
 
 PREFIX = "learned."  # of the arrays that hold the record, in a checkpoint or a model
 
@@ -58,8 +58,20 @@ class Learned(NamedTuple):
         own, theirs = np.split(groups, [len(self.labels)])
         return np.bincount(own, self.weights, groups.max() + 1)[theirs].astype(np.float32)
 
-    def has_as_labelled(self, split: Split) -> np.ndarray:
+    def has_as_labelled(self, split: "Split | Learned") -> np.ndarray:
         """Returns a mask of the split's examples that were learned under their present label."""
+        own, theirs = self._pairs(split)
+        return np.isin(theirs, own)
+
+    def latest_copies(self, split: Split) -> np.ndarray:
+        """Returns a mask of its own entries: of each labelled example, as many as the split has."""
+        own, theirs = self._pairs(split)
+        theirs = np.sort(theirs)
+        copies = np.searchsorted(theirs, own, "right") - np.searchsorted(theirs, own)
+        return places_in_class(own[::-1])[::-1] < copies
+
+    def _pairs(self, split: "Split | Learned") -> list[np.ndarray]:
+        """Returns a number for each digest with its label, for itself and for the split."""
         both = Learned.of(self, split)
         pairs = np.unique(both.digests, return_inverse=True)[1] * 2**32 + both.labels
-        return np.isin(pairs[len(self.labels) :], pairs[: len(self.labels)])
+        return np.split(pairs, [len(self.labels)])

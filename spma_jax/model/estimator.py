@@ -17,6 +17,7 @@ from sklearn.utils.validation import (
 
 from spma_jax.data.arrays import row_digests
 from spma_jax.method import Method
+from spma_jax.method.base import stated_settings
 from spma_jax.methods import RandomRidge
 from spma_jax.model.fitting import fit
 from spma_jax.model.inputs import Examples
@@ -116,6 +117,15 @@ class ContinualClassifier(ClassifierMixin, BaseEstimator):
         """Returns (n, classes) scores, or with two classes the second's lead over the first."""
         scores = self._by_class(self._answer(X).scores, -np.inf)
         return scores[:, 1] - scores[:, 0] if len(self.classes_) == 2 else scores
+
+    def set_params(self, **params: Any) -> Self:
+        """Sets parameters, and with names such as `method__penalty` the method's settings."""
+        prefix = "method__"
+        super().set_params(**{n: v for n, v in params.items() if not n.startswith(prefix)})
+        if own := {n.removeprefix(prefix): v for n, v in params.items() if n.startswith(prefix)}:
+            method = self.method or RandomRidge()
+            self.method = type(method)(**stated_settings(method) | own)
+        return self
 
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "model_")

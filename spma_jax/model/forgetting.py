@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from spma_jax.data.arrays import Domain, Split
+from spma_jax.data.learned import Learned
 from spma_jax.data.overview import listed
 from spma_jax.data.row_scale import require_same_scale
 from spma_jax.model.labelled import Labelled, after_known, are_integers, cannot_tell, spellings
@@ -19,7 +20,7 @@ _WEIGHT_STEP, _MOST_WEIGHT = 3, 81
 
 
 def forget(model: Loaded, data: Labelled) -> Loaded:
-    """Returns the model as if it had never learned the data's training examples."""
+    """Returns the model as if it had never learned the data's examples."""
     ledger = Ledger.of(model, "forget")
     if not ledger.record:
         raise UsageError(
@@ -39,7 +40,17 @@ def forget(model: Loaded, data: Labelled) -> Loaded:
             f"{_name(given, row)} is labelled {domain.class_names[given.labels[row]]!r}, but the "
             f"model has learned it as {old!r}. Give that label to forget it, or `correct` it."
         )
-    left = ledger.removing(model, _as_features(model, data, given)).without_empty_classes()
+    is_gone = record.latest_copies(given)
+    if model.settings.data.group_equal:  # Equal examples are then one.
+        is_gone = Learned.of(given).has_as_labelled(record)
+    left = ledger.removing(model, is_gone, _as_features(model, data, given))
+    left = left.without_scores_of(record.digests[is_gone]).without_empty_classes()
+    if model.file.with_applied_scale().settings.data.row_mean:
+        logger.warning(
+            "the model keeps the scale that its first rows gave it, and a model trained anew may "
+            "choose another. For the very same model, scale the rows yourself, and train with "
+            "data.standardize=never."
+        )
     _log_removed(ledger, left)
     return calibrated_from(left.solved(model), (model, left))
 
@@ -63,7 +74,10 @@ def correct(model: Loaded, data: Labelled) -> tuple[Loaded, np.ndarray]:
     base, least = ledger.with_classes(domain.class_names, updates), np.ones(len(firsts), "f")
     if ledger.record:
         least = np.where(ledger.record.has(examples), ledger.record.weight_of(examples), least)
-        base = base.removing(model, examples)
+        is_given = Learned.of(examples).has(ledger.record)
+        is_moved = is_given & ~Learned.of(examples).has_as_labelled(ledger.record)
+        base = base.removing(model, is_given, examples)
+        base = base.without_scores_of(ledger.record.digests[is_moved])
     labels = data.labels or ()
     changes = {
         "updates": updates,
@@ -94,9 +108,16 @@ def correct(model: Loaded, data: Labelled) -> tuple[Loaded, np.ndarray]:
 
 
 def _read(model: Loaded, data: Labelled) -> Domain:
-    """Returns the data with digests, under the model's labels and then any new ones."""
-    domain = after_known(data.whole(model), model.file.class_names)
-    return replace(domain, train=domain.train.digested())
+    """Returns the data with digests, under the model's labels and then any new ones.
+
+    Its training set takes in those test examples that the model has learned.
+    """
+    domain, record = after_known(data.whole(model), model.file.class_names), model.file.learned
+    train, test = domain.train.digested(), domain.test.digested()
+    learned = np.flatnonzero(record.has(test)) if record else np.arange(0)
+    if others := len(test.labels) - len(learned):
+        logger.warning(f"{data}: passed over {others:,} examples of its test set")
+    return replace(domain, train=train.joined(test.take(learned)) if len(learned) else train)
 
 
 def _as_features(model: Loaded, data: Labelled, examples: Split) -> Split:

@@ -45,7 +45,9 @@ def merge(first: Loaded, second: Loaded) -> Loaded:
         inexact_sums=any(each.get("inexact_sums") for each in notes),
         partial_record=not (first.file.knows_all_learned and second.file.knows_all_learned),
     )
-    return calibrated_from(new, (first, a), (second, b))
+    # The scores of a model of one class say nothing of how far apart classes are.
+    sides = ((model, own) for model, own in ((first, a), (second, b)) if model.file.class_names[1:])
+    return calibrated_from(new, *sides)
 
 
 def merge_classes(model: Loaded, targets: Mapping[str, str]) -> Loaded:

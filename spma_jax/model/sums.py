@@ -86,12 +86,9 @@ class Ledger(NamedTuple):
         parts = (self.record, examples) if self.record else (examples,)
         return self._with_sums(model, examples, 1)._replace(record=Learned.of(*parts))
 
-    def removing(self, model: Loaded, examples: Split) -> "Ledger":
-        """Returns it without each learned copy of some examples, whatever its label and weight."""
+    def removing(self, model: Loaded, is_gone: np.ndarray, examples: Split) -> "Ledger":
+        """Returns it without some entries of the record, whose features are among `examples`."""
         assert self.record is not None
-        digests, firsts = np.unique(np.asarray(examples.digests), return_index=True)
-        is_gone = Learned(digests, firsts).has(self.record)
-        gone = self.record.take(is_gone)
         if not is_gone.any():
             return self
         if model.file.notes.get("inexact_sums"):
@@ -100,10 +97,16 @@ class Ledger(NamedTuple):
                 "so no example can be taken out exactly. Go back to the model before that, and "
                 "`forget` the class's examples."
             )
+        digests, firsts = np.unique(np.asarray(examples.digests), return_index=True)
+        gone = self.record.take(is_gone)
         inputs = examples.inputs[firsts[np.searchsorted(digests, gone.digests)]]
         less = self._with_sums(model, Split(inputs, gone.labels, weights=gone.weights), -1)
-        calibration = self.calibration and self.calibration.without_examples(digests)
-        return less._replace(record=self.record.take(~is_gone), calibration=calibration)
+        return less._replace(record=self.record.take(~is_gone))
+
+    def without_scores_of(self, digests: np.ndarray) -> "Ledger":
+        """Returns it without those examples in its calibration."""
+        calibration = self.calibration
+        return self._replace(calibration=calibration and calibration.without_examples(digests))
 
     def _with_sums(self, model: Loaded, examples: Split, sign: int) -> "Ledger":
         sums, change = self.sums, heads.add if sign > 0 else heads.remove

@@ -39,3 +39,5 @@ def test_it_works_in_a_pipeline_a_search_and_cross_validation():
     grid = {"continualclassifier__method": [RandomRidge(width=100, penalty=1e9), Lda()]}
     search = GridSearchCV(pipeline, grid, cv=2, scoring="neg_log_loss").fit(x, y)
     assert isinstance(search.best_estimator_[-1].method, Lda)
+    changed = ContinualClassifier(RandomRidge(width=100)).set_params(method__penalty=2.0)
+    assert repr(changed.method) == "RandomRidge(width=100, penalty=2.0)"

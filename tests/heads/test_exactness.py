@@ -201,3 +201,27 @@ def test_a_large_task_that_threads_share_gives_the_same_head(monkeypatch):
     monkeypatch.setattr("spma_jax.methods._shared.closed_form._MOST_IN_FLOAT64", 0)
     monkeypatch.setattr("spma_jax.methods._shared.closed_form.usable_cores", lambda: 3)
     assert_same(fit(methods.Lda(), sample_weight=1 + np.arange(len(Y)) % 3), expected)
+
+
+def test_forgetting_spares_another_label_and_copies_that_count_apart():
+    model, twice = fit(methods.Lda()), [*range(len(Y)), 0]
+    both = spma_jax.fit(methods.Lda(), X[twice], [*Y, "b"], config={"data.standardize": "never"})
+    assert_same(both.forget(X[:1], ["b"]), model)
+    assert_same(fit(methods.Lda(), twice).forget(X[:1], Y[:1]), fit(methods.Lda(), np.s_[1:]))
+    again = model.update(X[:9], Y[:9], sample_weight=3, config={"data.group_equal": False})
+    assert_same(again.forget(X[:9], Y[:9]), model)
+
+
+def test_learned_examples_in_a_sources_test_set_are_forgotten_too(tmp_path):
+    np.savez(tmp_path / "x.npz", x_train=X[:4], y_train=Y[:4], x_test=X[4:8], y_test=Y[4:8])
+    assert_same(fit(methods.Lda()).forget(tmp_path / "x.npz"), fit(methods.Lda(), np.s_[8:]))
+
+
+def test_a_calibration_is_kept_gathered_or_refused_as_its_examples_allow():
+    method, wrong = methods.Lda(), np.array(["e", *Y[1:]])
+    assert fit(method, labels=wrong).correct(X, Y).inspect()["calibration_examples"] == len(Y) - 1
+    firsts = np.unique(Y, return_index=True)[1]
+    grown = fit(method, firsts).update(X[1:30], Y[1:30])
+    assert grown.probabilities(QUERIES[:4])[:, 0].mean() > 0.8
+    with pytest.raises(ValueError, match="not calibrated"):
+        fit(method, Y == "a").merge(fit(method, Y == "b")).probabilities(QUERIES)

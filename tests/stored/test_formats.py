@@ -73,6 +73,15 @@ def test_a_model_of_format_3_updates_with_its_private_file(name):
     assert updated.inspect()["learned_examples"] == model.inspect()["learned_examples"] + 12
 
 
+def test_a_model_of_texts_scores_as_it_did_and_forgets_a_weighted_example():
+    model = spma_jax.load_model(STORED / "v3/texts.model")
+    expected = json.loads((STORED / "v3/texts.json").read_text())
+    for each, name in ((model, "scores"), (model.forget(*expected["example"]), "without it")):
+        np.testing.assert_allclose(
+            each.classify(expected["texts"]).scores, expected[name], atol=1e-3
+        )
+
+
 def test_the_labels_that_update_a_model_of_format_1_are_checked():
     model = spma_jax.load_model(V1 / "incremental.model")
     inputs = np.random.RandomState(0).rand(12, *model.inspect()["input_shape"])

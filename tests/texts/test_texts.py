@@ -13,9 +13,11 @@ import tokenizers
 
 import spma_jax
 from spma_jax.data.overview import text_digests
+from spma_jax.data.readers.text_tables import unlabelled_texts
 from spma_jax.data.sources import read_images
 from spma_jax.methods import Lda, RandomRidge
 from spma_jax.settings.run import DataSettings
+from tests import photos
 from tests.deploy.commands import command
 from tests.texts import encoder
 
@@ -146,6 +148,7 @@ def test_a_table_as_users_save_it(name, tmp_path):
         ("text,label\nhi, there,a\nfine,b\n", r"t\.csv:2 has more cells"),
         ("text,label\nhi, there,a\nyes, too,b\n", r"t\.csv:2 has more cells"),
         ('text,label\nfine,a\n"open,b\nnext,a\n', "line 3 has a stray quote"),
+        ('text\tlabel\n"lost\ta\nrate\tb\n5"\tc\n', "line 2 has a stray quote"),
         ("subject,label\nfine,a\n", "one column such as 'text'"),
         ("text,label\n", "one for each text"),
     ],
@@ -154,6 +157,17 @@ def test_a_doubtful_table_is_refused_by_its_line(content, message, tmp_path):
     (tmp_path / "t.csv").write_text(content)
     with pytest.raises(ValueError, match=message):
         read(tmp_path / "t.csv")
+
+
+def test_an_empty_text_in_a_table_of_one_column_keeps_its_row(tmp_path):
+    (tmp_path / "t.csv").write_text('text\na\n""\n\nb\n')
+    assert [text for _, text in unlabelled_texts(tmp_path / "t.csv")] == ["a", "", "b"]
+
+
+def test_a_topic_does_not_replace_the_class_folders_of_photos(tmp_path):
+    photos.write_classes(tmp_path, ["cat", "dog"], 2)
+    (tmp_path / "metadata.csv").write_text("file_name,topic\ncat/00.png,in\ndog/00.png,out\n")
+    assert read_images(DataSettings(str(tmp_path))).class_names == ("cat", "dog")
 
 
 def test_a_folder_of_tables_has_a_test_set(tmp_path):

@@ -16,6 +16,7 @@ logger = logging.getLogger(__name__)
 Part = TypeVar("Part")
 
 SUFFIXES = (".csv", ".tsv", ".jsonl")
+_LABELS = "label labels class classname category species breed target choice"
 # The headings of each column, in lower case and without separators. Later groups count only if
 # no earlier one is there.
 _HEADINGS = {
@@ -27,7 +28,8 @@ _HEADINGS = {
         "text texts",
         "sentence utterance query question message body content comment review description",
     ),
-    "label": ("label labels class classname category species breed target choice", "intent topic"),
+    "label": (_LABELS,),
+    "text label": (_LABELS, "intent topic"),
     "split": ("split set subset partition",),
 }
 _MOST_TITLE_LINES = 20
@@ -48,9 +50,12 @@ class Cells(NamedTuple):
             text = path.read_text("utf-8-sig")
             found = _json_rows(text) if path.suffix.lower() == ".jsonl" else _csv_rows(text, roles)
         except (OSError, ValueError, TypeError, AttributeError, csv.Error) as error:
-            raise UsageError(f"cannot read {path} as a table in UTF-8: {error}") from error
+            advice = '. Save it as "CSV UTF-8".' if isinstance(error, UnicodeError) else ""
+            raise UsageError(f"cannot read {path} as a table in UTF-8: {error}{advice}") from error
         rows = [(line, [cell.strip() for cell in row]) for line, row in found]
-        (_, headings), *rows = [(line, row) for line, row in rows if any(row)] or [(0, [])]
+        (first, headings), *below = [(line, row) for line, row in rows if any(row)] or [(0, [])]
+        # In a table of one column, a row with an empty cell is not a blank line.
+        rows = [(n, row) for n, row in rows if n > first and row] if len(headings) == 1 else below
         return cls(path, headings, [row for _, row in rows], [line for line, _ in rows])
 
     def has(self, role: str) -> bool:
@@ -69,10 +74,11 @@ class Cells(NamedTuple):
     def _place(self, role: str) -> int:
         if len(found := _matching_columns(self.headings, role)) == 1:
             return found[0]
+        name = role.split()[-1]
         is_of_texts = role == "path" and self.has("text")
         raise UsageError(
-            f"{self.path} needs exactly one column such as {role!r}, but has {self.headings}"
-            + (". Texts need a text encoder, as in --config=texts." if is_of_texts else "")
+            f"{self.path} needs exactly one column such as {name!r}, but has {self.headings}. "
+            + ("Texts need --config=texts." if is_of_texts else f"Rename yours to {name!r}.")
         )
 
 
@@ -93,9 +99,12 @@ def _json_rows(text: str) -> list[tuple[int, list[str]]]:
     records = {}
     for number, line in enumerate(text.split("\n"), 1):
         try:
-            records[number] = json.loads(line) if line.strip() else {}
+            if line.strip():
+                records[number] = json.loads(line)
         except json.JSONDecodeError as error:
             raise ValueError(f"line {number} is not JSON ({error.msg})") from error
+        if not isinstance(records.get(number, {}), dict):
+            raise ValueError(f"line {number} must be one JSON object, as every line must")
     names = list(dict.fromkeys(name for record in records.values() for name in record))
     cells = ((number, map(record.get, names)) for number, record in records.items())
     return [(0, names), *((n, ["" if v is None else str(v) for v in row]) for n, row in cells)]
@@ -119,6 +128,9 @@ def _csv_rows(text: str, roles: tuple[str, ...]) -> list[tuple[int, list[str]]]:
     usual_limit = csv.field_size_limit(len(text) + 1)
     try:
         for row in reader:
+            # Many programs write tabs with no quoting, and a text may well begin with a quote.
+            if options["delimiter"] == "\t" and any("\t" in c and "\n" in c for c in row):
+                raise csv.Error("it takes in further rows")
             found.append((line, row))
             line = start + reader.line_num + 1
     except csv.Error as error:

@@ -17,7 +17,7 @@ from spma_jax.system.errors import UsageError, brief
 
 def holds_texts(source: Path) -> bool:
     """Returns True if the source's tables have a column of texts, and none that names images."""
-    tables = [Cells.read(path, ("label",)) for path in _tables(source)]
+    tables = [Cells.read(path, ("text label",)) for path in _tables(source)]
     named = (
         cells._replace(headings=[*{h.lower() for h in cells.headings} - {"id"}]) for cells in tables
     )
@@ -34,9 +34,9 @@ def read_texts(source: Path, settings: DataSettings, tokenize: Tokenize) -> Doma
         )
     splits: dict[str, list[tuple[str, str, str]]] = {}
     for table in tables:
-        cells = _checked(table, ("text", "label"))
+        cells = _checked(table, ("text", "text label"))
         for line, text, label, split in zip(
-            cells.lines, *cells.columns("text", "label", "split"), strict=True
+            cells.lines, *cells.columns("text", "text label", "split"), strict=True
         ):
             if not (label and split):
                 raise UsageError(

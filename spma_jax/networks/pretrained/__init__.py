@@ -91,9 +91,9 @@ def weights_file(name: str) -> Path:
 
     try:
         weights = Path(download(repository, _WEIGHTS))
-        download_any(_CONFIGS)
-        if sentence_models.is_bert(_config_beside(weights)):
-            download_any(sentence_models.FILES)
+        download_any(_CONFIGS[:1])
+        is_bert = sentence_models.is_bert(_config_beside(weights))
+        download_any(sentence_models.FILES if is_bert else _CONFIGS[1:])
     except Exception as error:  # The client passes on whatever its HTTP library raised.
         cause = str(error).strip().partition("\n")[0]
         raise UsageError(
