@@ -95,7 +95,7 @@ def review(
     weak = sum(own["needs_more"] for own in found.classes())
     say(
         f"wrote {output}: accuracy {found.accuracy:.3f} by cross-validation, "
-        f"{len(found.suspects):,} labels to check, and {weak:,} classes that need more examples."
+        f"{len(found.suspects):,} labels to check, and more examples needed in {weak:,} class(es)."
     )
     _raise_any(others.failures, len(others.found))
 
