@@ -81,9 +81,7 @@ class Lesson:
         rows = np.arange(len(test.labels) if domain.test_origin == "held-out" else 0)
         found = joined(Scorer(learner.traced, state).calibration(test, rows), left_out)
         covers_all = found and found.covers(len(domain.class_names))
-        # A head that began with one example a class gathers its calibration from the updates.
-        is_first = before is None or (learner.keeps_sums and not old)
-        return joined(carried, found) if carried or covers_all or is_first else None
+        return joined(carried, found) if carried or covers_all or before is None else None
 
 
 def caught_up(model: Loaded) -> Loaded:

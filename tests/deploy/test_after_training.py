@@ -53,7 +53,7 @@ def test_evaluate_counts_mistakes_and_unknown_classes_apart(folder, tmp_path, ca
     photos.save(data / NAMES[1] / "wrong.png", *pictures(NAMES[0]))
     outputs = f"--output={tmp_path / 'found.json'}", f"--report={tmp_path / 'page.html'}"
     assert command("evaluate", folder / "model", f"--data={data}", *outputs) == 0
-    assert "accuracy: 0.857, of 7 images\nbalanced_accuracy: 0.875" in capsys.readouterr().out
+    assert "accuracy: 0.857, of 7 examples\nbalanced_accuracy: 0.875" in capsys.readouterr().out
     found = json.loads((tmp_path / "found.json").read_text())
     assert found["classes"][NAMES[0]] == {"images": 3, "recall": 1, "precision": 0.75}
     assert found["classes"][NAMES[2]] == {"images": 0, "recall": None, "precision": None}
@@ -88,7 +88,7 @@ def test_top_and_reject(folder, tmp_path):
     flags = "--top=2", "--reject", f"--output={tmp_path / 'found.csv'}"
     assert command("predict", folder / "model", *paths, *flags) == 0
     found, model = rows(tmp_path / "found.csv"), spma_jax.load_model(folder / "model")
-    assert list(found[0]) == ["path", "label", "score", "probability", "rank"]
+    assert list(found[0]) == ["path", "label", "score", "probability", "rank", "best_guess"]
     assert [row["rank"] for row in found] == list("1212")
     assert [found[i]["label"] for i in (0, 2, 3)] == [NAMES[1], "", ""]
     probabilities = model.probabilities(paths)

@@ -217,11 +217,8 @@ def test_learned_examples_in_a_sources_test_set_are_forgotten_too(tmp_path):
     assert_same(fit(methods.Lda()).forget(tmp_path / "x.npz"), fit(methods.Lda(), np.s_[8:]))
 
 
-def test_a_calibration_is_kept_gathered_or_refused_as_its_examples_allow():
+def test_a_calibration_is_kept_or_refused_as_its_examples_allow():
     method, wrong = methods.Lda(), np.array(["e", *Y[1:]])
     assert fit(method, labels=wrong).correct(X, Y).inspect()["calibration_examples"] == len(Y) - 1
-    firsts = np.unique(Y, return_index=True)[1]
-    grown = fit(method, firsts).update(X[1:30], Y[1:30])
-    assert grown.probabilities(QUERIES[:4])[:, 0].mean() > 0.8
     with pytest.raises(ValueError, match="not calibrated"):
         fit(method, Y == "a").merge(fit(method, Y == "b")).probabilities(QUERIES)

@@ -91,7 +91,7 @@ def test_both_protocols_start_from_the_weights(reference, tmp_path):
     idle = SimpleNamespace(fit=lambda job: (job.start, 0.0))
     for protocol, name in (("shift", "spma_og"), ("incremental", "gatf")):
         given = replace(defaults(protocol), model=model)
-        plan = make_plan(given, Objects({}, None), lambda _: (data, {}), None)
+        plan = make_plan(given, Objects({}, None), lambda *_: (data, {}), None)
         settings, recipe = plan.settings, plan.recipes[name]
         assert (settings.model.width, settings.model.stem) == (2, "imagenet")
         assert settings.data.mean == IMAGENET_MEAN
