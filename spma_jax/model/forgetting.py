@@ -40,9 +40,10 @@ def forget(model: Loaded, data: Labelled) -> Loaded:
             f"{_name(given, row)} is labelled {domain.class_names[given.labels[row]]!r}, but the "
             f"model has learned it as {old!r}. Give that label to forget it, or `correct` it."
         )
-    is_gone = record.latest_copies(given)
     if model.settings.data.group_equal:  # Equal examples are then one.
         is_gone = Learned.of(given).has_as_labelled(record)
+    else:
+        is_gone = record.latest_copies(given)
     left = ledger.removing(model, is_gone, _as_features(model, data, given))
     left = left.without_scores_of(record.digests[is_gone]).without_empty_classes()
     if model.file.with_applied_scale().settings.data.row_mean:

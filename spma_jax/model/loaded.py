@@ -75,10 +75,8 @@ class Loaded:
             module = own.backbone and own.backbone.module
             extractor = Extractor(file.settings, file.input_shape, module)
             weights = frozen_in(self._stored({"batch_stats": extractor.network.batch_stats}))
-            extractor, tokenizer = (
-                extractor.with_weights(weights),
-                tokenizer_of(self.settings, weights),
-            )
+            extractor.with_weights(weights)
+            tokenizer = tokenizer_of(self.settings, weights)
         self.form: InputForm = InputForm(file.settings, file.input_shape, tokenizer)
         self.backbone: Backbone = Backbone(file.input_shape, own.backbone, None, None, extractor)
         # Every shift method predicts alike, and so needs no code of a user's for that.

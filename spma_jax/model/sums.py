@@ -15,7 +15,7 @@ from spma_jax.method import calls
 from spma_jax.model.learning.calibration import Calibration, as_json, joined
 from spma_jax.model.loaded import Loaded
 from spma_jax.system.environment import versions
-from spma_jax.system.errors import DivergedError, UsageError
+from spma_jax.system.errors import UsageError
 
 _ROWS_AT_ONCE = 4096
 _UNKNOWN = np.nan  # of a count that an older file did not record
@@ -125,9 +125,7 @@ class Ledger(NamedTuple):
         memory = calls.call(method, "solved", state.memory, self.sums)
         memory = calls.call(method, "with_sums", memory, self.sums)
         memory = jax.tree.map(lambda like, new: np.asarray(new, like.dtype), blank.memory, memory)
-        arrays = state.replace(memory=memory, seen=np.ones(len(self.names), bool)).arrays()
-        if not all(np.isfinite(array).all() for array in arrays.values()):
-            raise DivergedError("the new model is not finite")
+        arrays = state.replace(memory=memory, seen=np.ones(len(self.names), bool)).finite_arrays()
         file, replaced = model.file, (learned.PREFIX, "memory.")
         arrays |= {n: a for n, a in file.arrays.items() if not n.startswith(replaced)}
         spelled = file.notes.get("spellings", {}) | notes.pop("spellings", {})

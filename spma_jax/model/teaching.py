@@ -18,7 +18,6 @@ from spma_jax.model.learning.state import State
 from spma_jax.model.loaded import History, Loaded
 from spma_jax.settings.run import Settings
 from spma_jax.system import hosts
-from spma_jax.system.errors import DivergedError
 from spma_jax.system.trees import Arrays
 from spma_jax.training.devices import Devices
 from spma_jax.training.loop import Trainer
@@ -53,9 +52,7 @@ class Lesson:
         state, left_out = self._finished(trained)
         arrays = (
             state if learner.method.needs_examples or before else state.replace(replay=None)
-        ).arrays()
-        if not all(np.isfinite(array).all() for array in arrays.values()):
-            raise DivergedError("the new model is not finite")
+        ).finite_arrays()
         history = {
             phase: {name: np.array([terms[name] for terms in steps]) for name in steps[0]}
             for phase, steps in (trainer.history or {}).items()

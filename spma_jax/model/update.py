@@ -162,8 +162,6 @@ class _Update(NamedTuple):
     def put_off(self, lesson: Lesson) -> Loaded:
         """Returns the model with the examples in its backlog, so that many updates solve once."""
         model, examples = self.model, lesson.domain.train
-        assert lesson.before is not None
-        file = self._file(lesson, lesson.before.arrays(), model.file.notes.get("calibration"))
         if sum(math.prod(s.inputs.shape) for s in (*model.backlog, examples)) > _MOST_IN_A_BACKLOG:
             later = self._replace(model=caught_up(model))
             with trainer_in_memory(model.settings, 0) as trainer:
@@ -171,6 +169,8 @@ class _Update(NamedTuple):
                 return later.learn(
                     Lesson(self.learner, lesson.domain, lesson.index, before), trainer
                 )
+        assert lesson.before is not None
+        file = self._file(lesson, lesson.before.arrays(), model.file.notes.get("calibration"))
         # A copy, since the caller may go on to change its array.
         own = replace(examples, inputs=np.array(examples.inputs), paths=None, texts=None)
         return Loaded(file, model.own, model.history, model, (*model.backlog, own))
@@ -228,10 +228,9 @@ class _Update(NamedTuple):
         known, updates = len(old.class_names), (old.notes.get("updates") or 0) + 1
         added, unknown = len(self.domain.class_names) - known, [None] * known
         counts = old.notes.get("image_counts", unknown) + [0] * added
-        counts_once = old.learned and not self.learner.keeps_sums
-        fresh = (
-            train.labels[~old.learned.has(train)] if old.learned and counts_once else train.labels
-        )
+        fresh = train.labels
+        if old.learned and not self.learner.keeps_sums:  # Sums hold each copy.
+            fresh = fresh[~old.learned.has(train)]
         more = np.bincount(fresh, minlength=len(counts)).tolist()
         spelled = spellings(self.labels, self.learner.recipe.settings.data)
         added_names = set(self.domain.class_names[known:])

@@ -66,13 +66,10 @@ class Calibration:
         stored = {"own_familiarity": stored["familiarity"]} | stored  # Format 1 has none.
         stored = {"examples": [0] * len(stored["labels"])} | stored  # The private file has them.
         columns = {name: np.array(rows) for name, rows in stored.items()}
-        lacking = (
-            (0, 0),
-            (0, _RIVALS + 1 - columns["margins"].shape[1]),
-        )  # the rest, before format 3
-        return cls(
-            **columns | {"margins": np.pad(columns["margins"], lacking, constant_values=_NO_RIVAL)}
-        )
+        # Earlier models lack the last column, with the mean of the further classes.
+        lacking = (0, 0), (0, _RIVALS + 1 - columns["margins"].shape[1])
+        columns["margins"] = np.pad(columns["margins"], lacking, constant_values=_NO_RIVAL)
+        return cls(**columns)
 
     def take(self, rows: np.ndarray) -> "Calibration":
         return Calibration(*(column[rows] for column in self._columns().values()))

@@ -73,9 +73,8 @@ def for_data(
         # A head is fitted to the features' very values, which every device and runtime must give.
         usual = "float32" if stores_features else fastest_safe_precision()
         precision = (stored or {}).get("precision") or usual  # type: ignore[assignment]
-    if not (
-        model.factory or model.takes_texts
-    ):  # A user's backbone gets the rows that it was made for.
+    # A user's backbone gets the rows that it was made for, and token ids have no scale.
+    if not (model.factory or model.takes_texts):
         data = with_row_scale(data, found.first_inputs, stored)
     if not data.pixel_range and (stored is None or stored.get("data.pixel_range")):
         data = replace(data, pixel_range=found.float_range)  # Later files get the same scale.

@@ -9,6 +9,7 @@ from flax import struct
 from spma_jax.method import Network
 from spma_jax.method.contexts import Memory
 from spma_jax.networks.architectures import Params
+from spma_jax.system.errors import DivergedError
 from spma_jax.system.trees import Arrays, array_name, from_named_arrays, named_arrays
 from spma_jax.training.replay import StoredExamples
 
@@ -44,6 +45,13 @@ class State(struct.PyTreeNode, Generic[Memory]):
 
     def arrays(self) -> Arrays:
         return named_arrays(self.as_stored())
+
+    def finite_arrays(self) -> Arrays:
+        """Returns `arrays` for a new model, which must hold no NaN or infinity."""
+        arrays = self.arrays()
+        if not all(np.isfinite(array).all() for array in arrays.values()):
+            raise DivergedError("the new model is not finite")
+        return arrays
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
         """Returns the shape of each of `arrays`."""
