@@ -1,5 +1,6 @@
 # make install [PYTHON=python3.12] [EXTRAS=cuda]   builds .venv, with the tools for tests and TFDS too
 # make demo | test | test-all | lint | docs        installs what it needs into .venv, and runs there
+# make reference                                   the same, to write the manual's generated pages
 # make reproduce                                   the same, for the papers' full-size experiments
 # make bench | bench-{features,maths,texts,compile} the same, with a second environment beside it
 # make test-gpu | gpu-check [PLATFORM=tpu]         the same, on a device
@@ -24,7 +25,7 @@ needs_torch := $(if $(filter .venv-torch/%,$(TORCH)),.venv-torch/.has-torch)
 # Only `make install PYTHON=...` replaces an environment.
 unexport PYTHON
 
-.PHONY: demo test test-all docs test-gpu gpu-check lint bench bench-features bench-maths bench-texts bench-compile reproduce install
+.PHONY: demo test test-all docs reference test-gpu gpu-check lint bench bench-features bench-maths bench-texts bench-compile reproduce install
 
 # Each keeps about one CPU core busy, so they run side by side.
 demo: $(call needs,core)
@@ -42,6 +43,9 @@ test-all: $(call needs,dev $(tfds))
 
 docs: $(call needs,docs)
 	$(python) -m mkdocs build
+
+reference: $(call needs,dev)
+	$(python) -m scripts.reference
 
 # In one process, since JAX takes most of a GPU's memory. It fails if there is no such device.
 test-gpu: $(call needs,dev $(for_device))

@@ -80,8 +80,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments, overrides = parser.parse_known_args(argv)
     sources = dict(source.partition("=")[::2] for source in arguments.source)
     data_sets = {experiment.data_set for experiment in EXPERIMENTS.values()}
-    if strangers := sources.keys() - data_sets:
-        parser.error(f"--source names {strangers.pop()!r}, which is not in {sorted(data_sets)}")
+    if unknown := sources.keys() - data_sets:
+        parser.error(f"--source names {unknown.pop()!r}, which is not in {sorted(data_sets)}")
     for name, *selection in ORDER:
         experiment, workdir = EXPERIMENTS[name], arguments.runs / name
         has_data = experiment.data_set in (*_FROM_TFDS, *sources)

@@ -22,11 +22,11 @@ def familiarity(model: Model, source: str, known: bool) -> np.ndarray:
     return by_class.max(1)[is_known == known]
 
 
-def row(title: str, model: Model, test: str, strangers: list[str]) -> str:
+def row(title: str, model: Model, test: str, unknown: list[str]) -> str:
     figures, threshold = model.evaluate(test), required(model._loaded.calibration).threshold()
     known = familiarity(model, test, known=True)
     cells = [figures["accuracy"], figures["calibration_error"], np.mean(known >= threshold)]
-    for source in strangers:
+    for source in unknown:
         others = familiarity(model, source, known=False)
         truth = np.repeat([1, 0], [len(known), len(others)])
         cells += [roc_auc_score(truth, [*known, *others]), np.mean(others < threshold)]
@@ -38,7 +38,7 @@ def main() -> None:
     parser.add_argument("first", help="a folder to train on")
     parser.add_argument("more", help="a folder for the update")
     parser.add_argument("test", help="a folder with other images of both")
-    parser.add_argument("strangers", nargs="*", help="folders of other classes")
+    parser.add_argument("unknown", nargs="*", help="folders of other classes")
     parser.add_argument("--calibrate", help="a folder that calibrates a network after its update")
     parser.add_argument("--config", default="photos")
     parser.add_argument("--set", nargs=2, action="append", default=[], metavar=("FIELD", "VALUE"))
@@ -49,13 +49,13 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as workdir:
         spma_jax.run(config, workdir)
         model = spma_jax.export(workdir)
-    names = "".join(f" AUROC, {source} | Rejected |" for source in arguments.strangers)
+    names = "".join(f" AUROC, {source} | Rejected |" for source in arguments.unknown)
     print(f"| Model | Images | Accuracy | Calibration error | Known ones kept |{names}")
     updated = model.update(arguments.more)
     if arguments.calibrate:
         updated = updated.calibrate(arguments.calibrate)
     for title, each in (("Before", model), ("After", updated)):
-        print(row(title, each, arguments.test, arguments.strangers))
+        print(row(title, each, arguments.test, arguments.unknown))
 
 
 if __name__ == "__main__":

@@ -1,10 +1,12 @@
 """GATF's CIFAR-100 experiment: 10 tasks of 10 classes, five seeds. It wants a GPU or TPU.
 
-    python launch.py --config=configs/cifar100_incremental.py --workdir=runs/c100
+    spma-jax train --config=cifar100_incremental --workdir=runs/c100
 
-The variant `:twenty` is the longer sequence. `:small` and `:medium` are sized
-for a CPU, `:ablation` runs the paper's four ablation rows, and `:baselines` every method on the
-same images. They combine, as in `:small,baselines`. docs/config.md lists every field.
+`:small` is for a CPU: 4 tasks of 5 classes with 250 training images each, at width 16, for 20
+epochs. `:medium` has 10 tasks of 5 classes with all their images, the strided stem and 6 epochs.
+`:twenty` has 20 tasks, and `:ablation` the paper's four ablations. `:baselines` runs every method
+that needs no pretraining, and has settings for the short schedule of `:small`, but not of
+`:medium`. Variants combine, as in `:small,baselines`.
 """
 
 import numpy as np
@@ -83,7 +85,7 @@ def get_config(variant: str = "") -> ConfigDict:
         config.data.update(num_classes=50, trivial_augment=False)
         config.model.update(stem="imagenet", width=16, feature_dim=32)
         config.transport = dict(momentum=0.67, max_batches=4, num_samples=2000)
-        # Chosen with `data.validation`, as docs/results.md describes.
+        # Chosen from two or three values each, on one seed's validation images.
         config.transport.finetune_learning_rate = 0.1
         config.presets = dict(
             gatf=dict(anchoring=2.0, calibration=2.0),

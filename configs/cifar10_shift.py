@@ -1,9 +1,10 @@
 """The SPMA paper's CIFAR-10 experiment. It wants a GPU or TPU.
 
-    python launch.py --config=configs/cifar10_shift.py --workdir=runs/c10
+    spma-jax train --config=cifar10_shift --workdir=runs/c10
 
-The variants `:small` and `:medium` are sized for a CPU, and `:baselines` runs every method. They
-combine, as in `:small,baselines`. docs/config.md lists every field, with each method's weights.
+`:small` is for a CPU: 500 training and 200 test images a class, at width 16. `:medium` has all the
+images, the strided stem and 2 epochs of fine-tuning. `:baselines` runs every method. Variants
+combine, as in `:small,baselines`.
 """
 
 from ml_collections import ConfigDict

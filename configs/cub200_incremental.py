@@ -1,6 +1,6 @@
 """GATF's CUB-200 experiment: 10 tasks of 20 birds, on a pretrained network. It wants a GPU.
 
-    python launch.py --config=configs/cub200_incremental.py --workdir=runs/cub200 \\
+    spma-jax train --config=cub200_incremental --workdir=runs/cub200 \\
       --config.data.source=CUB_200_2011
 
 The folder is the original download, unpacked. The variant `:twenty` is the longer sequence, and
@@ -52,7 +52,7 @@ def get_config(variant: str = "") -> ConfigDict:
     with_papers_settings(config)
     if "twenty" in (variants := parsed(variant, "twenty", "baselines")):
         with_twenty_tasks(config)
-        # As in AdaGauss's script for 20 tasks. No other method here fine-tunes its adapter.
+        # As in AdaGauss's script for 20 tasks. No other method here fine-tunes its residual.
         config.presets.adagauss.anchoring = 1.0
         config.transport.finetune_learning_rate = 0.1
     return with_baselines(config) if "baselines" in variants else config

@@ -1,8 +1,8 @@
 """scikit-learn's digits in five tasks of two classes, with an MLP. Runs on a CPU.
 
-    python launch.py --config=configs/digits_incremental.py --workdir=runs/digits
+    spma-jax train --config=digits_incremental --workdir=runs/digits
 
-`make demo` runs it. docs/config.md lists every field.
+`make demo` runs it.
 """
 
 from ml_collections import ConfigDict
@@ -19,7 +19,7 @@ def get_config() -> ConfigDict:
     config.rotation = False  # a turned 6 is a 9
     config.data = dict(source="digits")
     config.model = dict(backbone="mlp", width=128, feature_dim=16)
-    # A task has few steps, and at the usual rate AdaGauss's adapter barely lowers the drift.
+    # A task has few steps, and at the usual learning rate AdaGauss's map barely lowers the drift.
     config.transport = dict(finetune_learning_rate=0.1)
     # Among two classes alone, `finetune` never outscores the first task's confident logits.
     config.softmax_over = "seen"

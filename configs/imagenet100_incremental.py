@@ -1,6 +1,6 @@
 """GATF's ImageNet-100 experiment: 10 tasks of 10 classes. It wants a GPU or TPU.
 
-    python launch.py --config=configs/imagenet100_incremental.py --workdir=runs/imagenet100 \\
+    spma-jax train --config=imagenet100_incremental --workdir=runs/imagenet100 \\
       --config.data.source=imagenet
 
 The folder is ImageNet, or just these classes of it. Their decoded images take 60 GB of disk.

@@ -2,15 +2,17 @@
 
     spma-jax train --config=pacs_shift --workdir=runs/pacs
 
-Run it beside the unpacked folder PACS. It fine-tunes a ViT-tiny at 80 px. `:tuning` runs five
-values of each method's main setting on validation images, and `:budget` varies the stored images.
+Run it beside the folder PACS (Li et al., 2017), which the GitHub repository
+MachineLearning2020/Homework3-PACS holds. It fine-tunes a ViT-tiny at 80 px. `:tuning` runs five
+values of each method's main setting on validation images, and `:budget` varies the number of
+exemplars.
 """
 
 from ml_collections import ConfigDict
 
 from spma_jax.experiment.config.variants import parsed
 
-# `er_kd`, with the optimiser and the moved anchors of `spma_plus`
+# `er_kd`, with the optimizer and the jittered exemplars of `spma_plus`
 _ER_KD_PLUS = (
     "er_kd@anchor=0.25@final_alpha=1@final_beta=1@falling_rate=True@muon=True@anchor_jitter=0.125"
 )

@@ -1,8 +1,8 @@
 """A warped ribbon seen through two input maps, after the SPMA paper's Table 3. Runs on a CPU.
 
-    python launch.py --config=configs/ribbon_shift.py --workdir=runs/ribbon
+    spma-jax train --config=ribbon_shift --workdir=runs/ribbon
 
-`make demo` runs it. docs/config.md lists every field.
+`make demo` runs it.
 """
 
 from ml_collections import ConfigDict

@@ -1,6 +1,6 @@
 """GATF's Tiny-ImageNet experiment: 10 tasks of 20 classes. It wants a GPU or TPU.
 
-    python launch.py --config=configs/tiny_imagenet_incremental.py --workdir=runs/tiny \\
+    spma-jax train --config=tiny_imagenet_incremental --workdir=runs/tiny \\
       --config.data.source=tiny-imagenet-200
 
 The folder is the original download, unpacked. The variant `:twenty` is the longer sequence, and

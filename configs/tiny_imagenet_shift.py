@@ -1,6 +1,6 @@
 """The SPMA paper's Tiny-ImageNet experiment. It wants a GPU or TPU.
 
-    python launch.py --config=configs/tiny_imagenet_shift.py --workdir=runs/tiny \\
+    spma-jax train --config=tiny_imagenet_shift --workdir=runs/tiny \\
       --config.data.source=tiny-imagenet-200
 
 The folder is the original download, unpacked.

@@ -156,7 +156,7 @@ def push_gaussians(
       ([[4.0]], [[[18.0]]])
 
     References:
-      The transport of old classes through the adapter A_t, in AdaGauss and GATF.
+      The transport of old classes through the map A_t, in AdaGauss and GATF.
     """
     key, gaussians = replicated(jax.lax.stop_gradient((key, _stacked(gaussians))))
     if exact:

@@ -14,7 +14,7 @@ from spma_jax.system import messages
 from spma_jax.system.errors import DivergedError, UsageError
 from spma_jax.system.files import bucket_errors
 
-_COMMANDS: Sequence[Callable[..., None]] = (
+COMMANDS: Sequence[Callable[..., None]] = (
     *experiments.COMMANDS,
     *models.COMMANDS,
     *answers.COMMANDS,
@@ -27,7 +27,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     trains = words[:1] in (["train"], ["update"])
     try:
         command, flags = _parse(words, trains)
-        if command in _COMMANDS:  # and not --help or --version
+        if command in COMMANDS:  # and not --help or --version
             set_up_process(command.__name__, flags.arguments)
         with messages.shown(), bucket_errors():
             command(*flags.args, **flags.kwargs)
@@ -41,10 +41,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     return 0
 
 
-def _parse(words: list[str], trains: bool) -> tuple[Callable[..., None], BoundArguments]:
-    """Returns the function that the words call, and its arguments."""
-    if not words:
-        raise UsageError("a command is required. `spma-jax --help` lists them.")
+def make_app() -> App:
+    """Returns the parser of all commands."""
     # No --no-FLAG, no values read as JSON, and the last of a repeated flag wins.
     plain = Parameter(negative=(), json_list=False, allow_repeating=True, show_default=False)
     app = App(
@@ -52,14 +50,19 @@ def _parse(words: list[str], trains: bool) -> tuple[Callable[..., None], BoundAr
         help=spma_jax.__doc__,
         version=spma_jax.__version__,
         default_parameter=plain,
-        help_format="plaintext",
-        help_formatter="plain",
     )
-    for place, command in enumerate(_COMMANDS):
+    for place, command in enumerate(COMMANDS):
         app.command(command, sort_key=place)
+    return app
+
+
+def _parse(words: list[str], trains: bool) -> tuple[Callable[..., None], BoundArguments]:
+    """Returns the function that the words call, and its arguments."""
+    if not words:
+        raise UsageError("a command is required. `spma-jax --help` lists them.")
     words, overrides = _split_overrides(words) if trains else (words, [])
     try:
-        command, flags, unknown, unparsed = app.parse_known_args(words)
+        command, flags, unknown, unparsed = make_app().parse_known_args(words)
     except CycloptsError as error:
         error.verbose = False
         raise UsageError(str(error)) from None

@@ -4,7 +4,7 @@ import io
 import json
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 from cyclopts import Parameter
 
@@ -14,13 +14,10 @@ from spma_jax.experiment.report.formats import csv_text, markdown_text
 from spma_jax.system.errors import UsageError
 from spma_jax.system.outputs import require_writable, write_output
 
-if TYPE_CHECKING:
-    pass
-
 
 def predict(
     model: ModelFlags,
-    images: Annotated[list[str], Parameter(name=("INPUTS", "--images"))],
+    inputs: list[str],
     *,
     output: LocalPath | None = None,
     top: Integer | None = None,
@@ -29,16 +26,20 @@ def predict(
     page: LocalPath | None = None,
     copy_to: LocalPath | None = None,
 ) -> None:
-    """Classify photos, texts or rows, into a CSV with the columns path, label and score.
+    """Classify photos, texts or feature rows, into a CSV with the columns path, label and score.
+
+    A text also gets the column text. A cell that a spreadsheet would take for a formula gets a
+    leading apostrophe. An unreadable input is named in an error, after the others are written.
 
     Args:
-      images: Photos, folders or .npy files. Texts come in a table, or one a line in a .txt file.
+      inputs: Photos, folders or .npy files. Texts come in a table, or one a line in a .txt file.
       output: The CSV file. By default, it is printed.
-      top: Give so many rows for each input, with probabilities.
-      reject: Give no label if no class fits. The column best_guess still has the nearest.
-      keep: Reject at the threshold that this share of known inputs pass. --reject takes 0.95.
-      page: An .html file that shows the inputs by class.
-      copy_to: A folder to copy the photos into, by class. No file is moved or replaced.
+      top: Give so many classes for each input, with the further columns probability and rank.
+      reject: Leave the label empty if no class fits. The column best_guess has the nearest.
+      keep: Reject at the threshold that this fraction of known inputs pass. --reject takes 0.95.
+      page: An .html file that shows up to about 2,000 inputs by class.
+      copy_to: A folder to copy the photos into, by class, and rejected ones into _unknown. No file
+        is moved or replaced: a name that is taken gets a number.
     """
     with loading_jax():
         from spma_jax.model import sorting
@@ -54,7 +55,7 @@ def predict(
         raise UsageError("--copy-to copies photos, and this model takes none. Try --page.")
     if top and not keep:
         required(loaded.calibration)  # Its absence or weakness shows once, and before any work.
-    result = classify(loaded, images, top or 1, keep)
+    result = classify(loaded, inputs, top or 1, keep)
     if result.found:
         has_texts = bool(loaded.form.tokenizer)
         text = csv_text(result.table(is_ranked=bool(top), rejects=bool(keep), has_texts=has_texts))
@@ -78,8 +79,15 @@ def review(
 ) -> None:
     """Write a page of a source's likely mislabels, its weak classes, and what to label next.
 
+    Each example is classified by five-fold cross-validation: by the model's own head, or for a
+    trained network by lda on its features. Such a network has fitted its own training labels, so
+    look for mislabels with a frozen backbone. The page lists up to 5% of the examples, but 48 at
+    least and 1,000 at most.
+
     Args:
-      unlabelled: Inputs to choose from, as for predict. Repeat the flag for several.
+      data: The source of labelled examples.
+      unlabelled: Inputs as for `predict`. The page shows the 48 hardest to decide, and the 12 least
+        familiar of the rejected ones. Repeat the flag for several.
       output: The page, by default review.html.
     """
     with loading_jax():
@@ -109,9 +117,14 @@ def evaluate(
 ) -> None:
     """Score a model on the examples that it has not learned: a source's test set, or else all.
 
+    It prints the accuracy, the mean recall (balanced_accuracy), the calibration error, each class's
+    recall and precision, and the ten commonest confusions. Classes that the model lacks are counted
+    apart.
+
     Args:
+      data: The source of labelled examples.
       output: A .json file for the figures.
-      report: An .html file that shows the mistakes.
+      report: An .html file that shows the 48 surest mistakes.
     """
     with loading_jax():
         from spma_jax.model.evaluate import Evaluation
@@ -137,7 +150,13 @@ def evaluate(
 
 
 def inspect(model: str, /, *, as_json: Annotated[bool, Parameter("--json")] = False) -> None:
-    """Say what a model file holds."""
+    """Say what a model file holds. It reads only the header, and does not verify the weights.
+
+    Args:
+      model: The model file.
+      as_json: Print JSON, with null for what an older file did not record. Update 0 is the first
+        training.
+    """
     from spma_jax.storage import header
 
     found = header.inspect(model)
@@ -152,7 +171,12 @@ def inspect(model: str, /, *, as_json: Annotated[bool, Parameter("--json")] = Fa
 
 
 def embed(model: ModelFlags, *, data: Source, output: LocalPath) -> None:
-    """Write the features, labels and paths of a source's examples to an .npz file."""
+    """Write the features, labels, paths and splits of a source's examples to an .npz file.
+
+    Args:
+      data: The source of labelled examples.
+      output: The .npz file.
+    """
     with loading_jax():
         import numpy as np
 

@@ -1,7 +1,8 @@
-"""The commands for data and experiments: `check`, `train`, `report` and `cache`."""
+"""The commands for data and experiments: `check`, `train`, `fields`, `report` and `cache`."""
 
 import functools
 import os
+import textwrap
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -35,11 +36,16 @@ def check(
     pixel_range: Annotated[str, Parameter("--config.data.pixel_range", metavar="LOW,HIGH")] = "",
     labels: Annotated[_Labels, Parameter("--config.data.labels")] = "checked",
 ) -> None:
-    """Say how a source is read, name its duplicates, and draw some images of each class.
+    """Say how a source of data is read, name its duplicates, and draw some of its images.
+
+    It prints the classes with their counts, the input's shape, where the test set comes from and
+    what was skipped. The picture has ten images of each of the first 60 classes.
 
     Args:
-      source: As for data.source.
-      output: A .png file, by default contact_sheet.png.
+      source: A folder, an archive, a table, an .npz file, tfds:NAME or digits.
+      output: The picture, by default contact_sheet.png.
+      pixel_range: The values of black and white, in images of over 8 bits.
+      labels: `distinct` accepts labels that look like a typing error, such as A beside a.
     """
     with loading_jax():
         from spma_jax.data import overview
@@ -74,19 +80,21 @@ def train(
     process_id: Integer | None = None,
     cluster: Literal["slurm", "gcetpu", "gketpu"] | None = None,
 ) -> None:
-    """Train or resume a config, print its table and write its report.
+    """Train or resume a config, print its results and write WORKDIR/report.html.
 
-    Override any field with --config.FIELD=VALUE, as in --config.seeds=7,8,9.
+    Set any field with --config.FIELD=VALUE, as in --config.seeds=7,8,9. To list the fields, run
+    `spma-jax fields CONFIG`. To list the built-in configs, run `spma-jax fields`.
 
     Args:
-      config: A built-in name such as cifar10_shift or a .py file, with any variant, as in :small.
-      workdir: A folder, or gs://BUCKET/FOLDER.
-      jobs: Train so many runs side by side, each on its share of the cores and on one GPU.
-      deterministic: Use only repeatable GPU kernels.
+      config: A built-in name such as photos, or a .py file. It may end in a variant, as in
+        cifar10_shift:small.
+      workdir: The folder for the results and checkpoints, or gs://BUCKET/FOLDER.
+      jobs: Train so many runs side by side, each on its part of the cores and on one GPU.
+      deterministic: Use only GPU kernels that repeat exactly, which can be slower.
       coordinator: With several hosts, the HOST:PORT where process 0 listens.
-      num_processes: How many processes run this same command.
-      process_id: This one's number, from 0.
-      cluster: Detect those three from a cluster.
+      num_processes: With several hosts, how many processes run this same command.
+      process_id: With several hosts, this process's number, from 0.
+      cluster: Take those three from a cluster. Without it, none is looked for.
     """
     if not workdir:
         raise UsageError("--workdir is empty")
@@ -107,13 +115,13 @@ def train(
         from spma_jax.experiment.runner import launch_run
         from spma_jax.experiment.workers import Workers
         from spma_jax.system import hosts
-    fields, written = _with_overrides(config, flags := dict(overrides))
+    given, written = _with_overrides(config, flags := dict(overrides))
     workers = Workers(jobs, functools.partial(_in_a_worker, config, flags)) if jobs > 1 else None
     if coordinator or cluster:
         hosts.join(coordinator, num_processes, process_id, cluster)
     with hosts.leaving_after_a_lone_fault(EXIT_USAGE):
-        choices = hosts.on_all(lambda: Choices.of(fields, written, flags))
-        outcome = launch_run(fields, workdir, choices, workers=workers)
+        choices = hosts.on_all(lambda: Choices.of(given, written, flags))
+        outcome = launch_run(given, workdir, choices, workers=workers)
     if hosts.is_leader() and outcome.results["runs"]:
         show(results_table(outcome.results["runs"]))
     outcome.raise_if_failed()
@@ -123,11 +131,11 @@ def _with_overrides(config: str, flags: Mapping[str, str]) -> tuple["ConfigDict"
     """Returns the completed config, and the values that its file sets."""
     from spma_jax.experiment.config.loading import as_written, completed, override
 
-    fields = as_written(config)
-    written, fields = fields.to_dict(), completed(fields)
+    given = as_written(config)
+    written, given = given.to_dict(), completed(given)
     for path, text in flags.items():
-        override(fields, path, text)
-    return fields, written
+        override(given, path, text)
+    return given, written
 
 
 def _in_a_worker(config: str, flags: Mapping[str, str]) -> "ConfigDict":
@@ -136,14 +144,42 @@ def _in_a_worker(config: str, flags: Mapping[str, str]) -> "ConfigDict":
     return _with_overrides(config, flags)[0]
 
 
+def fields(config: str | None = None, /) -> None:
+    """List a config's fields with their values and meanings, or else the built-in configs.
+
+    Of the presets, it shows those of the config's methods.
+
+    Args:
+      config: As for `train --config`.
+    """
+    with loading_jax():
+        from spma_jax.experiment.config import descriptions
+        from spma_jax.experiment.config.loading import get_config, to_settings
+    if config is None:
+        docstrings = descriptions.config_docstrings()
+        entries = {name: text.splitlines()[0] for name, text in docstrings.items()}
+    else:
+        settings = to_settings(get_config(config))
+        found = dict(descriptions.described_fields(settings))
+        for preset in map(settings.preset_name, settings.methods):
+            own = descriptions.described_preset(settings, preset)
+            found |= {f"presets.{preset}.{name}": each for name, each in own.items()}
+        entries = {f"{path}={value}": meaning for path, (value, meaning) in found.items()}
+    for heading, text in entries.items():
+        show(f"{heading}\n{textwrap.indent(textwrap.fill(text, 76), '    ')}")
+
+
 def report(
     workdirs: list[str], /, *, output: str | None = None, against: str | None = None
 ) -> None:
     """Pool workdirs of one experiment into a page, with its tables and figures as files.
 
     Args:
-      output: A folder: by default the workdir, or ./report for several.
-      against: The method to compare the others with.
+      workdirs: One or more folders that `train` wrote.
+      output: The folder to write to: by default the workdir, or ./report for several.
+      against: The method to subtract from each of the others. Without it, the others are subtracted
+        from the first of gatf_plus, gatf, spma_plus and spma_og that ran, or else from the first
+        method.
     """
     with loading_jax():
         from spma_jax.experiment.pool import pools_by_split
@@ -181,4 +217,4 @@ def cache(*, clear: _Caches | None = None) -> None:
     show(markdown_text([("Cache", "Entries", "MB"), *rows]))
 
 
-COMMANDS = (check, train, report, cache)
+COMMANDS = (check, train, fields, report, cache)

@@ -8,7 +8,7 @@ from cyclopts import Parameter
 if TYPE_CHECKING:
     from spma_jax.model.loaded import Loaded
 
-Source = Annotated[str, Parameter(metavar="SOURCE", help="As for data.source.")]
+Source = Annotated[str, Parameter(metavar="SOURCE")]
 
 
 @Parameter(name="*")
@@ -17,8 +17,9 @@ class ModelFlags:
     """Names a model file, and any code of the user's that it needs.
 
     Attributes:
-      factory: FILE.py:FUNCTION, for a backbone of your own.
-      method: FILE.py:NAME, for a method of your own.
+      model: The model file.
+      factory: If the model has a backbone of your own, the FILE.py:FUNCTION that makes it.
+      method: If a method of your own trained the model, its FILE.py:NAME.
     """
 
     model: str

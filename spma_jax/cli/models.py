@@ -29,11 +29,17 @@ def export(
 ) -> None:
     """Write one finished run of a workdir as a model file.
 
+    OUTPUT.private is written beside it, with any exemplars and a digest of each learned example.
+    Keep that for updates, and ship the model alone.
+
     Args:
-      method: If there are several. After a shift, also `teacher`.
-      seed: If there are several.
-      task: Take the model after that task. See keep_tasks.
-      no_anchors: Keep no examples for an update to replay.
+      workdir: The folder that `train` wrote.
+      output: The new model file, which must not exist yet.
+      method: Which method, if the workdir has several. After a shift, `teacher` is the network from
+        before it.
+      seed: Which seed, if the workdir has several.
+      task: Take the model after that task or shift, from 1. The run needs --config.keep_tasks=True.
+      no_anchors: Store no exemplars. A method that replays them can then not be updated.
     """
     with loading_jax():
         from spma_jax.experiment.export import model_file
@@ -54,10 +60,21 @@ def update(
 ) -> None:
     """Teach a model more examples, new classes or a new domain, into a new file.
 
-    Override a training field with --config.FIELD=VALUE, as in --config.epochs=20.
+    It learns all of the source's training set, and prints the accuracy before and after. Examples
+    that the model has learned get a line of their own, marked "(learned)". Checkpoints go to
+    OUTPUT.work, so repeating a stopped command resumes it.
+
+    It trains with the model's own settings, but without data.validation or a cap on the examples.
+    Change a training field with --config.FIELD=VALUE, as in --config.epochs=20. The network, the
+    preprocessing and the form of the covariances cannot change. --config.data.test_share=0.2 holds
+    a fifth out, in this update alone. --config.epochs=0 adds classes without training, for methods
+    that do not classify by a trained head.
 
     Args:
-      check: A source of earlier data, which is scored too and never learned from.
+      data: The source to learn, or one class's own folder.
+      output: The new model file, which must not exist yet.
+      check: A source of earlier data, which is scored too and never learned. Repeat the flag for
+        several.
     """
     with loading_jax():
         from spma_jax.model.labelled import Labelled
@@ -81,7 +98,12 @@ def update(
 def correct(model: ModelFlags, *, data: Source, output: LocalPath) -> None:
     """Make a closed-form head get these examples right, into a new file.
 
-    An example that it has learned under another label is moved. Any that fail are named.
+    An example that it has learned under another label is moved. Each one that comes out wrong has
+    its weight tripled, up to 81. Any that is still wrong is learned at its plain weight, and named.
+
+    Args:
+      data: The source of the examples, with their right labels.
+      output: The new model file, which must not exist yet.
     """
     with loading_jax():
         from spma_jax.model.forgetting import correct as put_right
@@ -91,7 +113,16 @@ def correct(model: ModelFlags, *, data: Source, output: LocalPath) -> None:
 
 
 def forget(model: ModelFlags, *, data: Source, output: LocalPath) -> None:
-    """Take examples out of a closed-form head, as if it had never learned them, into a new file."""
+    """Take examples out of a closed-form head, as if it had never learned them, into a new file.
+
+    It needs MODEL.private, and refuses an example that the model has not learned under that label.
+    Every copy of an example goes, or under data.group_equal=False as many as are given. A class
+    goes with its last example.
+
+    Args:
+      data: The source of the examples, with the labels that they were learned under.
+      output: The new model file, which must not exist yet.
+    """
     with loading_jax():
         from spma_jax.model.forgetting import forget as take_out
         from spma_jax.model.labelled import Labelled
@@ -102,8 +133,13 @@ def forget(model: ModelFlags, *, data: Source, output: LocalPath) -> None:
 def merge(model: ModelFlags, others: list[str], *, output: LocalPath) -> None:
     """Add closed-form heads together, as if one had learned all their examples, into a new file.
 
+    Classes are matched by name, and new ones come last. It refuses another method, backbone,
+    preprocessing or random layer, and an example that two models have learned. It finds those by
+    their private files. Without one it warns, and that model's examples cannot be forgotten later.
+
     Args:
-      others: Further model files, of the same method and backbone.
+      others: One or more further model files.
+      output: The new model file, which must not exist yet.
     """
     with loading_jax():
         from spma_jax.model.merging import merge as added
@@ -123,10 +159,18 @@ def edit(
 ) -> None:
     """Remove, rename or merge classes, or calibrate a model, into a new file.
 
+    A removed class's mean, exemplars, digests and calibration scores go. Trained weights, a shared
+    covariance and the scale of feature rows cannot give a class up, and the command names those
+    that the model has.
+
     Args:
-      remove: A class's name. Repeat the flag for several.
-      merge: For a closed-form head, make one class a part of another.
-      calibrate: A source of examples that the model has not learned from.
+      output: The new model file, which must not exist yet.
+      remove: The name of a class to remove. Repeat the flag for several.
+      rename: A class's name, and its new one. Repeat the flag for several.
+      merge: For a closed-form head, make the first class a part of the second.
+      calibrate: A source of examples that the model has not learned. If they are under 20, or cover
+        under half of the classes and under 100, they join the earlier calibration. Evaluate the
+        result on other examples.
     """
     with loading_jax():
         from spma_jax.model.edit import edit as change
@@ -136,7 +180,14 @@ def edit(
 
 
 def convert(model: ModelFlags, *, to: Literal["onnx", "stablehlo"], output: LocalPath) -> None:
-    """Write a model as one ONNX or StableHLO file, with its scores, probabilities and rejection."""
+    """Write a model as one ONNX or StableHLO file, with its scores, probabilities and rejection.
+
+    It needs the `convert` extra.
+
+    Args:
+      to: The format.
+      output: The file to write. ONNX weights of over 2 GiB go in OUTPUT.data, beside it.
+    """
     with loading_jax():
         from spma_jax.model.convert import convert as write
     loaded = model.load()

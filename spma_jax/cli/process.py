@@ -31,7 +31,7 @@ def set_up_process(command: str, flags: Mapping[str, object]) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # A locale may lack a letter of a class's name.
         sys.stdout.reconfigure(errors="backslashreplace")
     # These need no accelerator, which a training run may be holding.
-    if command in ("check", "report", "export") and "jax" not in sys.modules:
+    if command in ("check", "fields", "report", "export") and "jax" not in sys.modules:
         os.environ["JAX_PLATFORMS"] = "cpu"
 
 

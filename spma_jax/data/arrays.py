@@ -146,7 +146,10 @@ class Domain:
         """Relabels the data with indices into `names`. Errors say that `owner` has those names."""
         index = {name: label for label, name in enumerate(names)}
         if lacking := [name for name in self.class_names if name not in index]:
-            raise UsageError(f"{origin} has the classes {lacking[:10]}, which {owner} lacks")
+            raise UsageError(
+                f"{origin} has the classes {lacking[:10]}, which {owner} lacks. Check their "
+                "spelling, or leave them out."
+            )
         new_labels = np.array([index[name] for name in self.class_names], np.int32)
         train, test = (replace(s, labels=new_labels[s.labels]) for s in (self.train, self.test))
         return replace(self, train=train, test=test, class_names=names)

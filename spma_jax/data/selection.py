@@ -47,7 +47,8 @@ def labelled_domain(
         return Domain(train, train.take(np.arange(0)), names)
     if unmatched := set(given[1].tolist()) - set(values.tolist()):
         raise UsageError(
-            f"in {origin}, the classes {sorted(unmatched, key=str)[:10]} are in only the test set"
+            f"in {origin}, the classes {sorted(unmatched, key=str)[:10]} are in only the test "
+            "set. Give them training examples, or leave them out."
         )
     labels = np.searchsorted(values, given[1]).astype(np.int32)
     return Domain(train, replace(test, labels=labels), names)
@@ -142,7 +143,8 @@ def _for_validation(domain: Domain, settings: DataSettings) -> Domain:
         rows = in_whole_groups(rows, row_digests(whole.inputs), whole.labels)
     if not len(rows):
         raise UsageError(
-            "data.validation needs a data.test_share above 0, and a class of two different examples"
+            "data.validation needs a data.test_share above 0, and a class with at least two "
+            "different examples"
         )
     train, test = whole.divided(rows)
     return replace(domain, train=train, test=test, test_origin="held-out")

@@ -37,7 +37,7 @@ def read_images(
     """Reads `data.source`, which decides the shape of a model's inputs. Texts need `tokenize`."""
     domain = _read(settings, functools.partial(choose_shape, settings, stem), tokenize)
     if len(domain.class_names) < 2:
-        raise UsageError(f"{settings.source} has only one class")
+        raise UsageError(f"{settings.source} has only one class. Give examples of at least two.")
     return held(domain, stored_shape(domain.input_shape, settings), settings).scorable()
 
 
@@ -59,12 +59,18 @@ def read_more(
 
     def models_shape(_: Iterator[Shape]) -> Shape:
         if len(shape) != 3:
-            raise UsageError(f"{source} holds images, but the model takes feature rows")
+            raise UsageError(
+                f"{source} holds images, but the model takes feature rows. Give an .npz file of "
+                "rows like those it learned."
+            )
         return shape
 
     domain = _read(replace(settings, source=source, paper_classes=()), models_shape, tokenize)
     if domain.input_shape != shape and {len(domain.input_shape), len(shape)} != {3}:
-        raise UsageError(f"{source} holds inputs of {domain.input_shape}, the model's are {shape}")
+        raise UsageError(
+            f"{source} holds inputs of {domain.input_shape}, the model's are {shape}. Prepare "
+            "them as the model's training data was."
+        )
     return held(domain, shape, settings)
 
 

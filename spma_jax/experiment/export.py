@@ -84,7 +84,10 @@ def model_file(
         raise unknown("finished method", method, runs)
     seeds = sorted({run["seed"] for run in runs[method]})
     if (seed := _chosen("seed", seed, seeds)) not in seeds:
-        raise UsageError(f"{method} has finished the seeds {seeds}, not {seed}")
+        raise UsageError(
+            f"{method} has finished the seeds {seeds}, not {seed}. Choose one of those, or train "
+            "that seed first."
+        )
 
     # Among a seed's cluster jobs, some may have trained only a variant's teacher.
     for run in (run for run in runs[method] if run["seed"] == seed):
@@ -165,7 +168,10 @@ def _last_task(run: Json, protocol: str, method: str) -> int:
 
 def _chosen(flag: str, given: _Choice | None, finished: list[_Choice]) -> _Choice:
     if given is None and len(finished) > 1:
-        raise UsageError(f"choose a --{flag} from {', '.join(map(str, finished))}")
+        raise UsageError(
+            f"the workdir has several runs, so choose a --{flag} from "
+            f"{', '.join(map(str, finished))}"
+        )
     return finished[0] if given is None else given
 
 

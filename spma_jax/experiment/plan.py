@@ -101,7 +101,10 @@ def _entries(settings: Settings, objects: Objects) -> dict[str, OwnMethod | None
         if entry in objects.methods:
             own = OwnMethod.of(objects.methods[entry])
             if entry in _RESERVED or settings.preset_name(entry) != OWN:
-                raise UsageError(f"the name {entry} is taken. Give the method another by `named`.")
+                raise UsageError(
+                    f"the name {entry} is taken. Give the method another, as in "
+                    "MyMethod().named('mine')."
+                )
         elif names_a_file(entry):
             file, colon, rest = entry.rpartition(":")  # A folder's name may hold an @.
             name, variant = split_variant(rest)

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from spma_jax.settings.identity import Identity, differences
+from spma_jax.settings.identity import Identity, differences, is_digest
 from spma_jax.settings.run import join_variant
 from spma_jax.storage.logs import parsed_line
 from spma_jax.storage.records import read_json
@@ -76,8 +76,14 @@ def pool(workdirs: Sequence[str | os.PathLike[str]], may_differ: Sequence[str] =
         for path, identity, others in earlier:
             found = differences(identity, record["identity"], others & methods.keys())
             if found := [entry for entry in found if entry[0] not in may_differ]:
-                causes = "; ".join(f"{name} is {brief(a)} and {brief(b)}" for name, a, b in found)
-                raise UsageError(f"{path} and {folder.path} hold different experiments: {causes}")
+                causes = "; ".join(
+                    f"{name} differs" if is_digest(name) else f"{name} is {brief(a)} and {brief(b)}"
+                    for name, a, b in found
+                )
+                raise UsageError(
+                    f"{path} and {folder.path} hold different experiments: {causes}. Report them "
+                    "apart."
+                )
         earlier.append((folder.path, record["identity"], set(methods)))
         records.append(record)
         for name, group in methods.items():

@@ -131,7 +131,10 @@ def _require_equal_hosts(plan: Plan) -> None:
 
     def compare() -> None:
         if differing := [name for name in values if values[name] != leaders.get(name)]:
-            raise UsageError(f"{differing[-1]} differs from that of process 0")
+            raise UsageError(
+                f"{differing[-1]} differs from that of process 0. Run the same command, release "
+                "and data on every host."
+            )
 
     hosts.on_all(compare)
 

@@ -173,7 +173,10 @@ def _serve(
         objects, read_data = Objects.of(load_config()), PROTOCOLS[given.protocol].read_data
         plan = make_plan(given, objects, read_data, identity)
         if plan.identity != identity:
-            raise UsageError("the data or the config's code has changed since the launch began")
+            raise UsageError(
+                "the data or the config's code has changed since the launch began. Undo that, "
+                "and repeat the command."
+            )
         experiment = Experiment(plan, workdir, Devices.all())
         library.addHandler(_RelayedLog(send))  # The launch has said all that came before.
         library.setLevel(logging.INFO)

@@ -95,11 +95,14 @@ class _SettingsSignature:
 
 
 class Method(Generic[Memory]):
-    """A way to go on learning. As it stands it is plain fine-tuning: override what differs.
+    """Plain fine-tuning, and the base of every method: a subclass overrides what differs.
 
     All that a method learns must be in its memory, since nothing that it sets on `self` is saved.
     Declare its settings in a nested `class Settings(spma_jax.MethodSettings)`. They are then its
     keyword arguments, and `self.settings` has their values.
+
+    Stores:
+      Nothing.
 
     Example:
       model = spma_jax.fit(Method(), x, y).update(x_new, y_new)

@@ -14,13 +14,24 @@ from spma_jax.settings.fields import Count, Positive
 class Adc(MovedMeans):
     """Moves each old mean as new images drift that were perturbed until they pass for its class.
 
+    Paper:
+      Goswami et al., 2024; dipamgoswami/ADC.
+
+    Stores:
+      Class means: Cd.
+
+    Departures:
+      - All means move together, so that the class order does not matter. The source tests later
+        classes against means that have already moved.
+      - Images are clipped to the range of the chosen ones, and not to the task's.
+
     Example:
       model = spma_jax.fit(Adc(), x, y).update(x_new, y_new)
     """
 
     class Settings(Lwf.Settings):
         attack_images: Count = 100  # New images that are moved towards each old class.
-        attack_steps: Count = 3  # Gradient steps that move them.
+        attack_steps: Count = 3  # The gradient steps that move those images.
         attack_size: Positive = 25.0  # A step's length, over all those images together.
 
     settings: Settings

@@ -10,6 +10,17 @@ from spma_jax.settings.fields import Weight
 class DerPlusPlus(Rehearsal):
     """Replays stored examples, and holds them to the logits that they had when they were stored.
 
+    Paper:
+      Buzzega et al., 2020; aimagelab/mammoth.
+
+    Stores:
+      Exemplars, with their logits.
+
+    Departures:
+      - It stores exemplars at the end of a task, equally for each class, so that all methods share
+        one buffer and one first task. The source fills a reservoir during training.
+      - The learning rate falls tenfold at a milestone, and not fivefold.
+
     Example:
       model = spma_jax.fit(DerPlusPlus(replay_size=200), x, y).update(x_new, y_new)
     """
@@ -21,7 +32,8 @@ class DerPlusPlus(Rehearsal):
         batch_share = 0.125
         milestones = (0.7, 0.9)
         replay_batch_size = 64
-        logit_matching: Weight = 0.3  # The weight of the stored logits' error, on half of those.
+        # The weight of the stored logits' error, on half of a step's exemplars.
+        logit_matching: Weight = 0.3
         replayed: Weight = 0.5  # The weight of the other half's cross-entropy.
 
     settings: Settings

@@ -25,13 +25,26 @@ class ClassSums(NamedTuple):
 class Dpcr(Lwf):
     """Projects each old class's sums into the new features, and solves a ridge classifier anew.
 
+    Paper:
+      He et al., 2025; RHe502/ICML25-DPCR.
+
+    Stores:
+      Each class's moments: C(d² + 2d + 1).
+
+    Departures:
+      - It keeps every direction unless `rank_tolerance` is set, so that rounding does not decide.
+        The source keeps those with a singular value above 0.
+      - Each class has its own count.
+      - The cosine head and the values of `ridge` are second-hand.
+
     Example:
       model = spma_jax.fit(Dpcr(), x, y).update(x_new, y_new)
     """
 
     class Settings(Ldc.Settings):
-        ridge: Positive = 200.0  # Of the classifier.
-        rank_tolerance: Fraction = 0.0  # A class drops directions below this share of its widest.
+        ridge: Positive = 200.0  # The classifier's penalty.
+        # A class drops directions below this fraction of its widest.
+        rank_tolerance: Fraction = 0.0
 
     settings: Settings
 

@@ -26,6 +26,17 @@ class Prototypes(NamedTuple):
 class Efc(OwnOptimizer[Prototypes]):
     """Penalises the drift that would change old predictions, and replays Gaussians of old classes.
 
+    Paper:
+      Magistri et al., 2024; simomagi/elastic_feature_consolidation.
+
+    Stores:
+      Class Gaussians, and one matrix: C(d² + d) + d².
+
+    Departures:
+      - It weighs 64 Gaussian samples and this batch by their numbers of classes. That gives the
+        source's balance on average, with one pass.
+      - The head has a bias.
+
     Example:
       model = spma_jax.fit(Efc(), x, y).update(x_new, y_new)
     """

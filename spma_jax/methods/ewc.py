@@ -21,6 +21,18 @@ class Importance(NamedTuple):
 class Ewc(OwnOptimizer[Importance]):
     """Holds each weight near its old value, by one running Fisher information.
 
+    Paper:
+      Kirkpatrick et al., 2017; G-U-N/PyCIL.
+
+    Stores:
+      One number for each of the backbone's weights.
+
+    Departures:
+      - The Fisher information is that of single images, with labels drawn from the network, as in
+        the paper. PyCIL squares the mean gradient of 128 true labels, so the weight and the cap are
+        rescaled by 128.
+      - It leaves the head out, since old classes' outputs do not train.
+
     Example:
       model = spma_jax.fit(Ewc(), x, y).update(x_new, y_new)
     """
@@ -29,7 +41,8 @@ class Ewc(OwnOptimizer[Importance]):
         learning_rate = 0.1
         epoch_share = 0.9
         milestones = (0.39, 0.67, 0.84)
-        penalty: Weight = 1000 / 128  # Its weight. PyCIL's is for a 128th of the information.
+        # The penalty's weight. PyCIL's is for a 128th of the information.
+        penalty: Weight = 1000 / 128
         fisher_cap: Positive = 1e-4 * 128  # The most that one weight's information can be.
 
     settings: Settings

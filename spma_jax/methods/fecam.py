@@ -38,17 +38,33 @@ def _is_usual_form(settings: "Fecam.Settings") -> bool:
 class Fecam(FromSums[Any], FrozenAfterFirstTask[Any]):
     """Freezes the backbone, and picks the nearest class under each one's own covariance.
 
+    Paper:
+      Goswami et al., 2023; dipamgoswami/FeCAM.
+
+    Stores:
+      Class Gaussians: C(d² + d), or about twice that under `vit_form`.
+
+    Departures:
+      - It shrinks once by 3, over all covariances, which is always positive definite. The source
+        shrinks twice by 1, over the non-zero ones.
+      - It scores the first task as it does the others, and not by the trained head.
+      - Under `vit_form`, each class borrows d examples' worth of the pooled covariance, unless
+        `balanced=False`.
+
     Example:
       model = spma_jax.fit(Fecam(vit_form=True), x, y).update(x_new, y_new)
     """
 
     class Settings(MethodSettings):
-        head: HeadKind = setting("cosine", when=_is_usual_form)  # Trains the first task.
-        power: _Power = setting(0.5, when=_is_usual_form)  # Of Tukey's transform.
-        # Of each covariance. It equals the paper's 1, applied twice.
+        # The head that trains the first task.
+        head: HeadKind = setting("cosine", when=_is_usual_form)
+        power: _Power = setting(0.5, when=_is_usual_form)  # The power of Tukey's transform.
+        # The shrinkage of each covariance. It equals the paper's 1, applied twice.
         shrinkage: Positive = setting(3.0, when=_is_usual_form)
-        vit_form: bool = False  # Trains nothing, uses unit features, and reads none of those three.
-        # In that form, a small class borrows the others' covariance.
+        # The form for a pretrained ViT, which trains nothing and uses unit features. It reads no
+        # `head`, `power` or `shrinkage`.
+        vit_form: bool = False
+        # Under `vit_form`, a small class borrows the others' covariance.
         balanced: bool = setting(True, when=lambda settings: settings.vit_form)
 
     settings: Settings

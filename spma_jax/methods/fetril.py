@@ -24,6 +24,15 @@ class Machines(NamedTuple):
 class Fetril(FrozenAfterFirstTask[Machines]):
     """Freezes the backbone, and trains linear SVMs on new classes that pose as the old ones.
 
+    Paper:
+      Petit et al., 2023; GregoirePetit/FeTrIL.
+
+    Stores:
+      Class means and SVMs: C(2d + 1).
+
+    Departures:
+      - The first task trains as for all methods. The source trains it at 224 px, in two stages.
+
     Example:
       model = spma_jax.fit(Fetril(), x, y).update(x_new, y_new)
     """

@@ -1,9 +1,10 @@
 """GATF, the Geometry-Anchored Transport Framework, and AdaGauss, which it builds on.
 
-Each class is stored as a Gaussian. While a later task changes the network, an *adapter* learns
-where the old features have gone: an affine *anchor*, solved in closed form, plus an MLP, the
-*residual*. A second MLP, the *distiller*, recovers the old features from the new, and so holds
-the network back. After the task, the old Gaussians are moved through the adapter.
+Each class is stored as a Gaussian. While a later task changes the network, a *transport map* (the
+papers' and the code's "adapter") learns where the old features have gone. It is an affine *anchor*,
+solved in closed form, plus an MLP, the *residual*. A second MLP, the *distiller*, recovers the old
+features from the new, and so holds the network back. After the task, the old Gaussians are moved
+through the transport map.
 """
 
 import functools
@@ -56,16 +57,21 @@ def _is_finetuned(settings: "Gatf.Settings") -> bool:
 class Gatf(Distilled):
     """Learns new classes with no stored images, by moving a Gaussian of each old class along.
 
-    The paper is GATF, arXiv 2606.25347.
+    Paper:
+      Xu and Krawczyk, 2026.
+
+    Stores:
+      Class Gaussians: C(d² + d + 1).
 
     Example:
       model = spma_jax.fit(Gatf(anchoring=5.0), x, y).update(x_new, y_new)
     """
 
     class Settings(Distilled.Settings):
-        solver: Literal["sylvester", "ridge", "none"] = "sylvester"  # Of the anchor.
-        zero_init: Literal["none", "last", "both"] = "last"  # The residual's zeroed layers.
-        calibration: Weight = 5.0  # The weight of the adapter's error.
+        solver: Literal["sylvester", "ridge", "none"] = "sylvester"  # How the anchor is solved.
+        # The residual's layers that start at zero.
+        zero_init: Literal["none", "last", "both"] = "last"
+        calibration: Weight = 5.0  # The weight of the transport map's error.
         cycle: Weight = 0.0  # The weight of the two round trips through both maps.
         pairwise: Weight = 0.0  # The weight of the two terms on cosine similarities.
         finetune_adapter: bool = False  # Trains the residual alone, after each task.
@@ -96,7 +102,10 @@ class Gatf(Distilled):
         def __post_init__(self) -> None:
             # Old classes must not be moved through a constant or a random map.
             if self.solver == "none" and self.zero_init == "both":
-                raise UsageError("solver=none and zero_init=both make the adapter constant")
+                raise UsageError(
+                    "solver=none and zero_init=both make the transport map constant. Change one "
+                    "of them."
+                )
             is_trained = self.trains_residual or self.finetune_adapter
             if "none" in (self.solver, self.zero_init) and not is_trained:
                 raise UsageError(
@@ -229,7 +238,13 @@ class Gatf(Distilled):
 
 
 class GatfReleased(Gatf):
-    """`Gatf` as its authors' code has it, which differs from their paper in these settings.
+    """`Gatf` as its authors' code has it, which differs from their paper.
+
+    Paper:
+      Xu and Krawczyk, 2026.
+
+    Stores:
+      Class Gaussians: C(d² + d + 1).
 
     Example:
       model = spma_jax.fit(GatfReleased(), x, y).update(x_new, y_new)
@@ -245,7 +260,11 @@ class GatfReleased(Gatf):
 class AdaGauss(Gatf):
     """`Gatf` with no anchor: an MLP that is fitted after each task moves the old classes.
 
-    The paper is AdaGauss (Rypeść et al., 2024).
+    Paper:
+      Rypeść et al., 2024.
+
+    Stores:
+      Class Gaussians: C(d² + d + 1).
 
     Example:
       model = spma_jax.fit(AdaGauss(), x, y).update(x_new, y_new)

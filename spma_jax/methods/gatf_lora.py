@@ -13,6 +13,12 @@ from spma_jax.settings.run import Settings as Config
 class GatfLora(LdaHead):
     """Trains LoRA on every task, and carries `Lda`'s statistics along by a fitted affine map.
 
+    Paper:
+      Ours.
+
+    Stores:
+      Class means and one covariance: d² + 2C(d + 1).
+
     Example:
       model = spma_jax.fit(GatfLora(), photos, y, backbone="facebook/dinov2-small")
     """
@@ -20,7 +26,7 @@ class GatfLora(LdaHead):
     class Settings(LdaHead.Settings):
         anchoring: Weight = 1.0  # The weight of the features' drift, over their mean square.
         map_ridge: Weight = 1.0  # Pulls the map to the identity; relative to the mean square.
-        head: HeadKind = "cosine"  # Trains each task, and is not used to classify.
+        head: HeadKind = "cosine"  # The head that trains each task. It does not classify.
 
     settings: Settings
     adds_to_known_classes = True

@@ -22,6 +22,12 @@ class GatfPlus(Distilled):
 
     It stores class means and one shared covariance, in the backbone's own features.
 
+    Paper:
+      Ours.
+
+    Stores:
+      Class means and one covariance: d² + C(d + 1).
+
     Example:
       model = spma_jax.fit(GatfPlus(), x, y).update(x_new, y_new)
     """

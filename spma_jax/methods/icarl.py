@@ -21,6 +21,15 @@ from spma_jax.settings.fields import Positive
 class Icarl(Replay):
     """Replays and distils, and classifies by the nearest mean of the stored examples.
 
+    Paper:
+      Rebuffi et al., 2017; G-U-N/PyCIL.
+
+    Stores:
+      Exemplars, and class means: Cd.
+
+    Departures:
+      - As for `replay`.
+
     Example:
       model = spma_jax.fit(Icarl(replay_size=200), x, y).update(x_new, y_new)
     """

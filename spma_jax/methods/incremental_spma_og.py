@@ -27,7 +27,13 @@ class Charts(NamedTuple):
 
 
 class IncrementalSpmaOg(Rehearsal[Charts]):
-    """`SpmaOg` for new classes: the stored examples are its anchors, the last network its teacher.
+    """`SpmaOg` for new classes: the last task's network is the teacher, and charts are refitted.
+
+    Paper:
+      Ours: the SPMA paper makes no claim for new classes.
+
+    Stores:
+      Exemplars, and charts.
 
     Example:
       model = spma_jax.fit(IncrementalSpmaOg(replay_size=200), x, y).update(x_new, y_new)
@@ -35,9 +41,10 @@ class IncrementalSpmaOg(Rehearsal[Charts]):
 
     class Settings(Rehearsal.Settings, RetentionSettings):
         learning_rate = 0.03  # Two cross-entropies at full weight make replay's rate unstable.
-        num_charts: Count = setting(8, Role.FIXED)  # Fitted to the stored examples after each task.
-        chart_rank: Count = setting(8, Role.FIXED)  # The principal directions of each.
-        chart_eps: NonNegative = 0.0  # Its least noise; 0 chooses it by the features' scale.
+        # The charts that are fitted to the exemplars after each task.
+        num_charts: Count = setting(8, Role.FIXED)
+        chart_rank: Count = setting(8, Role.FIXED)  # The principal directions of each chart.
+        chart_eps: NonNegative = 0.0  # A chart's least noise; 0 chooses it by the features' scale.
 
     settings: Settings
     counters_drift = True

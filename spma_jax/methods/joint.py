@@ -7,6 +7,9 @@ from spma_jax.settings.fields import Rate
 class Joint(Method):
     """Goes on training on the examples of all tasks so far, as a first task does.
 
+    Stores:
+      Nothing, but it reads all earlier examples again.
+
     Example:
       model = spma_jax.fit(Joint(), x, y).update(x_all, y_all)
     """

@@ -30,7 +30,7 @@ class LdaHead(FromSums[Discriminant]):
     """Classifies by linear discriminant analysis, however the backbone is trained."""
 
     class Settings(MethodSettings):
-        shrinkage: Fraction = 0.0  # The identity's share of the covariance; 0 estimates the best.
+        shrinkage: Fraction = 0.0  # The identity's weight in the covariance; 0 estimates the best.
         balanced: bool = True  # Keeps a small class from taking the others' examples.
 
     settings: Settings
@@ -66,6 +66,19 @@ class LdaHead(FromSums[Discriminant]):
 
 class Lda(LdaHead, ClosedForm[Discriminant]):
     """Keeps each class's mean and one covariance for all, and so forgets nothing.
+
+    Paper:
+      After Hayes and Kanan, 2020.
+
+    Stores:
+      Class means and one covariance: d² + 2C(d + 1).
+
+    Departures:
+      - The covariance is exact, and shrunk by the OAS estimate, so that the order does not matter
+        and five examples a class are enough. The source shrinks a running estimate by 1e-4.
+      - It subtracts half the distance that a mean's own noise adds, unless `balanced=False`. With
+        none, a small class loses to the large ones. With all, the luckiest small class takes their
+        examples.
 
     Example:
       model = spma_jax.fit(Lda(), x, y).update(x_new, y_new)

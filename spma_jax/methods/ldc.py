@@ -13,6 +13,16 @@ from spma_jax.settings.fields import NonNegative
 class Ldc(MovedMeans):
     """Moves every old mean by one linear map, which is fitted to the new examples' drift.
 
+    Paper:
+      Gomez-Villa et al., 2024; alviur/ldc.
+
+    Stores:
+      Class means: Cd.
+
+    Departures:
+      - The map is solved, since a short task has too few steps for the source's 20 epochs of Adam.
+        It leaves unspanned directions alone, and `map_ridge` keeps it from fitting noise.
+
     Example:
       model = spma_jax.fit(Ldc(), x, y).update(x_new, y_new)
     """

@@ -29,7 +29,16 @@ _TRAINING_HOOKS += ["start_epoch", "make_optimizer", "loss", "change_gradients"]
 
 
 class Lwf(OwnOptimizer):
-    """Keeps the old classes' predictions on the new examples: LwF (Li and Hoiem, 2016).
+    """Keeps the old classes' predictions on the new examples, by distillation.
+
+    Paper:
+      Li and Hoiem, 2016; dipamgoswami/ADC.
+
+    Stores:
+      Nothing.
+
+    Departures:
+      - The cosine head is FeCAM's, by the same author as the source: it learns a scale, from 1.
 
     Example:
       model = spma_jax.fit(Lwf(), x, y).update(x_new, y_new)
@@ -38,7 +47,7 @@ class Lwf(OwnOptimizer):
     class Settings(OwnOptimizer.Settings):
         head: HeadKind = "cosine"  # How features become logits.
         distillation: Weight = 10.0  # The weight of the distillation.
-        temperature: Positive = 2.0  # Softens its logits.
+        temperature: Positive = 2.0  # Softens the logits of the distillation.
 
     settings: Settings
 

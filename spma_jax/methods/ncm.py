@@ -20,6 +20,12 @@ class Totals(NamedTuple):
 class Ncm(ClosedForm[Totals]):
     """Picks the class whose mean feature has the smallest angle with the example's.
 
+    Paper:
+      Zhou et al., 2024 (SimpleCIL).
+
+    Stores:
+      Class means: Cd.
+
     Example:
       model = spma_jax.fit(Ncm(), x, y).update(x_new, y_new)
     """

@@ -26,6 +26,17 @@ class Prototypes(NamedTuple):
 class Pass(OwnOptimizer[Prototypes]):
     """Replays noisy class means to the head, and holds the features near their old values.
 
+    Paper:
+      Zhu et al., 2021; Impression2805/CVPR21_PASS.
+
+    Stores:
+      Class means, and one radius: Cd + 1.
+
+    Departures:
+      - The distillation needs no second pass, so BatchNorm moves once a step.
+      - The temperature of 0.1 suits only Adam and a long schedule. The configs for 224 px photos
+        and `:small` set it to 1, which is the published value for ImageNet.
+
     Example:
       model = spma_jax.fit(Pass(), x, y).update(x_new, y_new)
     """
@@ -34,7 +45,8 @@ class Pass(OwnOptimizer[Prototypes]):
         optimizer = "adam"
         learning_rate = 1e-3
         batch_share = 1.0
-        first_adam_rate: NonNegative = 1e-3  # Trains the first task by Adam; 0 by the config's SGD.
+        # Adam's learning rate in the first task; 0 takes the config's SGD.
+        first_adam_rate: NonNegative = 1e-3
         temperature: Positive = 0.1  # Divides the logits.
         distillation: Weight = 10.0  # The weight of the features' drift.
         prototypes: Weight = 10.0  # The weight of the replayed means.

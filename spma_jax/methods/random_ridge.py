@@ -32,12 +32,19 @@ class RandomRidge(ClosedForm[Widened]):
 
     It needs no tuning, and any two of its models on one backbone can be merged.
 
+    Paper:
+      Ours.
+
+    Stores:
+      Sums of a layer of width W: about W² + W(d + 2C).
+
     Example:
       model = spma_jax.fit(RandomRidge(), texts, y).update(more_texts, y_new)
     """
 
     class Settings(ClosedForm.Settings):
-        # Of a row with its random features. The model stores its square, in float32.
+        # The width of a feature row with its random features. The model stores its square, in
+        # float32.
         width: Count = setting(3072, Role.FIXED)
         layer_seed: Seed = setting(0, Role.FIXED)  # Draws the random layer.
         penalty: NonNegative = 0.0  # Added to the Gram matrix's diagonal; 0 takes it from the sums.

@@ -23,7 +23,17 @@ class Mixture(NamedTuple):
 
 
 class Replay(Rehearsal[Mixture]):
-    """Learns from new and stored examples as from one shuffled set (Rebuffi et al., 2017).
+    """Learns from new and stored examples as from one shuffled set.
+
+    Paper:
+      Rebuffi et al., 2017; G-U-N/PyCIL.
+
+    Stores:
+      Exemplars.
+
+    Departures:
+      - Each step draws new examples and exemplars apart, and weighs each part by its number. That
+        is the loss of one shuffled set on average, with fixed shapes.
 
     Example:
       model = spma_jax.fit(Replay(replay_size=200), x, y).update(x_new, y_new)

@@ -40,7 +40,22 @@ class Regression(NamedTuple):
 
 
 class Ridge(ClosedForm[Regression]):
-    """Solves a ridge regression onto one-hot labels, as RanPAC does (McDonnell et al., 2023).
+    """Solves a ridge regression onto one-hot labels.
+
+    Paper:
+      McDonnell et al., 2023.
+
+    Stores:
+      Sums: d² + C(2d + 1).
+
+    Departures:
+      - Every class has the same weight, since a small one would never be chosen. The sums give the
+        penalty, so that the order does not matter. `balanced=False` and `penalty_from=holdout` are
+        as published, and the `*_pretrained` configs set them.
+      - It solves in float64, or in float32 from 3,000 columns on and on an accelerator, with a
+        penalty above the rounding of the sums.
+      - Under `holdout`, a task of one class or of under 500 examples cannot lower the penalty, so
+        that a small update cannot ruin the old classes.
 
     Example:
       model = spma_jax.fit(Ridge(), x, y).update(x_new, y_new)
@@ -49,7 +64,7 @@ class Ridge(ClosedForm[Regression]):
     class Settings(ClosedForm.Settings):
         penalty: NonNegative = 0.0  # Added to the Gram matrix's diagonal; 0 chooses.
         balanced: bool = True  # Gives every class the same weight, whatever its size.
-        # holdout tries penalties in each task, as published, and so cannot merge or forget.
+        # `holdout` tries penalties in each task, as published, and so cannot merge or forget.
         penalty_from: Literal["sums", "holdout"] = "sums"
 
     settings: Settings
@@ -124,14 +139,23 @@ class Ridge(ClosedForm[Regression]):
 
 
 class Ranpac(Ridge):
-    """`Ridge` on a wide random layer: RanPAC (McDonnell et al., 2023).
+    """`Ridge` on a wide random layer.
+
+    Paper:
+      McDonnell et al., 2023.
+
+    Stores:
+      Sums of a layer of width W: W² + W(d + 2C), which is over 400 MB.
+
+    Departures:
+      - As for `ridge`.
 
     Example:
       model = spma_jax.fit(Ranpac(width=1000), x, y).update(x_new, y_new)
     """
 
     class Settings(Ridge.Settings):
-        # Of the random layer. The model stores its square, in float32.
+        # The width of the random layer. The model stores its square, in float32.
         width: Count = setting(10_000, Role.FIXED)
 
     settings: Settings

@@ -15,6 +15,17 @@ from spma_jax.settings.fields import Positive
 class Sdc(MovedMeans):
     """Moves each old mean as the new examples near it have drifted.
 
+    Paper:
+      Yu et al., 2020; yulu0724/SDC-IL.
+
+    Stores:
+      Class means: Cd.
+
+    Departures:
+      - It trains by LwF, as ADC's rerun does, and not by a triplet loss.
+      - The kernel sees unit vectors. On raw features, the published width gives every image the
+        same weight.
+
     Example:
       model = spma_jax.fit(Sdc(), x, y).update(x_new, y_new)
     """

@@ -6,6 +6,12 @@ from spma_jax.methods.spma import SpmaOg
 class PlainFt(SpmaOg):
     """Fine-tunes on the shifted data alone: the SPMA paper's lower bound.
 
+    Paper:
+      Kobs, 2026.
+
+    Stores:
+      Nothing.
+
     Example:
       model = spma_jax.fit(PlainFt(), x, y).update(x_shifted, y_shifted)
     """
@@ -17,7 +23,17 @@ class PlainFt(SpmaOg):
 
 
 class L2Sp(PlainFt):
-    """Pulls the weights towards the teacher's: L2-SP (Li et al., 2018).
+    """Pulls the weights towards the teacher's: L2-SP.
+
+    Paper:
+      Li, Grandvalet and Davoine, 2018.
+
+    Stores:
+      Nothing.
+
+    Departures:
+      - It starts from the teacher with its head, since the classes stay the same. With LoRA or
+        adapters, it acts on those parameters.
 
     Example:
       model = spma_jax.fit(L2Sp(), x, y).update(x_shifted, y_shifted)
@@ -28,7 +44,16 @@ class L2Sp(PlainFt):
 
 
 class WiseFt(PlainFt):
-    """Averages the fine-tuned weights with the teacher's: WiSE-FT (Wortsman et al., 2022).
+    """Averages the fine-tuned weights with the teacher's: WiSE-FT.
+
+    Paper:
+      Wortsman et al., 2022.
+
+    Stores:
+      Nothing.
+
+    Departures:
+      - As for `l2_sp`.
 
     Example:
       model = spma_jax.fit(WiseFt(), x, y).update(x_shifted, y_shifted)
@@ -39,7 +64,16 @@ class WiseFt(PlainFt):
 
 
 class LpFt(PlainFt):
-    """Trains the head first, and then everything: LP-FT (Kumar et al., 2022).
+    """Trains the head first, and then everything: LP-FT.
+
+    Paper:
+      Kumar et al., 2022.
+
+    Stores:
+      Nothing.
+
+    Departures:
+      - As for `l2_sp`.
 
     Example:
       model = spma_jax.fit(LpFt(), x, y).update(x_shifted, y_shifted)
@@ -50,7 +84,13 @@ class LpFt(PlainFt):
 
 
 class Er(PlainFt):
-    """Replays stored examples beside the new ones: experience replay (Chaudhry et al., 2019).
+    """Replays stored examples beside the new ones: experience replay.
+
+    Paper:
+      Chaudhry et al., 2019.
+
+    Stores:
+      Exemplars.
 
     Example:
       model = spma_jax.fit(Er(), x, y).update(x_shifted, y_shifted)
@@ -62,7 +102,13 @@ class Er(PlainFt):
 
 
 class AnchorCe(Er):
-    """`Er` with half as many anchors, as in the SPMA paper.
+    """`Er` with half as many exemplars, as in the SPMA paper.
+
+    Paper:
+      Kobs, 2026.
+
+    Stores:
+      Exemplars.
 
     Example:
       model = spma_jax.fit(AnchorCe(), x, y).update(x_shifted, y_shifted)
@@ -73,7 +119,13 @@ class AnchorCe(Er):
 
 
 class ErKd(SpmaOg):
-    """Replay with distillation (Hinton et al., 2015): `SpmaOg` without its geometry.
+    """Replay with distillation: `SpmaOg` without its geometry.
+
+    Paper:
+      After Hinton et al., 2015.
+
+    Stores:
+      Exemplars.
 
     Example:
       model = spma_jax.fit(ErKd(), x, y).update(x_shifted, y_shifted)
@@ -84,7 +136,17 @@ class ErKd(SpmaOg):
 
 
 class ShiftDerPlusPlus(Er):
-    """Replay that also keeps the teacher's logits: DER++ (Buzzega et al., 2020).
+    """Replay that also keeps the teacher's logits: DER++.
+
+    Paper:
+      Buzzega et al., 2020; aimagelab/mammoth.
+
+    Stores:
+      Exemplars.
+
+    Departures:
+      - It replays the exemplars that all shift methods share, with the teacher's logits. The source
+        keeps a reservoir of augmented images, with logits from along the training.
 
     Example:
       model = spma_jax.fit(ShiftDerPlusPlus(), x, y).update(x_shifted, y_shifted)

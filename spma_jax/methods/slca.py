@@ -40,15 +40,29 @@ class Aligned(NamedTuple):
 class Slca(Method[Aligned]):
     """Fine-tunes a pretrained backbone slowly, and aligns the head on a Gaussian of each class.
 
+    Paper:
+      Zhang et al., 2023.
+
+    Stores:
+      Class Gaussians: about Cd².
+
+    Departures:
+      - It takes the config's augmentation and clipping, our usual head, and the backbone's epsilon,
+        so that all methods share one protocol.
+      - The last norm is reset only if all weights train.
+
     Example:
       model = spma_jax.fit(Slca(), x, y).update(x_new, y_new)
     """
 
     class Settings(MethodSettings):
-        learning_rate: Rate = 1e-4  # The backbone's, in every task.
-        head_learning_rate: Rate = 0.01  # The head's, in training and in the alignment.
-        milestones: tuple[Fraction, ...] = (0.9,)  # Shares of `epochs` where the rates fall.
-        alignment_epochs: CountOrZero = 5  # After each task but the first.
+        learning_rate: Rate = 1e-4  # The backbone's learning rate, in every task.
+        # The head's learning rate, in training and in the alignment.
+        head_learning_rate: Rate = 0.01
+        # The fractions of `epochs` at which both fall tenfold.
+        milestones: tuple[Fraction, ...] = (0.9,)
+        # The head's epochs of alignment, after each task but the first.
+        alignment_epochs: CountOrZero = 5
 
     settings: Settings
     needs_training = True

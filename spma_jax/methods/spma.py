@@ -1,8 +1,9 @@
 """SPMA, Support-Preserving Manifold Assimilation: equations 1 and 2 of its paper.
 
 A student starts as a copy of the teacher, and learns the new data. Each step also replays a few
-stored old examples, the *anchors*, on which the student must keep the teacher's predictions and
-the geometry of its features. Plain fine-tuning, replay and DER++ are other weights of this loss.
+exemplars, which the paper and the names here call *anchors*. On those the student must keep the
+teacher's predictions and the geometry of its features. Plain fine-tuning, replay and DER++ are
+other weights of this loss.
 """
 
 from typing import NamedTuple, cast
@@ -66,24 +67,34 @@ class Teaching(NamedTuple):
 class SpmaOg(Method):
     """Fine-tunes on shifted data, and keeps the old geometry of the features on stored examples.
 
-    It is the paper's main form (SPMA, arXiv 2603.20036), and the base of every shift method.
+    It is the SPMA paper's main form, and the base of every shift method.
+
+    Paper:
+      Kobs, 2026.
+
+    Stores:
+      Exemplars.
 
     Example:
       model = spma_jax.fit(SpmaOg(), x, y).update(x_shifted, y_shifted)
     """
 
     class Settings(RetentionSettings):
-        replay: CountOrZero = 512  # How many of the anchors are replayed.
-        logit_matching: Weight = 0.0  # The weight of DER++'s squared error of their logits.
+        replay: CountOrZero = 512  # How many of the exemplars are replayed.
+        # The weight of DER++'s squared error of the exemplars' logits.
+        logit_matching: Weight = 0.0
         l2_sp: Weight = 0.0  # The weight of half the squared distance from the teacher's weights.
         continuation: Weight = 0.0  # The weight of `continuation_loss` on the new data.
         support: Weight = 0.0  # The weight of `support_loss` on the new data.
         rate_factor: Rate = 1.0  # Multiplies `learning_rate`.
-        falling_rate: bool = False  # Lets the rate rise briefly, and then fall linearly to zero.
+        # Lets the learning rate rise briefly, and then fall linearly to zero.
+        falling_rate: bool = False
         muon: bool = False  # Trains the convolution kernels by Muon.
-        anchor_jitter: Fraction = 0.0  # How far an anchor image may move, as a share of its side.
-        probe_share: Fraction = 0.0  # The share of the steps in which the head first trains alone.
-        probe_rate_factor: Rate = 10.0  # Multiplies its rate in those.
+        # How far an exemplar's image may move, as a fraction of its side.
+        anchor_jitter: Fraction = 0.0
+        # The fraction of the steps in which the head first trains alone.
+        probe_share: Fraction = 0.0
+        probe_rate_factor: Rate = 10.0  # Multiplies the head's learning rate in those steps.
         teacher_share: Fraction = 0.0  # Blends so much of the teacher's weights into the result.
 
         feature_dim: Count = shared("model.feature_dim", 128)
@@ -106,7 +117,10 @@ class SpmaOg(Method):
             if not self.replay and (
                 term := next((t for t in _REPLAY_TERMS if getattr(self, t)), "")
             ):
-                raise UsageError(f"the term {term} needs anchors, but replay is 0")
+                raise UsageError(
+                    f"the term {term} needs exemplars, but replay is 0. Raise that, or set the "
+                    "term to 0."
+                )
 
     settings: Settings
     protocol = "shift"
@@ -217,6 +231,12 @@ class SpmaOg(Method):
 class OldGeometry(SpmaOg):
     """The paper's ablation of `SpmaOg` that keeps distances alone: no smoothness and no charts.
 
+    Paper:
+      Kobs, 2026.
+
+    Stores:
+      Exemplars.
+
     Example:
       model = spma_jax.fit(OldGeometry(), x, y).update(x_shifted, y_shifted)
     """
@@ -227,6 +247,12 @@ class OldGeometry(SpmaOg):
 
 class Spma(SpmaOg):
     """The paper's full form, which also draws the new data towards the old features' charts.
+
+    Paper:
+      Kobs, 2026.
+
+    Stores:
+      Exemplars.
 
     Example:
       model = spma_jax.fit(Spma(), x, y).update(x_shifted, y_shifted)
@@ -243,7 +269,13 @@ class Spma(SpmaOg):
 
 
 class SpmaPlus(SpmaOg):
-    """Our recipe for `SpmaOg`: Muon at a higher, falling rate, steady weights and moved anchors.
+    """Our recipe for `SpmaOg`: a stronger optimizer, steady loss weights and jittered exemplars.
+
+    Paper:
+      Ours.
+
+    Stores:
+      Exemplars.
 
     Example:
       model = spma_jax.fit(SpmaPlus(), x, y).update(x_shifted, y_shifted)

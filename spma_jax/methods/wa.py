@@ -16,6 +16,15 @@ from spma_jax.settings.fields import Positive
 class Wa(Replay):
     """Replays and distils, and then gives the new classes' weights the old ones' mean length.
 
+    Paper:
+      Zhao et al., 2020; G-U-N/PyCIL.
+
+    Stores:
+      Exemplars.
+
+    Departures:
+      - As for `replay`.
+
     Example:
       model = spma_jax.fit(Wa(replay_size=200), x, y).update(x_new, y_new)
     """

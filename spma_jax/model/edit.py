@@ -43,7 +43,9 @@ def edit(
     if lacking := (removed | renamed.keys()) - {*names}:
         raise unknown("class", min(lacking), names)
     if len(renamed) < len(pairs) or removed & renamed.keys():
-        raise UsageError("a class can be renamed once, and not if it is removed")
+        raise UsageError(
+            "a class can be renamed once, and not if it is removed. Name each class only once."
+        )
     is_kept = np.array([name not in removed for name in names])
     staying = [name for name in names if name not in removed and name not in renamed]
     renamed = dict(zip(renamed, _spelled([*renamed.values()], staying, model), strict=True))
@@ -98,7 +100,10 @@ def _with_classes(model: Loaded, is_kept: np.ndarray) -> ModelFile:
     for name, shape in model.state.replace(replay=None).shapes().items():
         for axis in np.flatnonzero(np.not_equal(shape, larger[name])):
             if (shape[axis], larger[name][axis]) != (count, count + 1):
-                raise UsageError(f"no class can be removed, as {name} has no entry for each")
+                raise UsageError(
+                    f"no class can be removed, since the method's array {name} is not stored by "
+                    "class. Train again without the class."
+                )
             arrays[name] = np.compress(is_kept, arrays[name], axis)
     new_labels = np.cumsum(is_kept) - 1
     if file.stored_examples:
@@ -142,7 +147,7 @@ def _without_traces(model: Loaded, before: Loaded) -> ModelFile:
     if remains := [name for name, is_held in shared.items() if is_held]:
         logger.warning(
             f"the removed examples have still shaped {', and '.join(remains)}. To be rid of that, "
-            "train anew without them, or for a closed-form head `forget` them in place of this."
+            "train again without them, or with a closed-form head use `forget` instead."
         )
     return file
 
@@ -169,7 +174,9 @@ def _examples_of(
 def _calibrated(model: Loaded, data: Labelled) -> ModelFile:
     split = data.to_score(model).split
     split = split.take(np.flatnonzero(split.labels < len(model.file.class_names)))
-    logger.info(f"Calibrating on {len(split.labels)} images of {data}. Judge it on others.")
+    logger.info(
+        f"Calibrating on {len(split.labels)} examples of {data}. Evaluate it on other examples."
+    )
     rows, old = model.as_data(split.inputs, split.labels), model.calibration
     calibration = model.scorer.calibration(rows, np.arange(len(split.labels)))
     classes, present = len(model.file.class_names), len(np.unique(split.labels))

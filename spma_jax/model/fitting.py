@@ -113,7 +113,9 @@ def fit(
     changes = as_changes(config)
     for path in changes:
         if Role.RUNNER in field_at(base.protocol, path).roles or path.startswith("presets."):
-            raise UsageError(f"fit does not read {path}")
+            raise UsageError(
+                f"fit does not read {path}, which is for a run of a config. Leave it out."
+            )
     settings, weights, _ = with_pretrained(with_values(base, changes), None)
     if not settings.epochs:
         raise UsageError("epochs must be at least 1, got 0. Only an update can have none.")

@@ -25,7 +25,7 @@ def forget(model: Loaded, data: Labelled) -> Loaded:
     if not ledger.record:
         raise UsageError(
             f"without {model.file.private_name}, the model cannot tell which examples it has "
-            "learned, and so cannot forget any"
+            "learned, and so cannot forget any. Put that file beside the model."
         )
     domain = _read(model, data)
     given, record = domain.train, ledger.record
@@ -69,7 +69,9 @@ def correct(model: Loaded, data: Labelled) -> tuple[Loaded, np.ndarray]:
         require_same_scale(given.inputs, model.settings.data, notes["row_size"], str(data))
     _, firsts, groups = np.unique(np.asarray(given.digests), return_index=True, return_inverse=True)
     for row in np.flatnonzero(given.labels != given.labels[firsts][groups])[:1]:
-        raise UsageError(f"{_name(given, row)} is given twice, under two labels")
+        raise UsageError(
+            f"{_name(given, row)} is given twice, under two labels. Give it only the right one."
+        )
     examples = _as_features(model, data, given.take(firsts))
     updates = (notes.get("updates") or 0) + 1
     base, least = ledger.with_classes(domain.class_names, updates), np.ones(len(firsts), "f")
@@ -117,7 +119,7 @@ def _read(model: Loaded, data: Labelled) -> Domain:
     train, test = domain.train.digested(), domain.test.digested()
     learned = np.flatnonzero(record.has(test)) if record else np.arange(0)
     if others := len(test.labels) - len(learned):
-        logger.warning(f"{data}: passed over {others:,} examples of its test set")
+        logger.warning(f"{data}: skipped {others:,} examples of its test set")
     return replace(domain, train=train.joined(test.take(learned)) if len(learned) else train)
 
 

@@ -77,7 +77,10 @@ class Labelled(NamedTuple):
         split = self.with_paths(getattr(domain, name), name)
         if split.labels.min() >= len(known):
             lacking = list(domain.class_names[len(known) :][:10])
-            raise UsageError(f"{self} has only classes that the model lacks: {lacking}")
+            raise UsageError(
+                f"{self} has only classes that the model lacks: {lacking}. Check their spelling, "
+                "or teach them by `update`."
+            )
         is_learned = np.zeros(len(split.labels), bool)
         if file.learned:
             is_learned = file.learned.has(split.digested())

@@ -84,7 +84,10 @@ class Loaded:
         recipe = self.recipe(file.settings, "plain_ft" if is_plain else file.method)
         self.learner = learner = self.backbone.learner(recipe, len(file.class_names))
         if memory_size(learner) > sum(array.size for array in file.arrays.values()):
-            raise UsageError("the model is damaged: its settings need more values than it holds")
+            raise UsageError(
+                "the model is damaged: its settings need more values than it holds. Restore it "
+                "from a copy, or export it again."
+            )
         blank = learner.blank_with(file.stored_examples)
         self.state = blank.with_stored(self._stored(blank.as_stored()))
 
@@ -239,7 +242,10 @@ def _checked_backbone(file: ModelFile, given: GivenBackbone | None) -> OwnBackbo
             "module by load_model(path, backbone=...), or name it by --factory=FILE.py:FUNCTION."
         )
     if not model.factory:
-        raise UsageError("the model has a built-in backbone, and takes no factory or module")
+        raise UsageError(
+            "the model has a built-in backbone, and takes no factory or module. Leave that "
+            "argument out."
+        )
     own = OwnBackbone.of(given, model, viewed_shape(file.settings.data, file.input_shape))
     if stored := file.notes.get("probe"):
         own.require_probe(stored)

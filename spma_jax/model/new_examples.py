@@ -42,9 +42,7 @@ def to_learn(domain: Domain, model: Loaded, recipe: Recipe, source: str) -> Doma
     for row in np.flatnonzero(is_learned & ~record.has_as_labelled(train))[:1]:
         raise UsageError(_relabelled(train, row, record, domain.class_names, source))
     level = logging.WARNING if train.paths is None else logging.INFO  # Folders grow as a rule.
-    logger.log(
-        level, f"{source}: passed over {is_learned.sum():,} examples that are learned already."
-    )
+    logger.log(level, f"{source}: skipped {is_learned.sum():,} examples that are learned already.")
     # A folder that has grown also holds the examples that its first run kept back.
     is_closed = np.isin(train.labels, train.labels[is_learned]) & ~is_learned
     is_closed &= not recipe.method.adds_to_known_classes
@@ -65,9 +63,15 @@ def require_learnable(learner: Learner, known: tuple[str, ...], domain: Domain) 
         raise UsageError(f"{name} learns only by training, so it needs epochs above 0")
     if method.revisits_old_tasks:
         if missing := [label for label in known if label not in given]:
-            raise UsageError(f"{name} trains on every class, but the data lacks {missing[:10]}")
+            raise UsageError(
+                f"{name} trains on every class, but the data lacks {missing[:10]}. Give the old "
+                "classes' examples too."
+            )
     elif (again := sorted(given.intersection(known))) and not method.adds_to_known_classes:
-        raise UsageError(f"{name} learns only new classes, but the model knows {again[:10]}")
+        raise UsageError(
+            f"{name} learns only new classes, but the model knows {again[:10]}. Leave those out, "
+            "or use a method that adds to known classes, such as gatf or lda."
+        )
 
 
 def record_after(before: Learned | None, train: Split, learner: Learner) -> Learned:

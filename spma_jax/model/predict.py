@@ -134,7 +134,9 @@ def _items(model: Loaded, location: str, failures: list[str]) -> Iterator[tuple[
             images = (finder := Finder(failures)).images(path)
             finder.report(path)
             if not images:
-                raise UsageError(f"{path} holds no image")
+                raise UsageError(
+                    f"{path} holds no image. Give a folder of photos, such as JPEG or PNG files."
+                )
             yield from ((str(image), image) for image in images)
         elif path.suffix.lower() == ".npy":
             array = mapped(path)

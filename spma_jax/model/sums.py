@@ -77,7 +77,9 @@ class Ledger(NamedTuple):
         if is_kept.all():
             return self
         if not is_kept.any():
-            raise UsageError("that would leave the model with no example at all")
+            raise UsageError(
+                "that would leave the model with no example at all. Delete the model instead."
+            )
         labels = np.where(is_kept, np.cumsum(is_kept) - 1, -1)
         return self.regrouped(labels, np.compress(is_kept, self.names).tolist())
 

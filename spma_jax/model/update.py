@@ -36,6 +36,7 @@ from spma_jax.model.recipes.recipe import Recipe, identity_of
 from spma_jax.model.teaching import Lesson, caught_up, trainer_in_memory
 from spma_jax.model.update_settings import recipe_of_update, settings_to_store
 from spma_jax.settings.fields import Role, Values, fields_of
+from spma_jax.settings.identity import MODEL_KEY
 from spma_jax.settings.run import Settings
 from spma_jax.storage import checkpoints
 from spma_jax.storage.model_file import ModelFile, read_model_file
@@ -132,7 +133,7 @@ def update(
                 new = job.learn(lesson, trainer)
     if model.calibration and not new.calibration:
         logger.warning(
-            "the network has trained on, so probabilities and rejection now need `model.calibrate` "
+            "the network has changed, so probabilities and rejection now need `model.calibrate` "
             "or `spma-jax edit --calibrate`, with unlearned examples of old and new classes"
         )
     return new, tests
@@ -203,7 +204,7 @@ class _Update(NamedTuple):
             digests["the optimizer"] = digest_of_value(optimizer)
         settings = recipe.as_settings()
         identity = identity_of(settings, [replace(recipe, own=None)], digests)
-        identity["shared"]["the model"] = old.stored.get("checksum") or old.checksum()
+        identity["shared"][MODEL_KEY] = old.stored.get("checksum") or old.checksum()
         identity["shared"]["the method and seed"] = [*settings.methods, *settings.seeds]
         request = [identity, settings.calibrate]
         with launched() as launch:
@@ -286,7 +287,8 @@ def _as_start(model: Loaded, learner: Learner) -> State:
         for name, shape in new.items()
     ):
         raise UsageError(
-            f"{learner.recipe.name} with these settings cannot go on from what the model holds"
+            f"{learner.recipe.name} with these settings cannot go on from what the model holds. "
+            "Leave out the change of method or settings, or train a new model."
         )
     return state.resized_like(blank)
 

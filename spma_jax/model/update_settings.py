@@ -66,7 +66,10 @@ def recipe_of_update(
     changes = {_path_of(name, model): value for name, value in changes.items()}
     for path in changes:
         if Role.FIXED in field_at(old.protocol, path).roles and not path.startswith("presets."):
-            raise UsageError(f"an update cannot change {path}")
+            raise UsageError(
+                f"an update cannot change {path}, since the model was built with it. Leave it "
+                "out, or train a new model with that value."
+            )
     settings = with_values(changed(old, {"data": data}), schedule | changes)
     if len(settings.methods) > 1 or len(settings.seeds) > 1:
         raise UsageError("an update takes one method and one seed")
@@ -81,15 +84,25 @@ def recipe_of_update(
         *(own + field if field in variant.preset else field for field in in_name),
     ):
         if path.startswith("presets.") and not path.startswith(own):
-            raise UsageError(f"this update trains {name}, which does not read {path}")
+            raise UsageError(
+                f"this update trains {name}, which does not read {path}. Leave it out."
+            )
         if path.startswith(own) and path.removeprefix(own) not in variant.preset:
             raise unknown("config field", path, [own + field for field in variant.preset])
         if Role.RUN_ONLY in field_at(old.protocol, path).roles:
-            raise UsageError(f"an update does not read {path}")
+            raise UsageError(
+                f"an update does not read {path}, which is only for `train`. Leave it out."
+            )
     if variant.settings.model != old.model:
-        raise UsageError(f"an update cannot change the model, as {name} does")
+        raise UsageError(
+            f"an update cannot change the model, as {name} does. Choose another method, or train "
+            "a new model."
+        )
     if variant.settings.stores_features != old.stores_features:
-        raise UsageError("on a frozen backbone, an update cannot switch augmentation on or off")
+        raise UsageError(
+            "on a frozen backbone, an update cannot switch augmentation on or off. Leave those "
+            "fields out, or train a new model."
+        )
     return replace(model.recipe(variant.as_settings(), split_variant(name)[0]), asked=variant.asked)
 
 

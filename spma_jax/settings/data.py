@@ -25,44 +25,65 @@ _ROW_SCALE = Role.ROWS | Role.FIXED | Role.FILLED_IN
 
 
 class DataSettings(Section):
-    # A folder, archive, .csv or .npz; tfds:NAME, digits or ribbon.
+    # A folder, an archive, a table, an .npz file, `tfds:NAME`, `digits` or `ribbon`.
     source: str = setting("tfds:cifar10", Role.PATH | Role.FIXED | Role.RUNNER)
-    train_per_class: CountOrZero = 0  # Keeps so many of each class; 0 keeps all.
-    test_per_class: CountOrZero = 0  # The same for the test set.
-    crop_padding: CountOrZero = setting(0, Role.IMAGES)  # Pads by so many pixels for a random crop.
+    train_per_class: CountOrZero = 0  # Keeps so many training examples of each class; 0 keeps all.
+    test_per_class: CountOrZero = 0  # Keeps so many test examples of each class; 0 keeps all.
+    # Pads a training image by so many pixels, and crops it at random.
+    crop_padding: CountOrZero = setting(0, Role.IMAGES)
     flip: bool = setting(False, Role.IMAGES)  # Mirrors training images at random.
-    # Subtracted from pixels in 0..1: one value, or three.
+    # Subtracted from pixels in 0..1: one value, or three. Grey images keep one channel unless it
+    # has three.
     mean: tuple[float, ...] = setting((0.0,), _OF_WEIGHTS)
-    std: tuple[Positive, ...] = setting((1.0,), _OF_WEIGHTS)  # Divides them after that.
-    stream_above_gb: NonNegative = setting(2.0, Role.LAUNCH)  # Larger data stays off the device.
-    image_size: Annotated[int, _SIDE] = setting(0, _OF_WEIGHTS)  # The input's side; 0 chooses.
-    min_crop_area: Fraction = setting(0.0, VIEW)  # The least share in a random window; 0 for none.
+    # Divides the pixels after `mean` is subtracted.
+    std: tuple[Positive, ...] = setting((1.0,), _OF_WEIGHTS)
+    # Larger data stays off the device, and is read a batch at a time.
+    stream_above_gb: NonNegative = setting(2.0, Role.LAUNCH)
+    # The input's side. At 0, pretrained weights give their own, and arrays keep their size. So do
+    # photos of one size, with no side over 256. Others get 32 px, or 224 under the `imagenet` stem.
+    image_size: Annotated[int, _SIDE] = setting(0, _OF_WEIGHTS)
+    # Trains on random crops of at least this fraction of the image; 0 for none. It needs an
+    # `image_size`. Under `fit=crop`, testing then takes the central 7/8.
+    min_crop_area: Fraction = setting(0.0, VIEW)
     trivial_augment: bool = setting(False, Role.IMAGES)  # Applies TrivialAugmentWide, last of all.
-    # Held out of a source with no test set; None chooses.
+    # The fraction held out of a source with no test set; None chooses. At 0, a run is scored on the
+    # examples that it learns.
     test_share: Fraction | None = setting(None, Role.ONCE)
-    split_seed: Seed = setting(0, Role.ONCE)  # Draws that hold-out, and what the caps keep.
+    # Draws the hold-out, and the examples that `train_per_class` and `test_per_class` keep.
+    split_seed: Seed = setting(0, Role.ONCE)
     group_equal: bool = True  # Keeps equal examples on one side of every split.
-    sample: Literal["random", "first"] = "random"  # Which examples the caps keep.
-    # distinct accepts A beside a; verbatim also leaves spaces alone.
+    # Which examples `train_per_class` and `test_per_class` keep.
+    sample: Literal["random", "first"] = "random"
+    # `checked` refuses labels that look like a typing error, such as `A` beside `a`. `distinct`
+    # accepts them, and `verbatim` also leaves spaces alone.
     labels: Literal["checked", "distinct", "verbatim"] = "checked"
-    fit: Literal["pad", "crop"] = setting("pad", VIEW)  # How an oblong photo becomes a square.
-    # verbatim leaves HDR dim, skips .hif, and accepts dark images.
+    # How an oblong photo becomes a square: padded, or cut to its centre.
+    fit: Literal["pad", "crop"] = setting("pad", VIEW)
+    # `verbatim` leaves HDR photos dim, skips .hif files, and accepts dark images.
     pixels: Literal["checked", "verbatim"] = setting("checked", Role.IMAGES)
-    # Decodes a large JPEG at down to an eighth of its size, which is several times faster.
+    # Decodes a large JPEG at down to an eighth of its size, but at least twice the size that is
+    # kept. That is several times faster.
     reduce_jpegs: bool = setting(True, VIEW)
-    validation: bool = False  # Scores on held-out training images, and reads no test image.
-    interpolation: Literal["bilinear", "bicubic"] = setting("bilinear", VIEW)  # Of stored images.
-    # Black and white, in deep image files.
+    validation: bool = False  # Scores on held-out training examples, and reads no test example.
+    # How images are resized.
+    interpolation: Literal["bilinear", "bicubic"] = setting("bilinear", VIEW)
+    # The values of black and white in images of over 8 bits, as in 0,4095. By default, integers end
+    # at 65535, and floats at 1 or 255. Colour files with 16 bits give only their upper 8, and take
+    # no range.
     pixel_range: Annotated[tuple[float, ...], _RANGE] = setting((), VIEW | Role.FILLED_IN)
     central_crop: bool = setting(False, VIEW)  # Shows the network the central 7/8, whatever `fit`.
     # If the source has all these classes, keeps only them.
     paper_classes: tuple[str, ...] = setting((), Role.RUN_ONLY)
-    # Feature rows; auto gives heads coarse, if they need it.
+    # Standardises each column of feature rows, without magnifying one that is mostly zeros. `auto`
+    # does so for networks. For closed-form heads it does only if an offset or a few wide columns
+    # would drown the rest, and then by rounded values (`coarse`), which give no class's mean away.
     standardize: _Standardize = setting("auto", _ROW_SCALE)
     # Refuses feature rows that are far out of scale with the others.
     check_scale: bool = setting(True, Role.ROWS | Role.LAUNCH | Role.ONCE)
-    row_mean: tuple[float, ...] = setting((), _ROW_SCALE)  # Subtracted; by default, the mean.
-    row_std: tuple[Positive, ...] = setting((), _ROW_SCALE)  # Divides each feature after that.
+    # Subtracted from feature rows; by default, the training set's mean.
+    row_mean: tuple[float, ...] = setting((), _ROW_SCALE)
+    # Divides feature rows after that; by default, the training set's deviation.
+    row_std: tuple[Positive, ...] = setting((), _ROW_SCALE)
 
     @property
     def stored_side(self) -> int:

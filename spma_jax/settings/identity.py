@@ -8,6 +8,8 @@ from spma_jax.settings.run import Settings, as_identifier, split_variant
 
 # Settings by their dotted name, in groups: those that all methods share, and each one's own.
 Identity = dict[str, Values]
+_CONTENT = "the content of "
+MODEL_KEY = "the model"  # for the checksum of the model that an update starts from
 
 
 def shared_identity(settings: Settings) -> Values:
@@ -39,7 +41,12 @@ def config_values(identity: Identity, name: str, preset: str = "") -> Values:
 
 def content_key(name: str) -> str:
     """Returns the identity's key for the digest of a field's file, or of a user's own method."""
-    return f"the content of {split_variant(name)[0]}"
+    return _CONTENT + split_variant(name)[0]
+
+
+def is_digest(key: str) -> bool:
+    """Returns True if the identity has a digest under that key, which tells a reader nothing."""
+    return key.startswith(_CONTENT) or key == MODEL_KEY
 
 
 def differences(

@@ -40,41 +40,49 @@ _Activation = Literal["gelu", "gelu_tanh", "quick_gelu", "relu", "silu"]
 class TextSettings(Section):
     # Put before each text; None takes the one that the encoder's repository states.
     prefix: str | None = None
-    max_tokens: CountOrZero = 0  # A longer text keeps its beginning; 0 takes the repository's.
+    # A longer text keeps its beginning; 0 takes the encoder's own length.
+    max_tokens: CountOrZero = 0
     unit_length: bool = setting(False, Role.NETWORK)  # Scales the features to length 1.
     vocabulary: CountOrZero = setting(0, Role.NETWORK)  # How many tokens the encoder knows.
     tokenizer_bytes: CountOrZero = setting(0, Role.NETWORK)  # The size of its tokenizer.json.
 
 
 class ModelSettings(Section):
-    # Feature rows get the MLP. From Python, it may also be a Flax module.
+    # The built-in network. Feature rows get the MLP. From Python, it may also be a Flax module.
     backbone: Backbone = setting("resnet18", _ARCHITECTURE | Role.IMAGES)
-    # 3x3, or 7x7 and two strides.
+    # A ResNet's first layer: `cifar` is 3x3, and `imagenet` 7x7 with two strides.
     stem: Literal["cifar", "imagenet"] = setting("cifar", _ARCHITECTURE | Role.IMAGES)
     # The channels of a ResNet's first stage, or the width of the others.
     width: Count = setting(64, _ARCHITECTURE | Role.PER_METHOD)
-    feature_dim: Count = setting(128, _ADDED)  # The width of the features that SPMA and GATF see.
-    # In a shift, the layer whose geometry is kept and measured.
+    # The width of the features that SPMA and GATF see. The incremental baselines use the backbone's
+    # own.
+    feature_dim: Count = setting(128, _ADDED)
+    # In a shift, the layer whose geometry is kept, measured and exported: the dense one before the
+    # head, or the backbone's output.
     feature_layer: Literal["latent", "backbone"] = setting("latent", _ADDED)
-    pretrained: str = setting(
-        "", Role.PATH | Role.RUNNER
-    )  # A hub NAME[@REVISION], a folder or a file.
-    factory: str = setting("", Role.PATH | Role.RUNNER)  # Your own backbone, as FILE.py:FUNCTION.
-    # Of the backbone.
+    # Pretrained weights: a hub `NAME` or `NAME@REVISION`, a folder or a .safetensors file.
+    pretrained: str = setting("", Role.PATH | Role.RUNNER)
+    factory: str = setting("", Role.PATH | Role.RUNNER)  # Your own backbone, as `FILE.py:FUNCTION`.
+    # Which of the backbone's weights train.
     trainable: Literal["all", "lora", "adapter", "none"] = setting("all", Role.PER_METHOD)
-    # Of the updates to each block's query and value.
+    # The rank of LoRA's updates to each block's query and value.
     lora_rank: Count = setting(10, _ADDED, when=lambda model: model.trainable == "lora")
-    # Of the adapter beside each block's MLP.
+    # The width of the adapter beside each block's MLP.
     adapter_width: Count = setting(64, _ADDED, when=lambda model: model.trainable == "adapter")
     depth: Count = setting(12, _ARCHITECTURE)  # A transformer's blocks.
-    heads: Count = setting(1, _ARCHITECTURE)  # Its attention heads.
-    patch_size: Count = setting(16, _ARCHITECTURE)  # The side of its patches, in pixels.
-    norm_epsilon: Positive = setting(1e-6, _ARCHITECTURE)  # Of its LayerNorms.
-    activation: _Activation = setting("gelu", _ARCHITECTURE)  # Of its MLPs.
-    pooling: Literal["token", "mean"] = setting("token", _ARCHITECTURE)  # Class token, or patches.
-    # In your own backbone; plain counts a batch's padding too, and each device apart.
+    heads: Count = setting(1, _ARCHITECTURE)  # A transformer's attention heads.
+    patch_size: Count = setting(16, _ARCHITECTURE)  # The side of a ViT's patches, in pixels.
+    # The epsilon of a transformer's LayerNorms.
+    norm_epsilon: Positive = setting(1e-6, _ARCHITECTURE)
+    # The activation of a transformer's MLPs.
+    activation: _Activation = setting("gelu", _ARCHITECTURE)
+    # A transformer's features: its class token, or the mean of the others.
+    pooling: Literal["token", "mean"] = setting("token", _ARCHITECTURE)
+    # BatchNorm in your own backbone. `masked` sees the examples of all devices, and no padding.
+    # `plain` sees each device's, with padding.
     batch_norm: Literal["masked", "plain"] = setting("masked", Role.NETWORK)
-    row_shape: tuple[Count, ...] = setting((), Role.NETWORK)  # Reshapes rows for your own backbone.
+    # Reshapes each feature row for your own backbone.
+    row_shape: tuple[Count, ...] = setting((), Role.NETWORK)
     text: TextSettings = setting(TextSettings(), Role.FROM_WEIGHTS)
 
     @property
@@ -92,30 +100,40 @@ class ModelSettings(Section):
 
 class Sweep(Section):
     grid: Values = dataclasses.field(default_factory=dict)  # The values to try, by field.
-    variants: Values = dataclasses.field(default_factory=dict)  # Named sets of changes.
+    variants: Values = dataclasses.field(default_factory=dict)  # Named sets of changed fields.
     jobs: Count = 1  # Divides the runs among so many cluster jobs.
     index: CountOrZero = 0  # Which of those jobs this is, from 0.
 
 
 class Settings(Section):
-    protocol: str = setting("", Role.COMMON | Role.FIXED | Role.RUNNER)  # shift or incremental.
-    # Each a name or FILE.py:NAME, and any @changes. From Python, also a `Method` or its class.
+    # `incremental` is class-incremental learning, and `shift` domain-incremental.
+    protocol: str = setting("", Role.COMMON | Role.FIXED | Role.RUNNER)
+    # Each is a name or `FILE.py:NAME`, with any changes as in `gatf@anchoring=1`. From Python, also
+    # a `Method` or its class.
     methods: Annotated[tuple[str, ...], _DISTINCT] = setting((), OF_A_WORKDIR)
-    # Each draws its own weights, batches and noise.
+    # Each method runs once for each seed, which draws its weights, batches and noise.
     seeds: Annotated[tuple[Seed, ...], _FEW, _DISTINCT] = setting((1,), OF_A_WORKDIR)
-    epochs: Epochs = 200  # Of each task, or of each fine-tuning. Only an update can have 0.
-    batch_size: Count = 256  # Over all devices together.
-    # Of the built-in backbones.
+    # The epochs of each task, or of each fine-tuning. Only an update can have 0.
+    epochs: Epochs = 200
+    batch_size: Count = 256  # The examples in a step, over all devices together.
+    # The format of a ResNet's convolutions and a transformer's matrix products. `auto` takes
+    # bfloat16 on a recent accelerator.
     precision: Literal["auto", "float32", "bfloat16"] = setting(
         "auto", Role.COMMON | Role.FILLED_IN
     )
-    checkpoint_seconds: NonNegative = setting(300.0, OF_A_WORKDIR)  # Between saves; 0 saves often.
+    # The time between checkpoints; 0 saves as often as it can.
+    checkpoint_seconds: NonNegative = setting(300.0, OF_A_WORKDIR)
     log_every: Count = setting(10, OF_A_WORKDIR)  # Steps between log lines. Every step is checked.
-    steps_per_dispatch: CountOrZero = setting(0, LAUNCH)  # In one call; 0 means 10, or on a CPU 1.
-    calibrate: bool = setting(True, LAUNCH)  # Records held-out scores, which give probabilities.
+    # The steps that a device takes in one call; 0 means 10, or on a CPU 1. It is at most an epoch,
+    # and 1 for streamed data.
+    steps_per_dispatch: CountOrZero = setting(0, LAUNCH)
+    # Records the scores of held-out examples, which give probabilities and rejection. False saves a
+    # closed-form head those fits.
+    calibrate: bool = setting(True, LAUNCH)
     # Keeps the model after every task or shift, for `export --task`.
     keep_tasks: bool = setting(False, OF_A_WORKDIR | Role.RUN_ONLY)
-    wandb_project: str = setting("", OF_A_WORKDIR | Role.RUN_ONLY)  # Logs to Weights & Biases too.
+    # Also logs to this project of Weights & Biases.
+    wandb_project: str = setting("", OF_A_WORKDIR | Role.RUN_ONLY)
     base: str = setting("", OF_A_WORKDIR)  # The built-in config that this one starts from.
     data: DataSettings = setting(DataSettings(), Role.COMMON)
     model: ModelSettings = setting(ModelSettings(), Role.COMMON | Role.FIXED)

@@ -18,7 +18,7 @@ from spma_jax.settings.run import DataSettings, Epochs, Settings
 
 
 class ShiftDataSettings(DataSettings):
-    # Real new domains, in order. They replace `shift`.
+    # The sources of the new domains, in order. They replace the synthetic `shift`.
     new_sources: tuple[str, ...] = setting((), Role.PATH | Role.FIXED | Role.RUNNER)
 
 
@@ -32,16 +32,18 @@ class ImageShift(Section):
 
 
 class AnchorSettings(Section):
-    per_class: Count = 64  # Stored old images of each class, to which the charts are fitted.
-    batch_size: Count = 96  # Anchors replayed in each step.
+    # The exemplars that are stored of each class. The SPMA paper calls them anchors.
+    per_class: Count = 64
+    batch_size: Count = 96  # The exemplars that each step replays.
     num_charts: Count = 8  # K, the number of charts.
-    chart_rank: Count = 8  # R, the principal directions of each.
-    chart_eps: NonNegative = 0.0  # The least noise variance of a chart; 0 suits it to the anchors.
+    chart_rank: Count = 8  # R, the principal directions of each chart.
+    # The least noise variance of a chart; 0 suits it to the exemplars.
+    chart_eps: NonNegative = 0.0
 
 
 class LossSettings(Section):
-    distillation_temperature: Positive = 2.0  # Softens the logits.
-    num_neighbors: Count = 6  # Of the smoothness term, within the anchor batch.
+    distillation_temperature: Positive = 2.0  # Softens the logits of the distillation.
+    num_neighbors: Count = 6  # The neighbours of the smoothness term, among a step's exemplars.
     smoothness_temperature: Positive = 1.0  # Lower gives the nearest neighbours more weight.
     chart_temperature: Positive = 1.5  # Softens the assignment to charts.
     strict_support: bool = False  # Drops the support term's forgiving margin.
@@ -53,11 +55,14 @@ class ShiftSettings(Settings):
     seeds = (7,)
     epochs: Epochs = setting(5, Role.LATER)
     data: ShiftDataSettings = setting(ShiftDataSettings(), Role.COMMON)
-    learning_rate: Rate = setting(5e-4, Role.LATER)  # The students' AdamW rate.
-    weight_decay: Weight = 1e-4  # On all parameters, of teacher and students.
-    teacher_epochs: Annotated[Count, AT_MOST_EPOCHS] = setting(10, Role.RUN_ONLY)  # On old data.
-    teacher_learning_rate: Rate = setting(1e-3, Role.RUN_ONLY)  # The teacher's AdamW rate.
-    # Keeps its best epoch on this share; 0 keeps the last.
+    learning_rate: Rate = setting(5e-4, Role.LATER)  # AdamW's learning rate in fine-tuning.
+    # The weight decay of all parameters, in the teacher and the students.
+    weight_decay: Weight = 1e-4
+    # The teacher's epochs on the old data.
+    teacher_epochs: Annotated[Count, AT_MOST_EPOCHS] = setting(10, Role.RUN_ONLY)
+    # AdamW's learning rate for the teacher.
+    teacher_learning_rate: Rate = setting(1e-3, Role.RUN_ONLY)
+    # Holds this fraction out, and keeps the teacher's best epoch on it; 0 keeps the last.
     teacher_holdout: Fraction = setting(0.0, Role.RUN_ONLY | Role.COMMON | Role.PER_METHOD)
     shift: ImageShift = setting(
         ImageShift(), Role.COMMON | Role.RUN_ONLY | Role.RUNNER | Role.IMAGES

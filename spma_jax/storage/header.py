@@ -30,7 +30,10 @@ def opened(
     try:
         with safetensors.safe_open(path, "numpy") as file:
             if key not in (file.metadata() or {}):
-                raise UsageError(f"{path} is not a model of spma_jax")
+                raise UsageError(
+                    f"{path} is not a model of spma_jax. Give a file that `export` or "
+                    "`Model.save` wrote."
+                )
             metadata = json.loads(file.metadata()[key])
             require_known_format(metadata, path)
             yield file, metadata
@@ -66,7 +69,9 @@ def opened_private(
     """Opens the private file of the model that has that checksum, as `opened` does."""
     with opened(path := private_path(model), PRIVATE_KEY) as (file, metadata):
         if metadata["description"]["model"] != checksum:
-            raise UsageError(f"{path} belongs to another model")
+            raise UsageError(
+                f"{path} belongs to another model. Move it away, or restore this model's own."
+            )
         yield file, metadata
 
 

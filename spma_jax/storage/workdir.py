@@ -6,7 +6,7 @@ import os
 import re
 from collections.abc import Iterator, Sequence
 
-from spma_jax.settings.identity import Identity, differences
+from spma_jax.settings.identity import Identity, content_key, differences, is_digest
 from spma_jax.settings.run import Sweep, join_variant
 from spma_jax.storage.checkpoints import REBUILD
 from spma_jax.storage.format1 import complete_config, complete_identity
@@ -52,7 +52,9 @@ class Workdir:
         try:
             stack.enter_context(locks.held(self.path / ".lock"))
         except locks.InUseError:
-            raise UsageError(f"workdir {self.path} is in use by another process") from None
+            raise UsageError(
+                f"workdir {self.path} is in use by another process. Wait for it to end, or stop it."
+            ) from None
         except Exception as error:  # A bucket's client has errors of its own.
             raise UsageError(f"cannot use {self.path} as a workdir: {error}") from error
 
@@ -80,13 +82,19 @@ class Workdir:
     def record(self) -> Json:
         """Reads config.json on this host, without a broadcast to the others."""
         if not self._config_path.exists():
-            raise UsageError(f"{self.path} is not a workdir: it has no config.json")
+            raise UsageError(
+                f"{self.path} is not a workdir: it has no config.json. Give the folder that "
+                "`train` got as --workdir."
+            )
         record = read_json(self._config_path, keys=("config", "data", "identity", "environments"))
         try:
             config = complete_config(record["config"])
             identity = complete_identity(record["identity"], config["protocol"])
         except (AttributeError, KeyError, TypeError, UsageError) as error:
-            raise DamagedError(f"cannot read {self._config_path}: it is incomplete") from error
+            raise DamagedError(
+                f"cannot read {self._config_path}: it is incomplete. Restore it from a copy, or "
+                "start a new workdir."
+            ) from error
         return record | {"config": config, "identity": identity}
 
     def started_methods(self) -> list[str]:
@@ -179,15 +187,21 @@ class Workdir:
         return started
 
     def _require_same(self, stored: Identity, identity: Identity) -> None:
+        found = differences(stored, identity, self._started())
+        if not found:
+            return
         changes = [
-            f"{name} was {brief(before)} and is now {brief(now)}"
-            for name, before, now in differences(stored, identity, self._started())
+            f"{name} has changed"
+            if is_digest(name)
+            else f"{name} was {brief(before)} and is now {brief(now)}"
+            for name, before, now in found
         ]
-        if changes:
-            raise UsageError(
-                f"workdir {self.path} holds another experiment: {'; '.join(changes)}. "
-                f"Undo the change, or choose another {self._flag}."
-            )
+        advice = f"Undo the change, or choose another {self._flag}."
+        if [name for name, *_ in found] == [content_key("data.source")]:
+            advice += " To add examples to what it learned, `export` its model and `update` that."
+        raise UsageError(
+            f"workdir {self.path} holds another experiment: {'; '.join(changes)}. {advice}"
+        )
 
 
 def run_key(run: Json) -> tuple[int, str]:

@@ -14,4 +14,7 @@ ARRAY_SIDE = 4_096  # of images that keep their size
 def require_within(count: int, limit: int, what: str) -> None:
     """Raises `UsageError` if `count` is above `limit`. `what` has a {} for the count."""
     if count > limit:
-        raise UsageError(f"{what.replace('{}', f'{count:,}')}, and the limit is {limit:,}")
+        raise UsageError(
+            f"{what.replace('{}', f'{count:,}')}, and the limit is {limit:,}. Check for a typing "
+            "error, or split the work."
+        )

@@ -29,7 +29,7 @@ class Devices(NamedTuple):
     def all(cls) -> "Devices":
         counts = [len(jax.local_devices(host)) for host in range(jax.process_count())]
         if len(set(counts)) > 1:
-            raise UsageError(f"every host needs as many devices, but they have {counts}")
+            raise UsageError(f"every host needs the same number of devices, but they have {counts}")
         return cls(jax.local_device_count(), len(counts))
 
     @property
@@ -77,4 +77,7 @@ class Devices(NamedTuple):
 
     def require_shareable(self, field: str, batch_size: int) -> None:
         if batch_size % self.size:
-            raise UsageError(f"{field} is {batch_size}, which {self.size} devices cannot share")
+            raise UsageError(
+                f"{field} is {batch_size}, which {self.size} devices cannot share. Make it a "
+                f"multiple of {self.size}."
+            )

@@ -67,7 +67,10 @@ class Extractor:
             for rows, inputs in self._batches(parts, np.sort(firsts[missing])):
                 features[places[rows]] = fresh = self.computed(inputs)
                 if not np.isfinite(fresh).all():
-                    raise DivergedError("the frozen backbone gives features that are not finite")
+                    raise DivergedError(
+                        "the frozen backbone gives features that are not finite. Check its "
+                        "weights, and the scale of the inputs."
+                    )
                 if cached:
                     hosts.from_leader(functools.partial(self._cache.add, every_key[rows], fresh))
                 progress.advance_by(len(rows))

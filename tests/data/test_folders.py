@@ -100,7 +100,7 @@ def test_each_layout_gives_the_same_data(layout, tmp_path):
 def test_other_files_are_counted(tmp_path, messages):
     untidy(tmp_path)
     read(tmp_path)
-    assert "passed over 5 files (3 hidden, 1 .db, 1 outside any class)" in messages.text
+    assert "skipped 5 files (3 hidden, 1 .db, 1 outside any class)" in messages.text
 
 
 def test_class_folders_alone_get_a_seeded_hold_out(tmp_path):

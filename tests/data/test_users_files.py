@@ -66,7 +66,7 @@ def test_splits_without_classes_are_refused_but_a_class_of_trains_is_not(tmp_pat
 
 def test_a_folder_beside_train_that_is_not_read_is_named(tmp_path, messages):
     assert read(splits(tmp_path, test="testing")).test_origin == "held-out"
-    assert "passed over the folders ['testing']" in messages.text
+    assert "skipped the folders ['testing']" in messages.text
 
 
 def test_a_test_set_may_lack_classes(clean):
@@ -127,7 +127,7 @@ def test_arrays_take_a_range_and_name_what_is_not_read(tmp_path, messages):
     np.savez(tmp_path / "a.npz", x_train=images, y_train=[0, 0, 1, 1], X_val=images)
     found = read(tmp_path / "a.npz", pixel_range=(0, 4095)).train.inputs[0, ..., 0]
     np.testing.assert_allclose(found, 255 * RAMP, atol=1)
-    assert "passed over the arrays ['X_val']" in messages.text
+    assert "skipped the arrays ['X_val']" in messages.text
 
 
 def test_colour_in_16_bits_is_read_only_at_its_full_range(tmp_path):

@@ -65,7 +65,7 @@ class Cells(NamedTuple):
         """Returns the cells of those columns. A table with no split is all for training."""
         places = [self._place(role) if role != "split" or self.has(role) else -1 for role in roles]
         if unread := [name for at, name in enumerate(self.headings) if name and at not in places]:
-            logger.info(f"{self.path}: passed over the columns {unread}")
+            logger.info(f"{self.path}: skipped the columns {unread}")
         return [
             ["train" if at < 0 else row[at] if at < len(row) else "" for row in self.rows]
             for at in places
@@ -91,7 +91,7 @@ def train_and_test(table: Path, splits: dict[str, Part]) -> tuple[Part, Part | N
             f"the splits of {table} must be train and perhaps test, not {sorted(splits)}"
         )
     if test[1:]:
-        logger.warning(f"{table}: passed over the split {test[1]}, and testing on {test[0]}")
+        logger.warning(f"{table}: skipped the split {test[1]}, and testing on {test[0]}")
     return splits[train[0]], splits[test[0]] if test else None
 
 

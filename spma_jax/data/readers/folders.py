@@ -63,7 +63,7 @@ def _without_hif(classes: ByClass) -> ByClass:
         for name, paths in classes.items()
     }
     if kept != classes:
-        logger.warning("passed over the .hif files, as data.pixels=verbatim asks")
+        logger.warning("skipped the .hif files, as data.pixels=verbatim asks")
     return {name: paths for name, paths in kept.items() if paths}
 
 

@@ -106,9 +106,7 @@ def _inside(folder: Path) -> Path:
 
 def _report_unread(root: Path, folders: Iterable[Path], *read: Path) -> None:
     if others := [folder.name for folder in folders if folder not in read]:
-        logger.warning(
-            f"{root}: passed over the folders {others}. A test set is named test or val."
-        )
+        logger.warning(f"{root}: skipped the folders {others}. A test set is named test or val.")
 
 
 def _by_lower_name(folder: Path) -> dict[str, Path]:
@@ -145,7 +143,9 @@ def _class_folders(parent: Path, finder: Finder) -> ByClass:
     classes: ByClass = {}
     for folder in finder.class_folders(parent):
         if not (images := finder.images(folder)):
-            raise UsageError(f"the class folder {folder} holds no image")
+            raise UsageError(
+                f"the class folder {folder} holds no image. Put its images in it, or remove it."
+            )
         classes.setdefault(composed(folder.name), []).extend(images)
     return classes
 

@@ -67,7 +67,7 @@ class Finder:
     def report(self, origin: Path) -> None:
         if counts := self._passed_over:
             kinds = ", ".join(f"{count} {kind}" for kind, count in counts.most_common(8))
-            logger.warning(f"{origin}: passed over {counts.total()} files ({kinds})")
+            logger.warning(f"{origin}: skipped {counts.total()} files ({kinds})")
 
     def _pass_over(self, path: Path, reason: str = "") -> None:
         self._passed_over[reason or path.suffix.lower() or "without a suffix"] += 1

@@ -37,7 +37,7 @@ def read_npz(path: Path, settings: DataSettings) -> Domain:
             }
         unread = sorted(member[:-4] for member in members - {f"{s}.npy" for s in names.values()})
         if unread and not settings.validation:
-            logger.warning(f"{path}: passed over the arrays {unread}")
+            logger.warning(f"{path}: skipped the arrays {unread}")
         return _domain(arrays, settings)
     except (OSError, EOFError, ValueError, RuntimeError, zipfile.BadZipFile, zlib.error) as error:
         raise UsageError(f"cannot use {path}: {error}") from error

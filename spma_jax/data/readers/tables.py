@@ -24,7 +24,7 @@ def read_metadata(root: Path) -> Layout | None:
         layout = read_table(table)
         named = sum(len(paths) for split in layout if split for paths in split.values())
         if (unnamed := len(Finder().images(root)) - named) > 0:
-            logger.warning(f"{root}: passed over {unnamed} images that {table.name} does not name")
+            logger.warning(f"{root}: skipped {unnamed} images that {table.name} does not name")
         return layout
     folders = subfolders(root)
     if len(folders) == 1 and not any(map(is_image, root.iterdir())):  # as an archive unpacks
@@ -34,7 +34,10 @@ def read_metadata(root: Path) -> Layout | None:
     if not any(layouts.values()):
         return None
     if bare := [splits[name] for name, layout in layouts.items() if not layout]:
-        raise UsageError(f"{bare[0]} has no metadata file with labels, but another split has")
+        raise UsageError(
+            f"{bare[0]} has no metadata file with labels, but another split has. Give every split "
+            "one, or none."
+        )
     by_split = {name: layout.train for name, layout in layouts.items() if layout}
     return Layout(*train_and_test(root, by_split))
 
@@ -56,7 +59,9 @@ def read_table(table: Path) -> Layout:
     splits: dict[str, ByClass] = {}
     for row, name, label, split in zip(cells.rows, *cells.columns(*_ROLES, "split"), strict=True):
         if not (name and label and split):
-            raise UsageError(f"{table} has a row with an empty cell: {row}")
+            raise UsageError(
+                f"{table} has a row with an empty cell: {row}. Fill it in, or leave the row out."
+            )
         if (path := files.find(name)) in seen:
             raise UsageError(f"{table} names {name} twice. An image can have only one class.")
         seen.add(path)
@@ -84,7 +89,9 @@ class _Files:
                 )
             if found:
                 return found[0]
-        raise UsageError(f"{self._table} names {name}, not found in {folder}")
+        raise UsageError(
+            f"{self._table} names {name}, not found in {folder}. Paths start at the table's folder."
+        )
 
     def _matches(self, given: PurePosixPath) -> list[Path]:
         folder = self._table.parent

@@ -36,7 +36,10 @@ def as_written(name: str) -> ConfigDict:
     rest, _, variant = tail.partition(":")
     path = Path(head + extension + rest).expanduser() if extension else _built_in(rest)
     if not path.is_file():
-        raise UsageError(f"config file {str(path)!r} does not exist")
+        raise UsageError(
+            f"config file {str(path)!r} does not exist. `spma-jax fields` lists the built-in "
+            "configs."
+        )
     config = _execute(path, variant)
     to_settings(config)
     if path.resolve().parent == _built_in_folder():
@@ -137,8 +140,13 @@ def _built_in_folder() -> Path:
     return package / "configs" if (package / "configs").is_dir() else package.parent / "configs"
 
 
+def built_in_configs() -> dict[str, Path]:
+    """Returns the file of each built-in config, by its name."""
+    return {path.stem: path for path in sorted(_built_in_folder().glob("*.py"))}
+
+
 def _built_in(name: str) -> Path:
-    paths = {path.stem: path for path in _built_in_folder().glob("*.py")}
+    paths = built_in_configs()
     if name not in paths:
         raise unknown("config", name, paths)
     return paths[name]

@@ -78,7 +78,10 @@ def rows_of(settings: Settings, method: str) -> list[str]:
     axes = {_field(change) for suffix in suffixes for change in suffix}
     for name in named:
         if twice := axes.intersection(map(_field, changes_for(preset, variants[name]))):
-            raise UsageError(f"both sweep.grid and sweep.variants.{name} set {min(twice)}")
+            raise UsageError(
+                f"both sweep.grid and sweep.variants.{name} set {min(twice)}. Set it in only one "
+                "of them."
+            )
     heads = [method, *(f"{method}@{name}" for name in named)]
     return ["@".join((head, *suffix)) for head in heads for suffix in suffixes]
 
@@ -87,7 +90,9 @@ def share_of_job(settings: Settings) -> dict[int, list[str]]:
     """Returns this job's methods by seed. Runs are grouped by seed, so they share a teacher."""
     runs, sweep = list(itertools.product(settings.seeds, settings.methods)), settings.sweep
     if sweep.jobs > len(runs):
-        raise UsageError(f"sweep.jobs is {sweep.jobs}, but there are only {len(runs)} runs")
+        raise UsageError(
+            f"sweep.jobs is {sweep.jobs}, but there are only {len(runs)} runs. Lower it."
+        )
     start, stop = (len(runs) * index // sweep.jobs for index in (sweep.index, sweep.index + 1))
     share: dict[int, list[str]] = {}
     for seed, method in runs[start:stop]:

@@ -32,12 +32,16 @@ def task_sizes(settings: IncrementalSettings, available: int) -> list[int]:
             )
         return sizes
     if total > available:
-        raise UsageError(f"data.num_classes is {total}, but data.source has {available} classes")
+        raise UsageError(
+            f"data.num_classes is {total}, but data.source has {available} classes. Lower it."
+        )
     first = [settings.first_task_classes] if settings.first_task_classes else []
     classes, tasks = total - sum(first), settings.num_tasks - len(first)
     if classes < tasks or (classes and not tasks):
         wish = f" with first_task_classes={first[0]}" if first else ""
-        raise UsageError(f"{total} classes cannot fill num_tasks={settings.num_tasks}{wish}")
+        raise UsageError(
+            f"{total} classes cannot fill num_tasks={settings.num_tasks}{wish}. Lower num_tasks."
+        )
     return first + [classes // tasks + (index < classes % tasks) for index in range(tasks)]
 
 
@@ -58,7 +62,10 @@ def require_test_images(settings: IncrementalSettings, domain: Domain, seed: int
     names, sizes = domain.class_names, task_sizes(settings, len(domain.class_names))
     for classes in np.split(class_order(settings, names, seed), np.cumsum(sizes))[:-1]:
         if not np.isin(classes, domain.test.labels).any():
-            raise UsageError(f"the task of {[names[k] for k in classes[:10]]} has no test image")
+            raise UsageError(
+                f"the task of {[names[k] for k in classes[:10]]} has no test image. Give each "
+                "task a class with test examples."
+            )
 
 
 class ClassTasks:

@@ -21,6 +21,7 @@ _NAMES = {
     "gatf_released": "GATF (released code)",
     "gatf_plus": "GATF+",
     "gatf_lora": "GATF-LoRA",
+    "random_ridge": "Random ridge",
     "l2_sp": "L2-SP",
     "wise_ft": "WiSE-FT",
     "lp_ft": "LP-FT",
@@ -29,7 +30,8 @@ _AS_WRITTEN = "AdaGauss LwF FeTrIL FeCAM RanPAC Ridge ER SPMA GATF EWC SDC PASS 
 _NAMES |= {name.lower(): name for name in f"{_AS_WRITTEN} NCM LDA SLCA Replay iCaRL WA".split()}
 _PER_CENT = {"old_before", "old_after", "new_after", "harmonic_mean", "support_inclusion"}
 _PER_CENT |= {"a_last", "a_inc", "forgetting", "compatibility", "compatibility_before"}
-_LOWER_IS_BETTER = {"forgetting", "drift_before", "drift_after"}
+_LOWER_IS_BETTER = {"forgetting"}
+_IN_OWN_UNITS = {"drift_before", "drift_after"}  # Each method's features have their own scale.
 _SYMBOLS = {"a_last": r"$A_\mathrm{last}$", "a_inc": r"$A_\mathrm{inc}$"}
 
 
@@ -62,7 +64,7 @@ def _line(*cells: str) -> str:
 
 
 def _column(runs: Sequence[Run], metric: str, methods: list[str]) -> list[str]:
-    """Returns a metric's cell for each method. The best printed mean is bold."""
+    """Returns a metric's cell for each method. The best printed mean is bold, if they compare."""
     scale, digits = (100, 1) if metric in _PER_CENT else (1, 3)
     values = {
         method: [scale * run["metrics"][metric] for run in own]
@@ -72,7 +74,8 @@ def _column(runs: Sequence[Run], metric: str, methods: list[str]) -> list[str]:
     means = {method: round(statistics.fmean(own), digits) for method, own in values.items()}
     # Joint training is a ceiling, and no rival.
     rivals = [mean for method, mean in means.items() if split_variant(method)[0] != "joint"]
-    best = (min if metric in _LOWER_IS_BETTER else max)(rivals) if len({*rivals}) > 1 else None
+    has_best = len({*rivals}) > 1 and metric not in _IN_OWN_UNITS
+    best = (min if metric in _LOWER_IS_BETTER else max)(rivals) if has_best else None
 
     def cell(method: str) -> str:
         mean, own = f"{means[method]:.{digits}f}".replace("-", "$-$"), values[method]

@@ -12,7 +12,7 @@ class Published(NamedTuple):
 PUBLISHED = {
     "shift": Published(
         "From Tables 1 to 4 of the SPMA paper, with one seed. The ribbon stands in for its "
-        "synthetic benchmark, whose CKA and correlation are on the anchors.",
+        "synthetic benchmark, whose CKA and correlation are on the exemplars.",
         ("old_after", "new_after", "harmonic_mean", "cka", "distance_correlation"),
         (
             ("CIFAR-10", "plain_ft", 0.7151, 0.7748, 0.7438, 0.8485, 0.8166),

@@ -130,7 +130,7 @@ def _ranking(pool: Pool) -> Table:
         head, mean = [rank, method, len(scores)], statistics.fmean(scores.values())
         rows.append([*head, f"{mean:.3f}", gap or ""])
         numbers.append([*head, mean, *(gap or [None] * 3)])
-    note = "By the mean over the seeds that all rows have, if there are any. " + (
+    note = "By the mean over the seeds that all methods have, if there are any. " + (
         "The scores are of validation images."
         if pool.is_validation
         else "The scores are of test images, so a choice made here flatters them. Choose with "

@@ -91,7 +91,10 @@ def read_data(
         if data.group_equal:
             old, *new = _without_learned([old, *new], [data.source, *data.new_sources])
     elif len(old.input_shape) == 1 and not is_ribbon:
-        raise UsageError("feature rows have no synthetic shift, so they need data.new_sources")
+        raise UsageError(
+            "feature rows have no synthetic shift, so they need data.new_sources. Name the new "
+            "domain by --config.data.new_sources=SOURCE."
+        )
     splits = Splits.of(old, settings)
     later = tuple(Splits.of(domain, settings) for domain in new) or (_shifted(splits, settings),)
     origins = tuple(domain.test_origin for domain in (old, *(new or [old])))

@@ -96,7 +96,10 @@ class DomainSequence(Sequence):
             protocol.teachers = {folder: Outcome.of(first.network, self._data)}
         self._first, self._teacher = first, protocol.teachers[folder]
         if not np.isfinite(self._teacher.old.features).all():
-            raise DivergedError(f"the teacher of seed {self.seed} has non-finite features")
+            raise DivergedError(
+                f"the teacher of seed {self.seed} has non-finite features. Try a lower "
+                "teacher_learning_rate."
+            )
         for kept in protocol.shared_models(workdir, self.seed, self.learner.recipe):
             saved = checkpoints.latest_intact(kept)
             origin = checkpoints.origin_of(first.network.params)

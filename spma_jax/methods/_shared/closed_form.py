@@ -124,10 +124,9 @@ class ClosedForm(FromSums[Memory], FrozenAfterFirstTask[Memory]):
     """
 
     class Settings(MethodSettings):
-        adapt: bool = (
-            False  # Trains what `model.trainable` names on the first task, before it freezes.
-        )
-        # Trains that task, and is then thrown away.
+        # Trains what `model.trainable` names on the first task, before it freezes.
+        adapt: bool = False
+        # The head that trains under `adapt`, and is then thrown away.
         head: HeadKind = setting("cosine", when=lambda settings: settings.adapt)
 
     settings: Settings

@@ -19,14 +19,17 @@ _Share = Annotated[Positive, rule(lambda share: share <= 100, "at most 100")]
 
 class OwnOptimizer(Method[Memory]):
     class Settings(MethodSettings):
-        optimizer: Literal["sgd", "adam"] = "sgd"  # For all tasks but the first.
-        learning_rate: Rate = 0.05  # In those tasks.
-        head_rate_factor: Rate = 1.0  # The head's rate, over the network's.
-        weight_decay: Weight = 2e-4  # On all parameters that get a gradient.
+        # The optimizer of the later tasks, which have no `warmup`.
+        optimizer: Literal["sgd", "adam"] = "sgd"
+        learning_rate: Rate = 0.05  # The learning rate of the later tasks.
+        head_rate_factor: Rate = 1.0  # The head's learning rate, over the network's.
+        weight_decay: Weight = 2e-4  # The weight decay of all parameters that get a gradient.
         clip_norm: NonNegative = 1.0  # The greatest length of the gradient; 0 for no limit.
-        epoch_share: _Share = 0.5  # Those tasks' epochs, as a share of `epochs`.
-        batch_share: Positive = 0.5  # Their batch with any turns, as a share of `batch_size`.
-        milestones: tuple[Fraction, ...] = (0.45, 0.9)  # Shares of them where the rate falls.
+        epoch_share: _Share = 0.5  # The later tasks' epochs, as a fraction of `epochs`.
+        # Their batch with any rotated images, as a fraction of `batch_size`.
+        batch_share: Positive = 0.5
+        # The fractions of their epochs at which the learning rate falls tenfold.
+        milestones: tuple[Fraction, ...] = (0.45, 0.9)
 
     settings: Settings
     counters_drift = True
@@ -60,6 +63,6 @@ class Rehearsal(OwnOptimizer[Memory]):
         batch_share = 0.375
         milestones = (0.43, 0.72)
         replay_size: Count = shared("memory.size")
-        replay_batch_size: Count = 32  # Stored examples in each step, beside the new ones.
+        replay_batch_size: Count = 32  # The exemplars in each step, beside the new ones.
 
     counters_drift = False  # The head needs them too.

@@ -16,11 +16,11 @@ _NO_CHANCE = -1e4  # as a logit. Minus infinity would make the divergence NaN.
 class RetentionSettings(MethodSettings):
     """The weights of SPMA-OG. A term of weight 0 is neither computed nor logged."""
 
-    anchor: Weight = 1.0  # The weight of the stored examples' cross-entropy.
-    distillation: Weight = 0.9  # The weight of `distillation_loss` on their old classes.
-    geometry: Weight = 0.1  # The weight of `geometry_loss` on them.
-    smoothness: Weight = 0.05  # The weight of `smoothness_loss` on them.
-    chart: Weight = 0.0875  # The weight of `chart_loss` on them.
+    anchor: Weight = 1.0  # The weight of the exemplars' cross-entropy.
+    distillation: Weight = 0.9  # The weight of `distillation_loss` on the exemplars.
+    geometry: Weight = 0.1  # The weight of `geometry_loss`.
+    smoothness: Weight = 0.05  # The weight of `smoothness_loss`.
+    chart: Weight = 0.0875  # The weight of `chart_loss`.
     drift: Weight = 0.0015  # The weight of `parameter_drift_loss`.
     final_alpha: Weight = 0.1  # The last epoch's factor on all weights but `anchor`.
     final_beta: Weight = 0.25  # The last epoch's factor on `anchor`.

@@ -141,12 +141,15 @@ def required(calibration: Calibration | None) -> Calibration:
     """Returns a model's calibration, or raises an error that says how to give it one."""
     if not calibration:
         raise UsageError(
-            "the model is not calibrated, or its network has trained on since. Give it labelled "
-            "examples that it has not learned: model = model.calibrate(x, y), or spma-jax edit "
-            "MODEL --calibrate=SOURCE --output=NEW_MODEL"
+            "the model is not calibrated, or its network has been trained further since. Give it "
+            "labelled examples that it has not learned: model = model.calibrate(x, y), or "
+            "spma-jax edit MODEL --calibrate=SOURCE --output=NEW_MODEL"
         )
     if (count := len(calibration.labels)) < FEW_EXAMPLES:
-        logger.warning(f"the model is calibrated on only {count} images, and so only roughly")
+        logger.warning(
+            f"the model is calibrated on only {count} examples, and so only roughly. `edit "
+            "--calibrate` takes more."
+        )
     return calibration
 
 

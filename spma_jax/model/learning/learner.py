@@ -128,7 +128,9 @@ class Learner:
         labels, share = np.asarray(data.labels)[rows], settings.teacher_holdout
         held = rows[share_per_class(labels, share, derive_rng(seed, "held out"))]
         if share and not len(held):
-            raise UsageError(f"teacher_holdout={share} holds out no image")
+            raise UsageError(
+                f"teacher_holdout={share} holds out no image. Raise it, or set it to 0."
+            )
         held_out = data.unaugmented().take(held) if share else None
         return Task(data, np.setdiff1d(rows, held), derive_seed(seed, "teacher"), seed, held_out)
 

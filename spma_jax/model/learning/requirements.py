@@ -43,7 +43,10 @@ def _require_shareable_batches(learner: Learner, devices: Devices, with_first: b
     name, shape, first = learner.recipe.name, learner.stored_shape, learner.first
     if first and with_first:
         if first.rotation and shape[0] != shape[1]:
-            raise UsageError(f"rotation needs square images, but these are {shape[0]}x{shape[1]}")
+            raise UsageError(
+                f"rotation needs square images, but these are {shape[0]}x{shape[1]}. Give "
+                "--config.rotation=False."
+            )
         if first.rotation and first.batch_size % (multiple := first.turns * devices.size):
             raise UsageError(
                 f"batch_size is {first.batch_size}, but with rotation it must be a multiple of "
@@ -56,7 +59,8 @@ def _require_shareable_batches(learner: Learner, devices: Devices, with_first: b
         if not (images := phase.batch_size // phase.turns) or images % devices.size:
             raise UsageError(
                 f"batch_size and presets.{learner.recipe.preset_name}.batch_share give {name} "
-                f"batches of {images} images, which {devices.size} device(s) cannot share"
+                f"batches of {images} images, which {devices.size} device(s) cannot share. Make "
+                "them a multiple of that."
             )
     # A shift method with a `replay` of 0 may need examples for its charts, but draws none.
     if learner.method.needs_examples and getattr(learner.method.settings, "replay", True):

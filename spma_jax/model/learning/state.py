@@ -50,7 +50,10 @@ class State(struct.PyTreeNode, Generic[Memory]):
         """Returns `arrays` for a new model, which must hold no NaN or infinity."""
         arrays = self.arrays()
         if not all(np.isfinite(array).all() for array in arrays.values()):
-            raise DivergedError("the new model is not finite")
+            raise DivergedError(
+                "the new model is not finite. Try a lower learning rate, or check the scale of "
+                "the inputs."
+            )
         return arrays
 
     def shapes(self) -> dict[str, tuple[int, ...]]:

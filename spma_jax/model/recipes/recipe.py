@@ -104,7 +104,8 @@ def resolve(
     for field in sorted(asked & required.keys()):
         if value_at(now, field) != required[field]:
             raise UsageError(
-                f"{base} sets {field}={required[field]} itself, so it cannot be changed"
+                f"{base} sets {field}={required[field]} itself, so it cannot be changed. Leave "
+                "that field out, or choose another method."
             )
     now = changed(now, required)
     changes = {path: value_at(now, path) for path in fields}
@@ -132,7 +133,10 @@ def require_variable(settings: Settings, path: str) -> None:
     roles = fields_by_path(type(settings)).get(path, Field(object)).roles
     is_given = Role.FROM_WEIGHTS in roles and (settings.model.pretrained or settings.model.factory)
     if Role.COMMON in roles and (is_given or Role.PER_METHOD not in roles):
-        raise UsageError(f"{path} must be the same for every method and variant of a workdir")
+        raise UsageError(
+            f"{path} must be the same for every method and variant of a workdir. Give each value "
+            "a workdir of its own."
+        )
 
 
 def changes_for(preset_name: str, values: Values) -> list[str]:
