@@ -23,58 +23,45 @@ markdown_extensions:
   - pymdownx.superfences
   - toc: {permalink: true, toc_depth: 3}
 
-plugins:
-  - search
-  - mkdocstrings:
-      handlers:
-        python:
-          paths: [.]
-          options:
-            docstring_options: {warn_missing_types: false}
-            docstring_section_style: list
-            extensions: [scripts/docs_comments.py]
-            filters: ["!^_", "!^(architecture|build|init|Settings|settings)$"]
-            heading_level: 3
-            members_order: source
-            separate_signature: true
-            show_bases: false
-            show_labels: false
-            show_root_toc_entry: false
-            show_source: false
+plugins: [search]
 
 nav:
   - index.md
   - Tutorials:
       - Learning from arrays: arrays.md
       - A first experiment: first_experiment.md
-      - A model from your photos: tutorial.md
+      - A classifier of photos: tutorial.md
       - A classifier of texts: texts.md
-      - After training, in Python: examples/after_training.md
-      - Fine-tune your own model: examples/finetune_nnx.md
-      - Add classes to your own model: examples/new_classes_nnx.md
-      - Fine-tune a sharded transformer: examples/finetune_transformer.md
   - How-to:
       - Install, run and resume: running.md
       - Bring your data: data.md
       - Use a pretrained backbone: pretrained.md
-      - Export, predict and update: models.md
+      - Use and update a model: models.md
       - Merge, forget and correct: heads.md
       - Use the losses: losses.md
       - Write your own method: own_method.md
       - Choose settings: sweeps.md
       - Make reports: reports.md
       - Use many devices: scale.md
-      - A Slurm batch file: examples/train.md
       - Develop the library: development.md
   - Explanation:
       - SPMA: spma.md
       - GATF and AdaGauss: gatf.md
-      - The baselines: methods.md
-      - Architecture: architecture.md
+      - The baselines: baselines.md
       - Results: results.md
       - Performance: performance.md
+      - Architecture: architecture.md
   - Reference:
+      - Methods: methods.md
+      - Commands: commands.md
+      - Configs: config.md
       - API: api.md
-      - Config: config.md
+      - Models, workdirs and caches: files.md
       - Glossary: glossary.md
       - Citing: citing.md
+  - Examples:
+      - After training, in Python: examples/after_training.md
+      - Fine-tune your own model: examples/finetune_nnx.md
+      - Add classes to your own model: examples/new_classes_nnx.md
+      - Fine-tune a sharded transformer: examples/finetune_transformer.md
+      - A Slurm batch file: examples/train.md

@@ -2,7 +2,6 @@
 
 import inspect
 import re
-import runpy
 import shlex
 from pathlib import Path
 
@@ -13,13 +12,15 @@ from sklearn.datasets import load_digits
 from sklearn.neighbors import NearestCentroid
 
 import spma_jax
-from spma_jax.methods import BY_NAME
+from scripts import reference
 from spma_jax.model.recipes.defaults import declared
 from tests import vits
 from tests.deploy.commands import command, rows
 from tests.photos import write_classes
 
 ROOT = Path(__file__).parents[1]
+PAGES = [str(path.relative_to(ROOT)) for path in (ROOT / "README.md", *ROOT.glob("docs/*.md"))]
+NEED_A_DOWNLOAD = {"docs/texts.md"}
 
 
 def snippets(page, language):
@@ -33,7 +34,9 @@ def run_as_shown(page, capsys):
     stated = re.findall(r"(?m)^print\(.*  # (.*)$", code)
     for printed, comment in zip(capsys.readouterr().out.splitlines(), stated, strict=True):
         for word, expected in zip(printed.split(), comment.split(), strict=True):
-            if "." in expected:  # Rounding differs between CPUs, and training magnifies it.
+            if re.fullmatch(
+                r"\d+\.\d+", expected
+            ):  # Rounding differs between CPUs, and training magnifies it.
                 assert float(word) == pytest.approx(float(expected), abs=0.05), comment
             else:
                 assert word == expected
@@ -41,27 +44,31 @@ def run_as_shown(page, capsys):
 
 
 @pytest.mark.slow
-def test_the_readmes_python_runs(tmp_path, monkeypatch, capsys, one_device):
-    monkeypatch.chdir(tmp_path)
-    run_as_shown("README.md", capsys)
-    assert spma_jax.load_model("digits.model").class_names == tuple("0123456789")
-
-
-@pytest.mark.slow
-def test_the_tutorial_on_arrays_runs(tmp_path, monkeypatch, capsys, one_device):
+@pytest.mark.parametrize(
+    "page", sorted(page for page in {*PAGES} - NEED_A_DOWNLOAD if snippets(page, "python"))
+)
+def test_a_pages_python_runs_as_shown(page, tmp_path, monkeypatch, capsys, request):
+    if page != "docs/losses.md":  # That one shards its batch.
+        request.getfixturevalue("one_device")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("MPLBACKEND", "agg")
-    names = run_as_shown("docs/arrays.md", capsys)
-    names["plt"].close()
-    assert (tmp_path / "task2.png").is_file()
-    assert not names["results"]["failed"]
+    names = run_as_shown(page, capsys)
+    if page == "README.md":
+        assert spma_jax.load_model("digits.model").class_names == tuple("0123456789")
+    elif page == "docs/arrays.md":
+        names["plt"].close()
+        assert (tmp_path / "task2.png").is_file()
+        assert not names["results"]["failed"]
+    elif page == "docs/losses.md":
+        assert names["across"] != names["within"]
+        assert names["loss"] > 0
 
 
 @pytest.fixture(scope="module")
 def guide():
     """The classes that the guide to a method of your own defines."""
-    names, imports = {"__name__": "__main__"}, "import jax.numpy as jnp, numpy as np, spma_jax"
-    exec("\n".join([imports, *snippets("docs/own_method.md", "python")]), names)
+    names = {"__name__": "__main__"}
+    exec("\n".join(snippets("docs/own_method.md", "python")), names)
     return names
 
 
@@ -102,14 +109,6 @@ def test_the_guide_has_every_hook_or_leaves_it_to_the_reference():
     assert set(listed) == {name for name in hooks - rare if not name.startswith("_")}
 
 
-def test_the_manual_names_each_methods_class():
-    table = (ROOT / "docs/methods.md").read_text().split("## In Python")[1].split("\n## ")[0]
-    shown = set()
-    for names, classes in re.findall(r"(?m)^\| (.*) \| (.*) \|$", table):
-        shown |= {*zip(*(re.findall(r"`(\w+)`", cell) for cell in (names, classes)), strict=True)}
-    assert shown == {(n, kind.__name__) for each in BY_NAME.values() for n, kind in each.items()}
-
-
 @pytest.mark.slow
 def test_the_readmes_photo_commands_run(tmp_path, monkeypatch, one_device):
     """On a DINOv2 of width 8, in the layout of the real one."""
@@ -129,25 +128,27 @@ def test_the_readmes_photo_commands_run(tmp_path, monkeypatch, one_device):
     assert [row["label"] for row in found] == np.repeat(["crow", "gull", "wren"], 2).tolist()
 
 
-@pytest.mark.slow
-def test_the_guide_to_the_losses_runs():
-    names = {}
-    for snippet in snippets("docs/losses.md", "python"):
-        exec(snippet, names)
-    assert names["across"] != names["within"]
-    assert names["loss"] > 0
+@pytest.mark.parametrize("name", reference.PAGES)
+def test_a_generated_page_is_current(name):
+    stored = (reference.DOCS / name).read_text(encoding="utf-8")
+    assert stored == reference.generated(name), "Run `make reference`."
 
 
 @pytest.mark.parametrize("protocol", ["shift", "incremental"])
 def test_the_reference_describes_every_config_field(protocol):
-    tables = runpy.run_path(ROOT / "scripts/docs_hooks.py")["config_tables"]
-    page = tables((ROOT / "docs/config.md").read_text())
+    page = reference.generated("config.md")
     meanings = re.findall(r"(?m)^\| `(\S+)` \|.*\| (.*) \|$", page)
     paths = {re.sub(r"^presets\.\w+\.", "", path) for path in declared(protocol)}
     assert not paths - {name for name, _ in meanings}
     assert not [name for name, meaning in meanings if not meaning]
 
 
-@pytest.mark.slow
-def test_the_guide_to_the_heads_runs(capsys, one_device):
-    run_as_shown("docs/heads.md", capsys)
+@pytest.mark.parametrize("page", ["README.md", "CHANGELOG.md"])
+def test_links_from_outside_the_manual_lead_somewhere(page):
+    """`make docs` checks those within it."""
+    links = re.findall(r"\]\((?!http)([^)#]+)#?([^)]*)\)", (ROOT / page).read_text())
+    assert links
+    for path, section in links:
+        headings = re.findall(r"(?m)^#+ (.*)", (ROOT / path).read_text())
+        slugs = [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings]
+        assert not section or section in slugs, f"{path}#{section}"

@@ -51,9 +51,8 @@ class Untyped(spma_jax.Method):
 @pytest.fixture
 def file(tmp_path):
     manual = (ROOT / "docs/own_method.md").read_text()
-    shown = re.findall(r"```python\n(class .*?)```", manual, re.DOTALL)
-    imports = "import jax.numpy as jnp, numpy as np, spma_jax"
-    (tmp_path / "mine.py").write_text("\n".join([imports, *shown, MORE]))
+    shown = re.findall(r"```python\n(.*?)```", manual, re.DOTALL)
+    (tmp_path / "mine.py").write_text("\n".join([*shown, MORE]))
     return tmp_path / "mine.py"
 
 

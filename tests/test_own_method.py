@@ -53,7 +53,7 @@ def test_the_manuals_example_trains_exports_and_updates(tmp_path, capsys, traine
     model = export(workdir, tmp_path / "model", f"--method={entry}")
     (folder / "own_method.py").write_text(source.replace("10.0", "20.0"))
     assert train(workdir, entry, epochs=12) == 2
-    assert f"the content of {NAME} was" in capsys.readouterr().err
+    assert f"the content of {NAME} has changed" in capsys.readouterr().err
     assert not trained_phases
     assert train(tmp_path / "edited", entry, epochs=12) == 0
     first, second = (

@@ -60,9 +60,12 @@ def _parse(words: list[str], trains: bool) -> tuple[Callable[..., None], BoundAr
     """Returns the function that the words call, and its arguments."""
     if not words:
         raise UsageError("a command is required. `spma-jax --help` lists them.")
+    app = make_app()
+    if {"--help", "-h"} & set(words):
+        _set_help_style(app)
     words, overrides = _split_overrides(words) if trains else (words, [])
     try:
-        command, flags, unknown, unparsed = make_app().parse_known_args(words)
+        command, flags, unknown, unparsed = app.parse_known_args(words)
     except CycloptsError as error:
         error.verbose = False
         raise UsageError(str(error)) from None
@@ -72,6 +75,15 @@ def _parse(words: list[str], trains: bool) -> tuple[Callable[..., None], BoundAr
     if "overrides" in unparsed:
         flags.arguments["overrides"] = overrides
     return command, flags
+
+
+def _set_help_style(app: App) -> None:
+    """Lays the help out in columns of plain ASCII. No other use pays for importing Rich."""
+    from cyclopts.help import DefaultFormatter, PanelSpec
+    from rich import box, console
+
+    app.console = console.Console(color_system=None)
+    app.help_formatter = DefaultFormatter(panel_spec=PanelSpec(box=box.ASCII))
 
 
 def _split_overrides(words: list[str]) -> tuple[list[str], list[tuple[str, str]]]:

@@ -8,7 +8,7 @@ import pytest
 from spma_jax import cli
 from spma_jax.cli.models import ModelFlags
 
-COMMANDS = "check train report cache export predict update evaluate inspect embed edit convert"
+COMMANDS = " ".join(command.__name__ for command in cli.COMMANDS)
 
 
 def parsed(line):
@@ -31,7 +31,7 @@ def parsed(line):
             "model",
             ModelFlags("m", factory="f", method="none"),
         ),
-        ("predict m --top=2 a b", "images", ["a", "b"]),
+        ("predict m --top=2 a b", "inputs", ["a", "b"]),
         ("check s --config.data.pixel_range=-1,1", "pixel_range", "-1,1"),
         ("cache --clear=features", "clear", ["features"]),
     ],
@@ -70,3 +70,12 @@ def test_help_is_plain_text_and_loads_no_jax():
     text = subprocess.check_output(words, text=True, env={"FORCE_COLOR": "1"})
     assert text.isascii() and "\x1b" not in text
     assert text.count("Usage: spma-jax") == 1 + len(COMMANDS.split())
+
+
+def test_fields_lists_the_configs_or_the_values_of_one(capsys):
+    assert cli.main(["fields"]) == 0
+    assert "\nphotos\n    Your own photos" in capsys.readouterr().out
+    assert cli.main(["fields", "cifar10_shift:small"]) == 0
+    text = capsys.readouterr().out
+    assert "\nseeds=7,8,9\n    Each method runs once for each seed" in text
+    assert "\npresets.er.replay=512\n" in text and "presets.spma_plus" not in text

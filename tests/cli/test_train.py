@@ -27,7 +27,7 @@ from tests import tiny
         ("--config.data.flip=maybe", "data.flip must be a valid boolean"),
         ("--config.batch_size=15", "batch_size is 15, which 2 devices cannot share"),
         ("--config.anchors.batch_size=7", "anchors.batch_size is 7"),
-        ("--config.presets.spma.replay=0", "anchor needs anchors"),
+        ("--config.presets.spma.replay=0", "anchor needs exemplars"),
         ("--config.teacher_holdout=0.01", "holds out no image"),
         ("--config.model.factory=net.py", "must be FILE.py:NAME"),
         ("--config.model.pretrained=resnet.pth", "is a pickle"),

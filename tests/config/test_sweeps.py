@@ -74,7 +74,7 @@ def test_a_presets_axis_replaces_the_shared_one_and_an_idle_one_is_named(message
         (dict(grid=dict(data=dict(flip=(True,)))), "data.flip must be the same for every"),
         (dict(variants={"a/b": dict(epochs=1)}), "under a name of letters"),
         (dict(variants=dict(a=dict(epochs=1)), grid=dict(epochs=(2,))), "both sweep.grid and"),
-        (dict(grid=dict(presets=dict(spma=dict(replay=(0,))))), "needs anchors"),
+        (dict(grid=dict(presets=dict(spma=dict(replay=(0,))))), "needs exemplars"),
         (dict(jobs=2, index=2), "below sweep.jobs=2"),
         (dict(jobs=2), "there are only 1 runs"),
     ],

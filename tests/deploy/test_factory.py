@@ -78,7 +78,7 @@ def test_a_users_module_trains_with_dropout_and_is_never_run_unasked(home, net, 
         tmp_path / "new", factory=f"{net}:make"
     )  # Dropout alone has changed.
     changes = fields("make") | {"data.source": home / "known"}
-    with pytest.raises(ValueError, match=r"the content of model\.factory was"):
+    with pytest.raises(ValueError, match=r"the content of model\.factory has changed"):
         spma_jax.run(tiny.digits(changes), tmp_path / "make")
 
 

@@ -48,7 +48,7 @@ def test_a_network_that_has_trained_on_must_be_calibrated_anew(tmp_path):
     assert model.update(more, config={"epochs": 0}).probabilities(x).shape == (40, 8)
     updated = model.update(more)
     for refuses in (updated.probabilities, updated.is_known):
-        with pytest.raises(ValueError, match="has trained on since"):
+        with pytest.raises(ValueError, match="has been trained further since"):
             refuses(x)
     calibrated = updated.calibrate(tiny.rows_file(tmp_path / "c.npz", range(8)))
     assert calibrated.is_known(x).mean() > 0.7

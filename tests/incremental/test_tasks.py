@@ -119,7 +119,10 @@ def test_drift_tail_error_rank_and_condition():
         ({"methods": "efc", "batch_size": 4}, "batch_share give efc batches of 1 images"),
         ({"presets.gatf.solver": "lasso"}, "presets.gatf.solver must be"),
         ({"presets.gatf.holdout": 1}, "presets.gatf.holdout must be"),
-        ({"presets.gatf.solver": "none", "presets.gatf.zero_init": "both"}, "adapter constant"),
+        (
+            {"presets.gatf.solver": "none", "presets.gatf.zero_init": "both"},
+            "transport map constant",
+        ),
         ({"methods": "adagauss", "presets.adagauss.finetune_adapter": False}, "must be trained"),
         ({"rotation": True, "batch_size": 12}, "must be a multiple of 8"),
     ],

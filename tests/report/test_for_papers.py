@@ -46,6 +46,12 @@ def test_latex_is_in_per_cent_with_display_names_and_the_best_in_bold():
     ]
 
 
+def test_latex_ranks_no_drift_since_each_method_has_its_own_units():
+    found = [run | {"metrics": {"drift_after": run["metrics"]["a_last"]}} for run in runs([2, 2])]
+    assert r"GATF & 0.520 $\pm$ 0.020 \\" in (text := latex_results({"": found}, ["drift_after"]))
+    assert "textbf" not in text
+
+
 def test_the_p_value_is_a_paired_t_tests():
     first, second, _ = ACCURACIES.values()
     _, p = paired_t_test([a - b for a, b in zip(first, second, strict=True)])

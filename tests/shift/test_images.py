@@ -67,5 +67,6 @@ def test_data_is_known_by_its_content_and_not_its_path(folder, trained_phases):
     assert not trained_phases
     arrays["x_train"][0, 0, 0, 0] ^= 1
     np.savez(folder / "renamed.npz", **arrays)
-    with pytest.raises(ValueError, match=r"the content of data\.source"):
+    with pytest.raises(ValueError, match=r"data\.source has changed.*`update`") as caught:
         spma_jax.run(image_config(folder / "renamed.npz"), folder / "run")
+    assert "sha256" not in str(caught.value)

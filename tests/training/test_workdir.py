@@ -125,5 +125,6 @@ def test_a_second_process_is_refused(workdir):
         command = [sys.executable, "launch.py", *tiny.flags(workdir, {"seeds": 8})]
         second = subprocess.run(command, capture_output=True, text=True)
     assert second.returncode == 2
-    assert second.stderr == f"spma-jax: error: workdir {workdir} is in use by another process\n"
+    cause = f"workdir {workdir} is in use by another process. Wait for it to end, or stop it."
+    assert second.stderr == f"spma-jax: error: {cause}\n"
     assert tiny.contents(workdir) == before
