@@ -61,6 +61,7 @@ def predict(
         text = csv_text(result.table(is_ranked=bool(top), rejects=bool(keep), has_texts=has_texts))
         if output:
             write_output(output, text, "predict", seen[output])
+            say(f"wrote {output}: {len(result.found):,} inputs classified.")
         else:
             show(text.removesuffix("\n"))
         if page:

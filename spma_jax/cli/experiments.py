@@ -184,13 +184,15 @@ def report(
     with loading_jax():
         from spma_jax.experiment.pool import pools_by_split
         from spma_jax.experiment.report.page import write_report, write_reports
-        from spma_jax.experiment.report.tables import results_table, splits_table
+        from spma_jax.experiment.report.tables import failed_table, results_table, splits_table
     folder = location(output or ("report" if len(workdirs) > 1 else workdirs[0]))
     pools = pools_by_split(workdirs)
     for name, pooled in pools.items():
         if against and against not in pooled.methods:
             raise unknown("method for --against", against, pooled.methods)
         pools[name] = replace(pooled, against=against)
+    if failed := [run for pooled in pools.values() for run in pooled.failed]:
+        say(f"These runs failed, and are left out:\n{markdown_text(failed_table(failed).rows)}")
     if len(pools) > 1:
         write_reports(pools, folder)
         show(markdown_text(splits_table(pools).rows))

@@ -26,6 +26,13 @@ def listed(items: Sequence[str], most: int | None = 12) -> str:
     return f"{shown} and {rest} more" if rest else shown or "none"
 
 
+def joined_test_sets(parts: Sequence[str], scored_on: Sequence[Sequence[Any]]) -> str:
+    """Joins a phrase about each test set. Several without cross-validation are a shift's."""
+    if len(parts) == 1 or any(origin == "cross-validated" for _, origin in scored_on):
+        return " and ".join(parts)
+    return f"{parts[0]} of the old domain, and {' and '.join(parts[1:])} of the new"
+
+
 def understood(
     data: Any, most_classes: int | None = 12, found: dict[str, Any] | None = None
 ) -> str:
@@ -34,10 +41,8 @@ def understood(
     learned = found.get("learned", classes)
     share = f" A run learns {learned} classes." if learned < classes else ""
     counts = zip(data.class_names, found["image_counts"], strict=True)
-    tests = " and ".join(
-        f"{count} ({_ORIGINS[origin]})" for count, origin in found["scored_on"] if count
-    )
-    scored = f" Scored on {tests}." if tests else ""
+    tests = [f"{count} ({_ORIGINS[origin]})" for count, origin in found["scored_on"] if count]
+    scored = f" Scored on {joined_test_sets(tests, found['scored_on'])}." if tests else ""
     has_texts = isinstance(data, Domain) and data.train.texts is not None
     inputs = "Texts" if has_texts else f"Inputs of {'x'.join(map(str, data.input_shape))}"
     return (

@@ -37,7 +37,9 @@ def labelled_domain(
     splits = [train] if test is None or settings.validation else [train, test]
     given = cleaned([split.labels for split in splits], settings.labels, origin)
     values, labels = np.unique(given[0], return_inverse=True)
-    limits.require_within(len(values), limits.CLASSES, f"{origin} has {{}} classes")
+    limits.require_within(
+        len(values), limits.CLASSES, f"{origin} has {{}} classes", "Check its labels."
+    )
     names = tuple(map(str, values.tolist()))
     train = replace(train, labels=labels.astype(np.int32))
     if test is None:

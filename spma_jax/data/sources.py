@@ -48,7 +48,7 @@ def stored_shape(shape: Shape, settings: DataSettings) -> Shape:
         if side := settings.stored_side:
             shape = (side, side, shape[-1])
         too_large = "without a data.image_size, the images have a side of {} pixels"
-        limits.require_within(max(shape[:2]), limits.ARRAY_SIDE, too_large)
+        limits.require_within(max(shape[:2]), limits.ARRAY_SIDE, too_large, "Set data.image_size.")
     return shape
 
 

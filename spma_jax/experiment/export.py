@@ -10,7 +10,7 @@ import numpy as np
 from spma_jax.data.learned import Learned
 from spma_jax.experiment.config.loading import entry_name
 from spma_jax.experiment.experiment import PROTOCOLS
-from spma_jax.experiment.pool import pool
+from spma_jax.experiment.pool import by_method, pool
 from spma_jax.methods import BY_NAME
 from spma_jax.model.loaded import Loaded
 from spma_jax.model.model import Location, Model
@@ -80,6 +80,9 @@ def model_file(
     method = _chosen("method", method and Path(method).name, list(runs))
     if protocol == "shift":
         runs["teacher"] = pooled.runs
+    for run in by_method(pooled.failed).get(method, ()):
+        if run["seed"] == seed or method not in runs:
+            raise UsageError(f"that run failed, and has no model: {run['reason']}")
     if method not in runs:
         raise unknown("finished method", method, runs)
     seeds = sorted({run["seed"] for run in runs[method]})

@@ -114,7 +114,10 @@ def _entries(settings: Settings, objects: Objects) -> dict[str, OwnMethod | None
             raise UsageError(f"two of the methods are named {entry}. Rename one.")
         entries |= dict.fromkeys(rows_of(settings, entry), own)
         limits.require_within(
-            len(entries) * len(settings.seeds), limits.RUNS, "there are {} or more runs"
+            len(entries) * len(settings.seeds),
+            limits.RUNS,
+            "there are {} or more runs",
+            "Use fewer seeds or variants.",
         )
     return entries
 

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from spma_jax.data.overview import joined_test_sets
 from spma_jax.settings.identity import Identity, differences, is_digest
 from spma_jax.settings.run import join_variant
 from spma_jax.storage.logs import parsed_line
@@ -128,7 +129,9 @@ def scored_on(data: Json) -> str:
     ]
     is_flattering = any(origin == "training" for _, origin in data.get("scored_on", ()))
     warning = " Nothing was held out, so they are too high." if is_flattering else ""
-    return f"Accuracies are of {' and '.join(parts)}.{warning}" if parts else ""
+    if not parts:
+        return ""
+    return f"Accuracies are of {joined_test_sets(parts, data['scored_on'])}.{warning}"
 
 
 def logged_terms(run: Run) -> list[dict[str, float]]:

@@ -39,8 +39,8 @@ class Setup(Generic[Memory]):
 class Batch(Generic[Memory]):
     """What `loss` is given: the whole batch, however many devices share it."""
 
-    features: jax.Array
-    logits: jax.Array
+    features: jax.Array  # (n, d)
+    logits: jax.Array  # (n, classes), with a column for every class of the model
     labels: jax.Array  # count the classes in the order of learning
     mask: jax.Array  # False for the rows that pad the batch
     _embed_old: Callable[[], jax.Array]
@@ -75,7 +75,7 @@ class Batch(Generic[Memory]):
 
     @property
     def old_logits(self) -> jax.Array:
-        """The old network's logits of the same inputs."""
+        """The old network's logits of the same inputs. Only those of `old_classes` are trained."""
         return self.old_network.logits(self.old_features)
 
     def mean(self, values: jax.Array) -> jax.Array:

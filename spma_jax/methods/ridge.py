@@ -52,7 +52,7 @@ class Ridge(ClosedForm[Regression]):
       - Every class has the same weight, since a small one would never be chosen. The sums give the
         penalty, so that the order does not matter. `balanced=False` and `penalty_from=holdout` are
         as published, and the `*_pretrained` configs set them.
-      - It solves in float64, or in float32 from 3,000 columns on and on an accelerator, with a
+      - It solves in float64. From 3,000 columns on it uses float32 and any accelerator, with a
         penalty above the rounding of the sums.
       - Under `holdout`, a task of one class or of under 500 examples cannot lower the penalty, so
         that a small update cannot ruin the old classes.

@@ -102,7 +102,7 @@ class Er(PlainFt):
 
 
 class AnchorCe(Er):
-    """`Er` with half as many exemplars, as in the SPMA paper.
+    """`Er` that replays half as many exemplars, as in the SPMA paper.
 
     Paper:
       Kobs, 2026.

@@ -131,7 +131,7 @@ class SpmaOg(Method):
         return bool(self.settings.replay or self.settings.continuation or self.settings.support)
 
     def start_task(self, task: CurrentTask) -> Teaching:
-        """Fits charts to the teacher's features of the stored examples, and picks the anchors."""
+        """Fits charts to the teacher's features of the exemplars, and picks some to replay."""
         own = self.settings
         if task.replay is None or not self.needs_examples:
             return Teaching()

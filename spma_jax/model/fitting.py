@@ -114,7 +114,8 @@ def fit(
     for path in changes:
         if Role.RUNNER in field_at(base.protocol, path).roles or path.startswith("presets."):
             raise UsageError(
-                f"fit does not read {path}, which is for a run of a config. Leave it out."
+                f"fit does not read {path}. Give a method's settings as its keywords, weights as "
+                "`backbone=` and the seed as `seed=`. Other such fields are for `run`."
             )
     settings, weights, _ = with_pretrained(with_values(base, changes), None)
     if not settings.epochs:

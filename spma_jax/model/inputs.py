@@ -99,7 +99,10 @@ class InputForm(NamedTuple):
         if array.shape[2:] == (4,) and array.dtype == np.uint8:  # It has transparency.
             return framing.resized(array, shape)
         if array.ndim < 2:
-            raise UsageError(f"the model takes inputs of {shape}, and not {array.shape}")
+            raise UsageError(
+                f"the model takes inputs of {shape}, and not {array.shape}. Prepare them as its "
+                "training data was."
+            )
         return framing.resized(_cleaned(array[None], self.settings.data.pixel_range)[0], shape)
 
     def all(self, examples: Examples) -> np.ndarray:
@@ -129,7 +132,8 @@ class InputForm(NamedTuple):
     def _rows(self, rows: np.ndarray) -> np.ndarray:
         if rows.shape[1:] != self.batch_shape:
             raise UsageError(
-                f"the model takes inputs of {self.batch_shape}, and not {rows.shape[1:]}"
+                f"the model takes inputs of {self.batch_shape}, and not {rows.shape[1:]}. Prepare "
+                "them as its training data was."
             )
         if self.settings.model.row_shape and rows.dtype == np.uint8:
             raise UsageError("the model learned from floats, so scale these bytes as those were")

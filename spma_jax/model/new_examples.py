@@ -70,7 +70,7 @@ def require_learnable(learner: Learner, known: tuple[str, ...], domain: Domain) 
     elif (again := sorted(given.intersection(known))) and not method.adds_to_known_classes:
         raise UsageError(
             f"{name} learns only new classes, but the model knows {again[:10]}. Leave those out, "
-            "or use a method that adds to known classes, such as gatf or lda."
+            "or train a new model by a method that adds to known classes, such as gatf or lda."
         )
 
 

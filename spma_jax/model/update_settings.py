@@ -66,10 +66,10 @@ def recipe_of_update(
     changes = {_path_of(name, model): value for name, value in changes.items()}
     for path in changes:
         if Role.FIXED in field_at(old.protocol, path).roles and not path.startswith("presets."):
-            raise UsageError(
-                f"an update cannot change {path}, since the model was built with it. Leave it "
-                "out, or train a new model with that value."
-            )
+            advice = "The model was built with it. Leave it out, or train a new model."
+            if path in ("data.source", "data.new_sources"):
+                advice = "Give the new examples by --data, or in Python as the first argument."
+            raise UsageError(f"an update cannot change {path}. {advice}")
     settings = with_values(changed(old, {"data": data}), schedule | changes)
     if len(settings.methods) > 1 or len(settings.seeds) > 1:
         raise UsageError("an update takes one method and one seed")

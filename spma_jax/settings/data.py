@@ -39,8 +39,9 @@ class DataSettings(Section):
     std: tuple[Positive, ...] = setting((1.0,), _OF_WEIGHTS)
     # Larger data stays off the device, and is read a batch at a time.
     stream_above_gb: NonNegative = setting(2.0, Role.LAUNCH)
-    # The input's side. At 0, pretrained weights give their own, and arrays keep their size. So do
-    # photos of one size, with no side over 256. Others get 32 px, or 224 under the `imagenet` stem.
+    # The input's side. At 0, pretrained weights other than a ResNet-18's give their own. Otherwise
+    # arrays keep their size, as do photos of one size with no side over 256, and others get 32 px,
+    # or 224 under the `imagenet` stem.
     image_size: Annotated[int, _SIDE] = setting(0, _OF_WEIGHTS)
     # Trains on random crops of at least this fraction of the image; 0 for none. It needs an
     # `image_size`. Under `fit=crop`, testing then takes the central 7/8.

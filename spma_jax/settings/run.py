@@ -76,7 +76,7 @@ class ModelSettings(Section):
     norm_epsilon: Positive = setting(1e-6, _ARCHITECTURE)
     # The activation of a transformer's MLPs.
     activation: _Activation = setting("gelu", _ARCHITECTURE)
-    # A transformer's features: its class token, or the mean of the others.
+    # A transformer's features: its class token, or the mean of its patches or words.
     pooling: Literal["token", "mean"] = setting("token", _ARCHITECTURE)
     # BatchNorm in your own backbone. `masked` sees the examples of all devices, and no padding.
     # `plain` sees each device's, with padding.

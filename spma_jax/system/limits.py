@@ -11,10 +11,8 @@ WEIGHT = 1_000_000  # of one example
 ARRAY_SIDE = 4_096  # of images that keep their size
 
 
-def require_within(count: int, limit: int, what: str) -> None:
+def require_within(count: int, limit: int, what: str, advice: str) -> None:
     """Raises `UsageError` if `count` is above `limit`. `what` has a {} for the count."""
     if count > limit:
-        raise UsageError(
-            f"{what.replace('{}', f'{count:,}')}, and the limit is {limit:,}. Check for a typing "
-            "error, or split the work."
-        )
+        found = what.replace("{}", f"{count:,}")
+        raise UsageError(f"{found}, and the limit is {limit:,}. {advice}")

@@ -15,7 +15,7 @@ IsHeld = Callable[[tuple[str, ...], jax.Array], jax.Array | bool]
 
 
 class Sgd(Section):
-    """Clips, decays, adds momentum and steps, with a rate that falls tenfold at each milestone."""
+    """SGD with clipping, decay and momentum. Its learning rate falls tenfold at each milestone."""
 
     learning_rate: Rate
     milestones: tuple[int, ...] = ()  # epochs, from 0
@@ -27,7 +27,7 @@ class Sgd(Section):
     adam: bool = False  # in place of the momentum
     # Columns of the head with no gradient get no decay, as if each task had a head of its own.
     spares_idle_heads: bool = False
-    cosine_epochs: int = 0  # over which the rate falls along a cosine instead
+    cosine_epochs: int = 0  # over which the learning rate falls along a cosine instead
 
     def build(self, hold: optax.GradientTransformation) -> optax.GradientTransformation:
         return optax.chain(
@@ -74,7 +74,7 @@ Optimizer: TypeAlias = Sgd | AdamW | optax.GradientTransformation
 
 
 def milestone_epochs(epochs: int, shares: tuple[float, ...]) -> tuple[int, ...]:
-    """Returns the epochs at those shares of a phase. The first epoch always has the full rate."""
+    """Returns the epochs at those fractions of a phase, of which none is the first epoch."""
     return tuple(max(share_of(epochs, share), 1) for share in shares)
 
 

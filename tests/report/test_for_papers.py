@@ -52,6 +52,20 @@ def test_latex_ranks_no_drift_since_each_method_has_its_own_units():
     assert "textbf" not in text
 
 
+def test_a_failed_seed_is_named_wherever_its_methods_mean_is(tmp_path, no_figures, capsys):
+    folder = workdir(tmp_path / "run", [2, 2])
+    failed = [{"method": "gatf", "variant": "", "seed": 3, "reason": "its loss rose"}]
+    results = {"format_version": 1, "runs": runs([2, 2]), "failed": failed}
+    (tmp_path / "run/results.json").write_text(json.dumps(results))
+    assert cli.main(["report", folder]) == 0
+    assert "its loss rose" in capsys.readouterr().err
+    page = (tmp_path / "run/report.html").read_text()
+    assert "1 failed run(s) are left out" in page and "its loss rose" in page
+    assert "GATF: 1 failed run(s) left out." in (tmp_path / "run/tables/results.tex").read_text()
+    assert cli.main(["export", folder, "--method=gatf", "--seed=3", f"--output={tmp_path}/m"]) == 2
+    assert "that run failed, and has no model: its loss rose" in capsys.readouterr().err
+
+
 def test_the_p_value_is_a_paired_t_tests():
     first, second, _ = ACCURACIES.values()
     _, p = paired_t_test([a - b for a, b in zip(first, second, strict=True)])

@@ -24,7 +24,9 @@ def with_checked_sweep(settings: Settings) -> Settings:
         raise UsageError(f"sweep.index counts from 0, so it must be below sweep.jobs={sweep.jobs}")
     grid = {path: _axis(settings, path, values) for path, values in leaves(sweep.grid).items()}
     points = math.prod(map(len, grid.values()))
-    limits.require_within(points, limits.GRID_POINTS, "sweep.grid has {} or more points")
+    limits.require_within(
+        points, limits.GRID_POINTS, "sweep.grid has {} or more points", "Try fewer values."
+    )
     variants = {}
     for name, changes in sweep.variants.items():
         if not re.fullmatch(r"[\w+.-]+", name) or not isinstance(changes, Mapping) or not changes:

@@ -129,7 +129,10 @@ class ClassSequence(Sequence):
             guessed, finite = scorer.guesses(tasks.test, rows)
         if finite.min() < np.sum(tasks.task_of_class <= index):
             title = f"seed {self.seed}, {self.name}, task {index + 1} of {self.count}"
-            raise DivergedError(f"{title} has non-finite scores. Try a lower learning rate.")
+            raise DivergedError(
+                f"{title} has non-finite scores. Try a lower learning rate, or check the scale of "
+                "the inputs."
+            )
         if index == self.count - 1:
             require_several_classes(guessed, labels, f"seed {self.seed}, {self.name}")
         found: Json = {}

@@ -40,7 +40,8 @@ def task_sizes(settings: IncrementalSettings, available: int) -> list[int]:
     if classes < tasks or (classes and not tasks):
         wish = f" with first_task_classes={first[0]}" if first else ""
         raise UsageError(
-            f"{total} classes cannot fill num_tasks={settings.num_tasks}{wish}. Lower num_tasks."
+            f"{total} classes cannot fill num_tasks={settings.num_tasks}{wish}. Change num_tasks "
+            "or first_task_classes."
         )
     return first + [classes // tasks + (index < classes % tasks) for index in range(tasks)]
 

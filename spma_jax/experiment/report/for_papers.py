@@ -28,8 +28,10 @@ _NAMES = {
 }
 _AS_WRITTEN = "AdaGauss LwF FeTrIL FeCAM RanPAC Ridge ER SPMA GATF EWC SDC PASS EFC ADC LDC DPCR"
 _NAMES |= {name.lower(): name for name in f"{_AS_WRITTEN} NCM LDA SLCA Replay iCaRL WA".split()}
-_PER_CENT = {"old_before", "old_after", "new_after", "harmonic_mean", "support_inclusion"}
-_PER_CENT |= {"a_last", "a_inc", "forgetting", "compatibility", "compatibility_before"}
+_PER_CENT = {"old_after", "new_after", "harmonic_mean", "support_inclusion"}
+_PER_CENT |= {"a_last", "a_inc", "forgetting", "compatibility"}
+# With these, a shift's table would be wider than a page.
+_LEFT_OUT = {"old_before", "compatibility_before", "anchor_cka", "anchor_distance_correlation"}
 _LOWER_IS_BETTER = {"forgetting"}
 _IN_OWN_UNITS = {"drift_before", "drift_after"}  # Each method's features have their own scale.
 _SYMBOLS = {"a_last": r"$A_\mathrm{last}$", "a_inc": r"$A_\mathrm{inc}$"}
@@ -40,8 +42,14 @@ def display_name(name: str) -> str:
     return _NAMES.get(method, method) + (f" ({variant.replace('@', ', ')})" if variant else "")
 
 
-def latex_results(groups: Mapping[str, Sequence[Run]], metrics: Sequence[str]) -> str:
-    """Returns a tabular with a row for each method, and the metrics' columns for each group."""
+def latex_results(
+    groups: Mapping[str, Sequence[Run]], metrics: Sequence[str], failed: Sequence[Run] = ()
+) -> str:
+    """Returns a tabular with a line for each method, and the metrics' columns for each group.
+
+    A note below it counts each method's `failed` runs, without which its mean would flatter it.
+    """
+    metrics = [name for name in metrics if name not in _LEFT_OUT]
     methods = [*by_method(run for runs in groups.values() for run in runs)]
     columns = [_column(runs, metric, methods) for runs in groups.values() for metric in metrics]
     headings = [
@@ -56,7 +64,13 @@ def latex_results(groups: Mapping[str, Sequence[Run]], metrics: Sequence[str]) -
     lines += [_line("Method", *headings * len(groups)), r"\midrule"]
     for method, *cells in zip(methods, *columns, strict=True):
         lines.append(_line(latex_escaped(display_name(method)), *cells))
-    return "\n".join([*lines, r"\bottomrule", r"\end{tabular}", ""])
+    lines.append(r"\bottomrule")
+    for method, runs in by_method(failed).items():
+        note = latex_escaped(f"{display_name(method)}: {len(runs)} failed run(s) left out.")
+        lines.append(_line(rf"\multicolumn{{{len(columns) + 1}}}{{l}}{{\footnotesize {note}}}"))
+    seeds = sorted({run["seed"] for runs in groups.values() for run in runs})
+    comment = f"% Mean and sample standard deviation over the seeds {seeds}. Needs booktabs."
+    return "\n".join([*lines, r"\end{tabular}", comment, ""])
 
 
 def _line(*cells: str) -> str:

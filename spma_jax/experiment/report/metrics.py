@@ -30,8 +30,8 @@ METRICS = {
         "The share of the newest test features whose best chart score is within the 95th "
         "percentile of the teacher's exemplars.",
     ),
-    "anchor_cka": Metric("Anchor CKA", "CKA on the first teacher's exemplars."),
-    "anchor_distance_correlation": Metric("Anchor corr.", "Dist. corr. on those exemplars."),
+    "anchor_cka": Metric("Exemplar CKA", "CKA on the first teacher's exemplars."),
+    "anchor_distance_correlation": Metric("Exemplar corr.", "Dist. corr. on those exemplars."),
     "a_last": Metric("A_last", "Accuracy on all classes after the last task, with no task given."),
     "a_inc": Metric("A_inc", "The mean, over the tasks, of the accuracy on all classes so far."),
     "forgetting": Metric(

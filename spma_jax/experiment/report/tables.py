@@ -77,7 +77,7 @@ def shown_metrics(runs: Sequence[Run]) -> list[str]:
     return [name for name in METRICS if any(name in run["metrics"] for run in runs)]
 
 
-def _results(runs: Sequence[Run]) -> Table:
+def _results(runs: Sequence[Run], failed: Sequence[Run] = ()) -> Table:
     shown = shown_metrics(runs)
     rows: Rows = [["Method", "Seeds", *(METRICS[name].heading for name in shown)]]
     numbers: Rows = [["method", "seeds", *_columns(shown, ("mean", "std"))]]
@@ -86,7 +86,16 @@ def _results(runs: Sequence[Run]) -> Table:
         rows.append([method, len(seeds), *map(with_spread, cells)])
         numbers.append([method, len(seeds), *(value for cell in cells for value in cell)])
     note = "The mean ± sample standard deviation over seeds. Accuracies are fractions."
-    return Table(note, rows, numbers=numbers, latex=latex_results({"": runs}, shown))
+    if failed:
+        note += f" {len(failed)} failed run(s) are left out, and listed below."
+    return Table(note, rows, numbers=numbers, latex=latex_results({"": runs}, shown, failed))
+
+
+def failed_table(failed: Sequence[Run]) -> Table:
+    rows: Rows = [["Method", "Failed seed", "Reason"]]
+    for method, runs in by_method(failed).items():
+        rows += [[method, run["seed"], run["reason"]] for run in runs]
+    return Table("No other table or figure counts these runs.", rows, text_columns=3)
 
 
 def splits_table(pools: dict[str, Pool]) -> Table:
@@ -100,7 +109,8 @@ def splits_table(pools: dict[str, Pool]) -> Table:
         cells = [mean_and_std(runs, metric) for runs in own for metric in shown]
         rows.append([method, *map(with_spread, cells)])
         numbers.append([method, *(value for cell in cells for value in cell)])
-    return Table("", rows, numbers=numbers, latex=latex_results(groups, shown))
+    failed = [run for pool in pools.values() for run in pool.failed]
+    return Table("", rows, numbers=numbers, latex=latex_results(groups, shown, failed))
 
 
 def with_spread(cell: tuple[float | None, float | None]) -> str:
@@ -206,7 +216,8 @@ def _classes(pool: Pool) -> Table:
 
 
 TABLES: dict[str, Callable[[Pool], Table]] = {
-    "results": lambda pool: _results(pool.runs),
+    "results": lambda pool: _results(pool.runs, pool.failed),
+    "failed": lambda pool: failed_table(pool.failed),
     "ranking": _ranking,
     "differences": lambda pool: _differences(pool.methods, pool.against),
     "cost": lambda pool: _cost(pool.methods),
