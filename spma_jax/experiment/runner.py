@@ -202,7 +202,7 @@ def _train_missing(
             if failure:
                 folder.add_failure(_naming(seed, name) | {"reason": failure})
                 failures.append((name, failure))
-                trainer.progress.say(f"{name} failed: {failure}")
+                trainer.progress.say(f"seed {seed}, {name}: failed. {failure}")
             else:
                 folder.add_run(_naming(seed, name) | setup | entry)
                 trainer.progress.say(f"seed {seed}, {name}: {_headline(entry)}")

@@ -68,8 +68,8 @@ def latex_results(
     for method, runs in by_method(failed).items():
         note = latex_escaped(f"{display_name(method)}: {len(runs)} failed run(s) left out.")
         lines.append(_line(rf"\multicolumn{{{len(columns) + 1}}}{{l}}{{\footnotesize {note}}}"))
-    seeds = sorted({run["seed"] for runs in groups.values() for run in runs})
-    comment = f"% Mean and sample standard deviation over the seeds {seeds}. Needs booktabs."
+    seeds = max(len(own) for runs in groups.values() for own in by_method(runs).values())
+    comment = f"% Mean and sample standard deviation over up to {seeds} seed(s). Needs booktabs."
     return "\n".join([*lines, r"\end{tabular}", comment, ""])
 
 
