@@ -15,7 +15,7 @@ _INTRODUCTION = """\
 The name is for a config, and the class, in `spma_jax.methods`, for [Python](arrays.md). The
 protocol `incremental` is class-incremental learning, and `shift` domain-incremental. *Stores* is
 what a method keeps beside its network and head, for C classes and d features. Exemplars are
-training examples. Beside a paper stands the GitHub repository whose settings we follow.
+training examples.
 
 A class takes [its preset's fields](config.md#class-incremental-presets) as keyword arguments, but
 for the two `holdout` ones. It also takes the shared fields that it reads: `Gatf(rho=0.1)` sets
@@ -33,9 +33,11 @@ def blocks() -> Iterator[str]:
         for name, kind in kinds.items():
             idea, found = _sections(kind)
             names = f"`{name}`<br>`{kind.__name__}`"
-            rows.append((names, protocol, found.get("Paper", ""), idea, found["Stores"]))
+            paper, _, repository = found.get("Paper", "").rstrip(".").partition("; ")
+            rows.append((names, protocol, paper, idea, found["Stores"]))
             if "Departures" in found:
-                departures += [f"### `{name}` ({protocol})", found["Departures"]]
+                source = repository and f"The source is the GitHub repository {repository}."
+                departures += [f"### `{name}` ({protocol})", source, found["Departures"]]
     yield _INTRODUCTION
     yield table(("Name and class", "Protocol", "Paper", "Idea", "Stores"), rows)
     yield _DEPARTURES

@@ -28,12 +28,11 @@ _NAMES = {
 }
 _AS_WRITTEN = "AdaGauss LwF FeTrIL FeCAM RanPAC Ridge ER SPMA GATF EWC SDC PASS EFC ADC LDC DPCR"
 _NAMES |= {name.lower(): name for name in f"{_AS_WRITTEN} NCM LDA SLCA Replay iCaRL WA".split()}
-_PER_CENT = {"old_after", "new_after", "harmonic_mean", "support_inclusion"}
-_PER_CENT |= {"a_last", "a_inc", "forgetting", "compatibility"}
-# With these, a shift's table would be wider than a page.
-_LEFT_OUT = {"old_before", "compatibility_before", "anchor_cka", "anchor_distance_correlation"}
-_LOWER_IS_BETTER = {"forgetting"}
+_PER_CENT = {"old_after", "new_after", "harmonic_mean", "a_last", "a_inc", "forgetting"}
 _IN_OWN_UNITS = {"drift_before", "drift_after"}  # Each method's features have their own scale.
+# With the other metrics, the table would be wider than a page.
+_SHOWN = _PER_CENT | _IN_OWN_UNITS | {"cka", "distance_correlation"}
+_LOWER_IS_BETTER = {"forgetting"}
 _SYMBOLS = {"a_last": r"$A_\mathrm{last}$", "a_inc": r"$A_\mathrm{inc}$"}
 
 
@@ -49,7 +48,7 @@ def latex_results(
 
     A note below it counts each method's `failed` runs, without which its mean would flatter it.
     """
-    metrics = [name for name in metrics if name not in _LEFT_OUT]
+    metrics = [name for name in metrics if name in _SHOWN]
     methods = [*by_method(run for runs in groups.values() for run in runs)]
     columns = [_column(runs, metric, methods) for runs in groups.values() for metric in metrics]
     headings = [
