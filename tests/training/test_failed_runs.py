@@ -27,7 +27,7 @@ def test_a_blow_up_that_stays_finite_fails_and_the_other_runs_finish(tmp_path):
     finished, (reason,) = results(tmp_path)
     assert finished == [""]
     assert "its loss rose from" in reason
-    with pytest.raises(ValueError, match="that run failed.*its loss rose"):
+    with pytest.raises(ValueError, match=r"that run failed.*its loss rose"):
         spma_jax.export(tmp_path, method="gatf@learning_rate=100")
 
 
