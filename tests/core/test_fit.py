@@ -319,7 +319,7 @@ def test_an_update_to_a_file_is_not_taken_for_one_by_another_optimizer(tmp_path)
     model = spma_jax.fit(spma_jax.Method(), *rows(range(3)), **QUICK)
     for _ in range(2):
         model.update(*rows([3, 4]), optimizer=optax.sgd(0.01), output=tmp_path / "new")
-    with pytest.raises(ValueError, match="the optimizer was"):
+    with pytest.raises(ValueError, match="the optimizer has changed"):
         model.update(*rows([3, 4]), optimizer=optax.sgd(0.02), output=tmp_path / "new")
 
 
