@@ -115,6 +115,6 @@ def test_a_config_takes_objects_classes_and_a_module(tmp_path):
     refuses("weight was 50.0 and is now 5.0", methods=(Held(weight=5).named("strong"),))
     refuses("the content of Held has changed", methods=(edited,))
     refuses("model.factory has changed", model=Net(nnx.Rngs(0), dropout=0.5))
-    refuses("model.pretrained was", model=Net(nnx.Rngs(1)))
+    refuses("model.pretrained has changed", model=Net(nnx.Rngs(1)))
     refuses("no repeats", methods=(Held, Held(weight=2)))
     refuses("is taken", methods=(Held().named("lda"),))
