@@ -65,7 +65,9 @@ class Run:
                 self._save(interrupts, index, state, history)
             elif index:
                 self._skip(trainer, index)
-            if 0 < index < sequence.count - 1 and not learner.recipe.settings.keep_tasks:
+            # A launch that resumes without `keep_tasks` leaves what an earlier one has kept.
+            kept = checkpoints.task_folder(self._folder, index + self.protocol.first_number)
+            if 0 < index < sequence.count - 1 and not checkpoints.exists(kept):
                 checkpoints.delete(self.workdir / "checkpoints" / sequence.place(index)[0])
         assert state is not None
         return sequence.summary(history, state, self.workdir)

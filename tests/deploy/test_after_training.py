@@ -217,12 +217,18 @@ def test_any_task_of_any_split_can_be_exported_and_a_callback_hears_the_run(tmp_
 
 @pytest.mark.parametrize("keeps", [False, True])
 def test_keep_tasks_keeps_each_tasks_anchor(tmp_path, keeps):
-    spma_jax.run(
-        tiny.digits({"task_sizes": "2,2,2", "num_tasks": 10, "keep_tasks": keeps}), tmp_path
-    )
+    def stop_in_the_last_task(event):
+        if "task3" in event.get("phase", ""):
+            raise InterruptedError
+
+    sizes = {"task_sizes": "2,2,2", "num_tasks": 10}
+    with pytest.raises(InterruptedError):
+        config = tiny.digits(sizes | {"keep_tasks": keeps})
+        spma_jax.run(config, tmp_path, callback=stop_in_the_last_task)
+    spma_jax.run(tiny.digits(sizes), tmp_path)  # A resume need not repeat the setting.
     matrices = []
     for folder in tmp_path.glob("checkpoints/seed1/gatf/task*/network"):
-        last = max(folder.glob("[0-9]*"), key=lambda step: int(step.name))
+        last = max(folder.glob("*[0-9]"), key=lambda step: int(step.name))
         arrays = orbax.checkpoint.StandardCheckpointer().restore(last / "arrays")
         assert arrays["memory.anchor.bias"].any()
         matrices.append(arrays["memory.anchor.matrix"].tobytes())
