@@ -16,13 +16,16 @@ from spma_jax.experiment.config.variants import (
     TRAINED_BY_LWF,
     parsed,
     with_baselines,
+    with_no_holdout,
     with_papers_settings,
     with_twenty_tasks,
 )
 
 
 def get_config(variant: str = "") -> ConfigDict:
-    variants = parsed(variant, "small", "medium", "reduced", "twenty", "ablation", "baselines")
+    variants = parsed(
+        variant, "small", "medium", "reduced", "tuning", "twenty", "ablation", "baselines"
+    )
     config = ConfigDict()
     config.protocol = "incremental"
     config.methods = ("gatf", "gatf_released", "adagauss", "finetune")
@@ -78,28 +81,37 @@ def get_config(variant: str = "") -> ConfigDict:
     if variants & {"medium", "reduced"}:
         config.learning_rate = 0.1
         config.batch_size = 128
-        config.data.trivial_augment = False
-        config.model.update(stem="imagenet", width=16, feature_dim=32)
-        config.transport = dict(momentum=0.67, max_batches=4, num_samples=2000)
-        # Chosen for `:medium` from two or three values each, on one seed's validation images.
-        config.transport.finetune_learning_rate = 0.1
-        config.presets = dict(
-            gatf=dict(anchoring=2.0, calibration=2.0),
-            gatf_plus=dict(anchoring=2.0),
-            adagauss=dict(anchoring=1.5),
-        )
+        config.model.stem = "imagenet"
+        config.transport = dict(finetune_learning_rate=0.1)
     if "medium" in variants:
         config.methods = ("gatf", "gatf_released", "gatf_plus", "adagauss")
         config.seeds = (11, 12, 13)
         config.epochs = 6
         config.milestones = (0.67, 0.84)
-        config.data.num_classes = 50
-        config.presets.gatf_released = dict(anchoring=2.0, calibration=2.0, cycle=0.8)
+        config.data.update(num_classes=50, trivial_augment=False)
+        config.model.update(width=16, feature_dim=32)
+        config.transport.update(momentum=0.67, max_batches=4, num_samples=2000)
+        # Chosen from two or three values each, on one seed's validation images.
+        config.presets = dict(
+            gatf=dict(anchoring=2.0, calibration=2.0),
+            gatf_released=dict(anchoring=2.0, calibration=2.0, cycle=0.8),
+            gatf_plus=dict(anchoring=2.0),
+            adagauss=dict(anchoring=1.5),
+        )
+    with_papers_settings(config)
     if "reduced" in variants:
         config.seeds = (1, 2, 3)
-        config.epochs = 10
+        config.epochs = 40 if "tuning" in variants else 100
         config.cosine_decay = True
-    with_papers_settings(config)
+        config.model.width = 32
+        # The paper's shares of the transport map's fine-tuning, which has half of the epochs.
+        config.transport.finetune_milestones = tuple(config.epochs * n // 20 for n in (3, 6, 9))
+        with_no_holdout(config)
+    if "tuning" in variants:
+        config.seeds = (0,)
+        config.num_tasks = 5
+        config.diagnostics = False
+        config.data.update(validation=True, num_classes=50)
     if "twenty" in variants:
         with_twenty_tasks(config, released_script=True)
     if "baselines" in variants:

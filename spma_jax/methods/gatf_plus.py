@@ -1,5 +1,7 @@
 """Our variant of GATF."""
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -42,8 +44,8 @@ class GatfPlus(Distilled):
         shrinkage: NonNegative = 0.03  # Adds so many times the mean variance to each variance.
         # The images of each step that are pushed towards old classes, and distilled too.
         pushed_images: CountOrZero = 0
-        push_steps: CountOrZero = 2  # The gradient steps that push them.
-        push_size: Positive = 0.3  # The root mean square of a step, in the network's inputs.
+        push_steps: CountOrZero = 3  # The gradient steps that push them.
+        push_size: Positive = 0.1  # The root mean square of a step, in the network's inputs.
 
     settings: Settings
 
@@ -68,10 +70,11 @@ class GatfPlus(Distilled):
         chances = jnp.where(batch.old_classes, 0, -jnp.inf)
         chosen = means[jax.random.categorical(class_key, chances, shape=(own.pushed_images,))]
         noise = jnp.sqrt(jnp.diag(covariance)) * jax.random.normal(noise_key, chosen.shape)
-        targets = through_top(batch.old_network, chosen + noise)
-        gaps = jnp.square(targets[:, None] - batch.old_features).sum(2)
+        targets, old = chosen + noise, batch.old_network
+        gaps = jnp.square(through_top(old, targets)[:, None] - batch.old_features).sum(2)
+        backbone = old.replace(architecture=dataclasses.replace(old.architecture, skips_top=True))
         inputs = batch.inputs[jnp.where(batch.mask, gaps, jnp.inf).argmin(1)]
-        slope_at = jax.grad(lambda x: jnp.square(batch.old_network.features(x) - targets).sum())
+        slope_at = jax.grad(lambda x: jnp.square(backbone.features(x) - targets).sum())
         for _ in range(own.push_steps):
             slope = slope_at(inputs)
             length = jnp.sqrt(jnp.square(slope).mean(tuple(range(1, slope.ndim)), keepdims=True))

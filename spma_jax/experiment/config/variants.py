@@ -16,8 +16,13 @@ def with_baselines(config: ConfigDict) -> ConfigDict:
     left_out = (*FOR_PRETRAINED, *(() if config.protocol == "incremental" else ["fecam"]))
     config.methods = tuple(name for name in BY_NAME[config.protocol] if name not in left_out)
     if config.protocol == "incremental":
-        config.update(presets={name: {"holdout": 0.0, "holdout_examples": 0} for name in _GATF})
+        with_no_holdout(config)
     return config
+
+
+def with_no_holdout(config: ConfigDict) -> None:
+    """Sets GATF's family to learn every training image, as the other methods do."""
+    config.update(presets={name: {"holdout": 0.0, "holdout_examples": 0} for name in _GATF})
 
 
 def with_papers_settings(config: ConfigDict) -> ConfigDict:
