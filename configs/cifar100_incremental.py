@@ -4,9 +4,10 @@
 
 `:small` is for a CPU: 4 tasks of 5 classes with 250 training images each, at width 16, for 20
 epochs. `:medium` has 10 tasks of 5 classes with all their images, the strided stem and 6 epochs.
-`:reduced` has all 100 classes on that network, for 10 epochs. `:twenty` has 20 tasks, and
-`:ablation` the paper's four ablations. `:baselines` runs every method that needs no pretraining,
-and has settings for the short schedule of `:small` alone. Variants combine: `:small,baselines`.
+`:reduced` has all 100 classes and the strided stem at width 32, with AutoAugment for 80 epochs.
+`:reduced,tuning` tries its weights on validation images. `:twenty` has 20 tasks, and `:ablation`
+the paper's four ablations. `:baselines` runs every method that needs no pretraining, and has
+settings for the short schedule of `:small` alone. Variants combine: `:small,baselines`.
 """
 
 import numpy as np
@@ -81,33 +82,37 @@ def get_config(variant: str = "") -> ConfigDict:
     if variants & {"medium", "reduced"}:
         config.learning_rate = 0.1
         config.batch_size = 128
+        config.data.trivial_augment = False
         config.model.stem = "imagenet"
         config.transport = dict(finetune_learning_rate=0.1)
+        # Each size chose its weights from two or three values, on one seed's validation images.
+        config.presets = dict(
+            gatf=dict(anchoring=2.0, calibration=2.0),
+            gatf_released=dict(anchoring=2.0, calibration=2.0, cycle=0.8),
+            gatf_plus=dict(anchoring=2.0),
+            adagauss=dict(anchoring=1.5 if "medium" in variants else 2.0),
+        )
     if "medium" in variants:
         config.methods = ("gatf", "gatf_released", "gatf_plus", "adagauss")
         config.seeds = (11, 12, 13)
         config.epochs = 6
         config.milestones = (0.67, 0.84)
-        config.data.update(num_classes=50, trivial_augment=False)
+        config.data.num_classes = 50
         config.model.update(width=16, feature_dim=32)
         config.transport.update(momentum=0.67, max_batches=4, num_samples=2000)
-        # Chosen from two or three values each, on one seed's validation images.
-        config.presets = dict(
-            gatf=dict(anchoring=2.0, calibration=2.0),
-            gatf_released=dict(anchoring=2.0, calibration=2.0, cycle=0.8),
-            gatf_plus=dict(anchoring=2.0),
-            adagauss=dict(anchoring=1.5),
-        )
     with_papers_settings(config)
     if "reduced" in variants:
+        config.methods = ("gatf", "gatf_plus", "adagauss")
         config.seeds = (1, 2, 3)
-        config.epochs = 40 if "tuning" in variants else 100
-        config.cosine_decay = True
+        config.epochs = 40 if "tuning" in variants else 80
+        config.cosine_decay = config.data.auto_augment = True
         config.model.width = 32
         # The paper's shares of the transport map's fine-tuning, which has half of the epochs.
         config.transport.finetune_milestones = tuple(config.epochs * n // 20 for n in (3, 6, 9))
         with_no_holdout(config)
     if "tuning" in variants:
+        tried = "gatf@anchoring={0}@calibration={0} gatf_plus@anchoring={0} adagauss@anchoring={0}"
+        config.methods = tuple(row for each in (0.7, 2, 5) for row in tried.format(each).split())
         config.seeds = (0,)
         config.num_tasks = 5
         config.diagnostics = False
@@ -118,5 +123,6 @@ def get_config(variant: str = "") -> ConfigDict:
         with_baselines(config)
     if "ablation" in variants:
         rows = ("gatf@decoupled", "gatf@no_anchor", "gatf@finetuned", "gatf@full")
-        config.methods = (*config.methods, *rows) if "baselines" in variants else rows
+        beside = ("gatf_plus",) if "reduced" in variants else ()
+        config.methods = (*(config.methods if "baselines" in variants else beside), *rows)
     return config

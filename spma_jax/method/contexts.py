@@ -57,7 +57,6 @@ class Batch(Generic[Memory]):
     replay: "Batch[Memory] | None" = None  # this step's stored examples, if the method has any
     stored_logits: jax.Array | None = None  # of those, if the method `stores_logits`
     _intermediates: Callable[[], Params] = dict
-    inputs: jax.Array = None  # type: ignore[assignment]  # what the network was given
 
     @property
     def anchors(self) -> "Batch[Memory] | None":
@@ -101,7 +100,7 @@ class Batch(Generic[Memory]):
 
     def take(self, rows: slice) -> Self:
         """Returns a batch of only those rows."""
-        names = "features", "logits", "labels", "mask", "stored_logits", "inputs"
+        names = "features", "logits", "labels", "mask", "stored_logits"
         arrays = jax.tree.map(lambda array: array[rows], {n: getattr(self, n) for n in names})
         return replace(
             self,

@@ -125,7 +125,8 @@ class Network(struct.PyTreeNode):
     def logits(self, features: jax.Array) -> jax.Array:
         """Returns the head's (n, classes) outputs."""
         if self.architecture.skips_top:
-            features = through_top(self, features)
+            top = self.architecture.embedding.clone(backbone=Identity())
+            features = cast(jax.Array, top.apply({"params": self.params["network"]}, features))
         return self.architecture.head.logits(self.params["head"], features)
 
     @property
@@ -141,12 +142,6 @@ def training_pass(
         network._variables, inputs, training, rngs={"dropout": dropout_key}, mutable=["batch_stats"]
     )
     return features, updated["batch_stats"]
-
-
-def through_top(network: Network, features: jax.Array) -> jax.Array:
-    """Passes the backbone's features through the layer on top of it."""
-    top = network.architecture.embedding.clone(backbone=Identity())
-    return cast(jax.Array, top.apply({"params": network.params["network"]}, features))
 
 
 def without_backbone(network: Network) -> Network:

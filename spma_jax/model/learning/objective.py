@@ -128,9 +128,7 @@ class MethodObjective(Objective):
             own, own_labels, is_real = step.gather((features[rows], labels[rows], mask[rows]))
             made = make_batch(own, network.logits(own), own_labels, is_real, old_features, classes)
             return replace(
-                made,
-                inputs=step.gather(inputs[rows]),  # XLA drops this if no term reads it.
-                _intermediates=lambda: step.gather(network.intermediates(inputs[rows])),
+                made, _intermediates=lambda: step.gather(network.intermediates(inputs[rows]))
             )
 
         seen, count = old_classes | new_classes, len(parts[0][0])

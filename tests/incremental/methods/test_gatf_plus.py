@@ -1,7 +1,6 @@
 """The statistics that gatf_plus keeps."""
 
 import chex
-import jax
 import numpy as np
 import pytest
 import scipy.spatial
@@ -12,7 +11,6 @@ from spma_jax.methods._shared.pooled import Pooled, moved, with_rows
 from spma_jax.storage.model_file import read_model_file
 from tests import tiny
 from tests.deploy.commands import command, export
-from tests.incremental.methods import planted
 
 pytestmark = pytest.mark.usefixtures("one_device")
 
@@ -92,31 +90,3 @@ def test_an_update_merges_known_classes_and_counts_each_image_once(tmp_path):
     assert np.mean(model.predict(images).argmax(1) == arrays["y_test"]) > 0.9
     fourth = model.features(arrays["x_train"][arrays["y_train"] == 3])
     np.testing.assert_allclose(fourth.mean(0), kept["memory.method.means"][3], atol=1e-5)
-
-
-def pushing_batch(now, **settings):
-    """Returns the method, and a batch whose last row pads and lies right on an old class."""
-    method = GatfPlus(pushed_images=64, **settings)
-    means = np.float32([[8, 0, 0], [0, 8, 0], [0, 0, -8], [0, 0, 0]])
-    memory = jax.device_put(Pooled(means, np.array([5, 5, 0, 0]), np.zeros((3, 3))))
-    rows = jax.numpy.float32([[2, 0, 0], [0, 2, 0], [0, 0, -8], [8, 0, 0]])
-    fields = dict(inputs=rows, mask=np.arange(4) < 3, memory=memory)
-    fields["params"] = {"distiller": method.fresh_map(jax.random.key(0), 3)}
-    return method, planted.batch(now, planted.network(), rows, np.array([2, 2, 3, 3]), **fields)
-
-
-def test_the_nearest_real_image_is_pushed_towards_each_old_class():
-    method, batch = pushing_batch(planted.network(), push_steps=2, push_size=3**-0.5)
-    assert np.unique(method._pushed(batch).round(3), axis=0).tolist() == [[0, 4, 0], [4, 0, 0]]
-
-
-def test_pushed_images_hold_the_network_back_where_no_new_image_lies():
-    def gradient(name):
-        def term(now):
-            method, batch = pushing_batch(now, push_steps=4, push_size=3**-0.5)
-            return method.loss(batch.take(slice(1, 2)))[name].value
-
-        return jax.grad(term)(planted.network()).params["network"]["backbone"]["bend"]
-
-    assert not gradient("anchoring").any()
-    assert gradient("pushed").all()
