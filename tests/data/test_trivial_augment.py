@@ -10,7 +10,10 @@ from spma_jax.data.augment import trivial_augment as module
 from spma_jax.data.augment.trivial_augment import OPERATIONS, apply_operation, trivial_augment
 
 LEVELS, SIGNS = np.tile(np.arange(31), 2), np.repeat([1, -1], 31)
-at_every_strength = jax.jit(jax.vmap(apply_operation, (None, None, 0, 0)))
+AT_EVERY_STRENGTH = {
+    "in turn": jax.jit(jax.vmap(apply_operation, (None, 0, 0, 0))),
+    "all at once": jax.jit(jax.vmap(module._apply, (None, 0, 0, 0))),
+}
 
 
 def pictures():
@@ -20,12 +23,14 @@ def pictures():
     return colour, grey, np.full_like(colour, 77)
 
 
+@pytest.mark.parametrize("form", AT_EVERY_STRENGTH)
 @pytest.mark.parametrize("name", PILLOW)
-def test_an_operation_matches_pillow_at_every_strength(name):
+def test_an_operation_matches_pillow_at_every_strength(name, form):
+    operations = np.full_like(LEVELS, OPERATIONS.index(name))
     for pixels in pictures():
         image = Image.fromarray(pixels.squeeze())
         expected = [np.asarray(PILLOW[name](image, m)) for m in SIGNS * LEVELS / 30]
-        ours = at_every_strength(np.float32(pixels), OPERATIONS.index(name), LEVELS, SIGNS)
+        ours = AT_EVERY_STRENGTH[form](np.float32(pixels), operations, LEVELS, SIGNS)
         errors = np.abs(ours - np.reshape(expected, ours.shape))
         assert errors.max() <= 1
         assert errors.mean() < 0.05
@@ -46,6 +51,15 @@ def test_a_tpu_is_given_nothing_to_scatter():
         return "stablehlo.scatter" in exported.mlir_module()
 
     assert (scattered("cuda"), scattered("tpu")) == (True, False)
+
+
+def test_only_a_cpu_branches_for_each_image():
+    def branches(platform):
+        arguments = np.zeros((2, 8, 8, 3), np.float32), *np.ones((3, 2), int)
+        exported = jax.export.export(jax.jit(jax.vmap(apply_operation)), platforms=[platform])
+        return "stablehlo.case" in exported(*arguments).mlir_module()
+
+    assert [branches(platform) for platform in ("cpu", "cuda", "tpu")] == [True, False, False]
 
 
 def test_operations_strengths_and_signs_are_drawn_evenly(monkeypatch):

@@ -1,7 +1,7 @@
 """TrivialAugmentWide (Müller and Hutter, 2021), with the pixel arithmetic of Pillow.
 
-Under vmap every branch runs for every image. So the 14 operations are folded into three: one
-warp, one blend and one look-up table, each of which is the identity for the others' operations.
+Under vmap every branch runs for every image. So the 14 operations are folded into three kinds:
+a warp, a blend and a look-up table. A CPU takes the images in turn, and runs only the kind drawn.
 """
 
 import jax
@@ -9,11 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax.scipy.ndimage import map_coordinates
 
-OPERATIONS = (
-    *("identity", "shear_x", "shear_y", "translate_x", "translate_y", "rotate"),
-    *("brightness", "colour", "contrast", "sharpness"),
-    *("posterize", "solarize", "autocontrast", "equalize"),
+_KINDS = (
+    ("identity",),
+    ("shear_x", "shear_y", "translate_x", "translate_y", "rotate"),
+    ("brightness", "colour", "contrast", "sharpness"),
+    ("posterize", "solarize", "autocontrast", "equalize"),
 )
+OPERATIONS = tuple(name for kind in _KINDS for name in kind)
 TOP_LEVEL = 30
 
 _LUMA = np.array([19595, 38470, 7471], np.float32) / 65536
@@ -33,11 +35,21 @@ def apply_operation(
     pixels: jax.Array, operation: jax.Array, level: jax.Array, sign: jax.Array
 ) -> jax.Array:
     """Applies `OPERATIONS[operation]` at a level of 0 to 30 to float pixels in 0..255."""
+    in_turn = jax.custom_batching.sequential_vmap(_apply)
+    return jax.lax.platform_dependent(pixels, operation, level, sign, cpu=in_turn, default=_apply)
+
+
+def _apply(pixels: jax.Array, operation: jax.Array, level: jax.Array, sign: jax.Array) -> jax.Array:
     chosen = {name: operation == index for index, name in enumerate(OPERATIONS)}
-    looked_up = jax.vmap(_look_up, (2, None, None), 2)(pixels.astype(jnp.int32), chosen, level)
-    pixels = _blend(looked_up.astype(pixels.dtype), chosen, 1 + sign * 0.99 * level / TOP_LEVEL)
-    # Last, since XLA would otherwise repeat the warp for each of the blend's taps.
-    return _warp(pixels, chosen, level, sign)
+    look_up = jax.vmap(_look_up, (2, None, None), 2)
+    branches = (
+        lambda: pixels,
+        lambda: _warp(pixels, chosen, level, sign),
+        lambda: _blend(pixels, chosen, 1 + sign * 0.99 * level / TOP_LEVEL),
+        lambda: look_up(pixels.astype(jnp.int32), chosen, level).astype(pixels.dtype),
+    )
+    kind = sum(index * chosen[name] for index, names in enumerate(_KINDS) for name in names)
+    return jax.lax.switch(kind, branches)
 
 
 def _warp(
