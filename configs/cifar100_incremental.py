@@ -4,7 +4,7 @@
 
 `:small` is for a CPU: 4 tasks of 5 classes with 250 training images each, at width 16, for 20
 epochs. `:medium` has 10 tasks of 5 classes with all their images, the strided stem and 6 epochs.
-`:reduced` has all 100 classes and the strided stem at width 32, with AutoAugment for 80 epochs.
+`:reduced` has all 100 classes and the strided stem at width 32, with AutoAugment for 35 epochs.
 `:reduced,tuning` tries its weights on validation images. `:twenty` has 20 tasks, and `:ablation`
 the paper's four ablations. `:baselines` runs every method that needs no pretraining, and has
 settings for the short schedule of `:small` alone. Variants combine: `:small,baselines`.
@@ -104,7 +104,7 @@ def get_config(variant: str = "") -> ConfigDict:
     if "reduced" in variants:
         config.methods = ("gatf", "gatf_plus", "adagauss")
         config.seeds = (1, 2, 3)
-        config.epochs = 40 if "tuning" in variants else 80
+        config.epochs = 40 if "tuning" in variants else 35
         config.cosine_decay = config.data.auto_augment = True
         config.model.width = 32
         # The paper's shares of the transport map's fine-tuning, which has half of the epochs.
